@@ -1,0 +1,103 @@
+"""Turn users' numbers into float64 arrays, and tell known values from traced ones."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+class CalibrationWarning(UserWarning):
+    """A result was returned, but something about it should not be trusted blindly."""
+
+
+def warn(message: str) -> None:
+    """Issue a `CalibrationWarning` that points at the caller's own code."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("jaxcalib.", "equinox.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CalibrationWarning, stacklevel=level)
+
+
+def require_float64() -> None:
+    """Refuse to work in single precision, where Gaussian processes go quietly wrong."""
+    if jax.dtypes.canonicalize_dtype(float) != np.float64:
+        raise RuntimeError(
+            "jaxcalib needs float64. Put this line at the start of your program: "
+            'jax.config.update("jax_enable_x64", True)'
+        )
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any number in `tree` is unknown until a caller's `jit`, `vmap` or `grad` runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def floats(value: Any) -> Any:
+    """`value` as a float64 array: NumPy where it is known, so that checking it compiles nothing."""
+    require_float64()
+    if is_traced(value):
+        return jnp.asarray(value, dtype=jnp.float64)
+    return np.asarray(value, dtype=np.float64)
+
+
+def leaf(value: Any) -> Array:
+    """`value` as a float64 JAX array, ready to be a leaf of a pytree."""
+    value = floats(value)
+    if is_traced(value):
+        return value
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(value)
+
+
+def table(value: Any, name: str, columns: int | None = None) -> Float[Array, "rows columns"]:
+    """`value` as rows of finite numbers. One column may be given as a flat array."""
+    value = floats(value)
+    given = value.shape
+    if value.ndim == 1 and columns in (None, 1):
+        value = value.reshape(-1, 1)
+    if value.ndim != 2 or columns not in (None, value.shape[1]):
+        hint = " Is it transposed?" if len(given) == 2 and given[0] == columns else ""
+        raise ValueError(
+            f"{name} has shape {given}, but it needs one row for each point: "
+            f"shape (rows, {'columns' if columns is None else columns}).{hint}"
+        )
+    if not is_traced(value) and not np.isfinite(value).all():
+        row = np.argwhere(~np.isfinite(value))[0, 0]
+        raise ValueError(f"{name}[{row}] is {value[row]}. Correct that row or leave it out.")
+    return leaf(value)
+
+
+def check_count(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
+    """`value` as a whole number within its limits."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} is {value:,}, above the limit of {most:,}. Ask for fewer.")
+    return int(value)
+
+
+def blocked(fn: Callable[[Any], Any], rows: Any, cost: int) -> Any:
+    """Map `fn` over the leading axis of `rows`, a block at a time, in flat memory.
+
+    `cost` is how many numbers the largest intermediate of one row holds. The gradient recomputes
+    each block instead of storing it.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+    room = 2**21 if jax.default_backend() == "cpu" else 2**26
+    blocks = -(-count // max(1, room // max(cost, 1)))
+    if blocks <= 1:
+        return jax.vmap(fn)(rows)
+    # Equal blocks, the last padded with repeats, so that `fn` is compiled once.
+    size = -(-count // blocks)
+
+    def split(array: Array) -> Array:
+        padding = [(0, blocks * size - count)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, mode="edge").reshape(blocks, size, *array.shape[1:])
+
+    stacked = jax.lax.map(jax.checkpoint(jax.vmap(fn)), jax.tree.map(split, rows))
+    return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], stacked)

@@ -1,0 +1,142 @@
+"""The two kinds of data: runs of the simulator, and measurements of the real thing."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import floats, is_traced, leaf, table
+
+
+def _check_rows(y: Any, **inputs: Array) -> None:
+    if y.ndim not in (1, 2) or any(len(value) != len(y) for value in inputs.values()):
+        shapes = ", ".join(f"{name} has shape {value.shape}" for name, value in inputs.items())
+        raise ValueError(
+            f"{shapes} and y has shape {y.shape}, but each needs one row for each point. "
+            "Is one transposed?"
+        )
+
+
+class Runs(eqx.Module):
+    """Runs of the simulator: controls `x[M, d]`, parameters `theta[M, p]`, outputs `y`.
+
+    `y` is `[M]` or `[M, q]`; a row that is not finite marks a failed run. Without controls, `x` is
+    `None`.
+
+    >>> runs = jc.Runs([0.1, 0.5], [[2.0, 1.0], [3.0, 1.5]], [4.2, 6.9])
+    >>> runs + runs
+    Runs(4 runs: 1 controls, 2 parameters, 1 outputs)
+    """
+
+    x: Float[Array, "M d"]
+    theta: Float[Array, "M p"]
+    y: Float[Array, "M *q"]
+
+    def __init__(self, x: Any, theta: Any, y: Any) -> None:
+        self.theta, self.y = table(theta, "theta"), leaf(y)
+        self.x = table(np.zeros((len(self.theta), 0)) if x is None else x, "x")
+        _check_rows(self.y, x=self.x, theta=self.theta)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __repr__(self) -> str:
+        d, p, q = self.x.shape[1], self.theta.shape[1], self.outputs
+        return f"Runs({len(self)} runs: {d} controls, {p} parameters, {q} outputs)"
+
+    def __getitem__(self, rows: Any) -> "Runs":
+        rows = np.atleast_1d(np.arange(len(self))[rows])
+        return Runs(*(floats(part)[rows] for part in (self.x, self.theta, self.y)))
+
+    def __add__(self, other: "Runs") -> "Runs":
+        pairs = (self.x, other.x), (self.theta, other.theta), (self.y, other.y)
+        if any(a.shape[1:] != b.shape[1:] for a, b in pairs):
+            shapes = ", ".join(f"{a.shape} with {b.shape}" for a, b in pairs)
+            raise ValueError(f"Runs need the same columns to be joined; x, theta, y are {shapes}.")
+        return Runs(*(np.concatenate(pair) for pair in pairs))
+
+    @property
+    def outputs(self) -> int:
+        """The number of outputs of one run."""
+        return 1 if self.y.ndim == 1 else self.y.shape[1]
+
+    @property
+    def finished(self) -> np.ndarray:
+        """For each run, whether all its outputs are finite."""
+        return np.isfinite(np.asarray(self.y).reshape(len(self), self.outputs)).all(axis=1)
+
+
+class Observations(eqx.Module):
+    """Measurements `y[n]` or `y[n, q]` at controls `x[n, d]`. NaN in `y` means not measured.
+
+    `sd` (shaped as `y`, one for each output, or one number) or `cov` (over `y` flattened row by
+    row) gives the measurements' own errors, which replace the problem's `noise_sd`; where `sd` is
+    NaN, `noise_sd` applies. Without controls, `x` is `None` and `y[q]` is one observation.
+
+    >>> jc.Observations([0.1, 0.3, 0.8], [1.2, float("nan"), 0.4])
+    Observations(3 points, 1 outputs)
+    """
+
+    x: Float[Array, "n d"]
+    y: Float[Array, "n *q"]
+    sd: Float[Array, "n *q"] | None
+    cov: Float[Array, "m m"] | None
+
+    def __init__(self, x: Any, y: Any, *, sd: Any = None, cov: Any = None) -> None:
+        y = floats(y)
+        if x is None:
+            y = y.reshape(1, -1) if y.ndim < 2 else y
+            x = np.zeros((len(y), 0))
+        self.x, self.y = table(x, "x"), leaf(y)
+        _check_rows(y, x=self.x)
+        if not is_traced(y) and (np.isinf(y).any() or np.isnan(y).all()):
+            raise ValueError("y needs at least one measurement, and no infinity; NaN marks a gap.")
+        if sd is not None and cov is not None:
+            raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
+        self.sd = None if sd is None else _own_sd(floats(sd), y)
+        self.cov = None if cov is None else _own_covariance(floats(cov), y)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __repr__(self) -> str:
+        return f"Observations({len(self)} points, {self.y.size // len(self)} outputs)"
+
+    @property
+    def seen(self) -> Float[Array, " m"]:
+        """1 for each measured number and 0 for each gap, flattened row by row."""
+        return jnp.where(jnp.isnan(self.y), 0.0, 1.0).ravel()
+
+    @property
+    def flat(self) -> Float[Array, " m"]:
+        """`y` flattened row by row, with 0 in the gaps."""
+        return jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
+
+
+def _own_sd(sd: Any, y: Any) -> Array:
+    if sd.shape not in ((), y.shape, y.shape[1:]):
+        raise ValueError(f"sd has shape {sd.shape}, but y has shape {y.shape}; they must match.")
+    if is_traced((sd, y)):
+        return jnp.broadcast_to(sd, y.shape)
+    sd = np.broadcast_to(sd, y.shape)
+    if (((sd <= 0) | np.isinf(sd)) & ~np.isnan(y)).any():
+        raise ValueError("sd must be positive and finite for every measurement.")
+    return leaf(np.where(np.isnan(y), 1.0, sd))
+
+
+def _own_covariance(cov: Any, y: Any) -> Array:
+    if cov.shape != (y.size, y.size):
+        raise ValueError(f"cov has shape {cov.shape}; y of shape {y.shape} needs {(y.size,) * 2}.")
+    if is_traced((cov, y)):
+        return leaf(cov)
+    seen = ~np.isnan(y).ravel()
+    used = cov[np.ix_(seen, seen)]
+    valid = np.isfinite(used).all() and (np.diag(used) > 0).all()
+    if valid:
+        used = used / np.sqrt(np.outer(np.diag(used), np.diag(used)))
+        valid = np.allclose(used, used.T, atol=1e-6) and np.linalg.eigvalsh(used)[0] > 1e-14
+    if not valid:
+        raise ValueError("cov must be finite, symmetric and positive definite.")
+    return leaf(np.where(np.outer(seen, seen), (cov + cov.T) / 2, 0.0))

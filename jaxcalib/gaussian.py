@@ -1,0 +1,192 @@
+"""The Gaussian that every method sees, in three structures, each with its own cheap algebra."""
+
+from abc import abstractmethod
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+
+def standard_log_prob(z: Array) -> Array:
+    """The standard normal log density of each element."""
+    return -0.5 * (z**2 + np.log(2 * np.pi))
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factor of a symmetric matrix; NaN if it is not positive definite."""
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _rows(factor: Array, array: Array) -> Array:
+    """Multiply each row of a vector or matrix by its own factor."""
+    return factor.reshape(-1, *[1] * (array.ndim - 1)) * array
+
+
+class Gaussian(eqx.Module):
+    """A normal distribution over `m` numbers, with covariance `V`.
+
+    Each structure chooses one square root `R`, with `R Rᵀ = V`; it need not be triangular.
+    """
+
+    mean: Float[Array, " m"]
+
+    @property
+    @abstractmethod
+    def variance(self) -> Float[Array, " m"]:
+        """The diagonal of `V`."""
+
+    @property
+    @abstractmethod
+    def covariance(self) -> Float[Array, "m m"]:
+        """`V` as a dense matrix."""
+
+    @property
+    @abstractmethod
+    def half_log_det(self) -> Float[Array, ""]:
+        """`½ log det V`."""
+
+    @abstractmethod
+    def whiten(self, residual: Float[Array, "m *k"]) -> Float[Array, "m *k"]:
+        """`R⁻¹ residual`, for a vector or for each column of a matrix."""
+
+    @abstractmethod
+    def sample(self, normal: Float[Array, " m"]) -> Float[Array, " m"]:
+        """`mean + R normal`: a draw, if `normal` is standard normal."""
+
+    @abstractmethod
+    def measured(self, gain: Float[Array, " m"], variance: Float[Array, " m"]) -> "Gaussian":
+        """The distribution of `gain · self + noise`, for independent noise of that variance."""
+
+    @abstractmethod
+    def split(self, head: Float[Array, " h"]) -> tuple["Gaussian", "Gaussian"]:
+        """The distribution of the first `h` numbers, and of the rest once those equal `head`."""
+
+    def plus(self, covariance: Float[Array, "m m"]) -> "Dense":
+        """The distribution after adding an independent error with this covariance."""
+        return Dense(self.mean, self.covariance + covariance)
+
+    def log_prob(self, y: Float[Array, " m"]) -> Float[Array, ""]:
+        """The log density of `y`."""
+        return standard_log_prob(self.whiten(y - self.mean)).sum() - self.half_log_det
+
+
+class Diagonal(Gaussian):
+    """Independent numbers."""
+
+    diagonal: Float[Array, " m"]
+
+    @property
+    def variance(self) -> Array:
+        return self.diagonal
+
+    @property
+    def covariance(self) -> Array:
+        return jnp.diag(self.diagonal)
+
+    @property
+    def half_log_det(self) -> Array:
+        return 0.5 * jnp.log(self.diagonal).sum()
+
+    def whiten(self, residual: Array) -> Array:
+        return _rows(1 / jnp.sqrt(self.diagonal), residual)
+
+    def sample(self, normal: Array) -> Array:
+        return self.mean + jnp.sqrt(self.diagonal) * normal
+
+    def measured(self, gain: Array, variance: Array) -> "Diagonal":
+        return Diagonal(gain * self.mean, gain**2 * self.diagonal + variance)
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        h = len(head)
+        return Diagonal(self.mean[:h], self.diagonal[:h]), Diagonal(self.mean[h:], self.diagonal[h:])
+
+
+class Dense(Gaussian):
+    """Any covariance."""
+
+    matrix: Float[Array, "m m"]
+
+    @property
+    def variance(self) -> Array:
+        return jnp.diag(self.matrix)
+
+    @property
+    def covariance(self) -> Array:
+        return self.matrix
+
+    @property
+    def half_log_det(self) -> Array:
+        return jnp.log(jnp.diag(cholesky(self.matrix))).sum()
+
+    def whiten(self, residual: Array) -> Array:
+        return solve_triangular(cholesky(self.matrix), residual, lower=True)
+
+    def sample(self, normal: Array) -> Array:
+        return self.mean + cholesky(self.matrix) @ normal
+
+    def measured(self, gain: Array, variance: Array) -> "Dense":
+        noise = np.eye(len(gain)) * variance[None]
+        return Dense(gain * self.mean, jnp.outer(gain, gain) * self.matrix + noise)
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        h = len(head)
+        first = Dense(self.mean[:h], self.matrix[:h, :h])
+        link = first.whiten(self.matrix[:h, h:])
+        mean = self.mean[h:] + first.whiten(head - first.mean) @ link
+        return first, Dense(mean, self.matrix[h:, h:] - link.T @ link)
+
+
+class LowRank(Gaussian):
+    """`V = D + U Uᵀ`, at a cost linear in `m`.
+
+    With `W = D^-½ U` and `L Lᵀ = I + WᵀW`, the root is `R = D^½ (I + W (I + L)⁻¹ Wᵀ)`, whose
+    inverse is `(I − W (I + L)⁻ᵀ L⁻¹ Wᵀ) D^-½`. Factorising needs `D > 0`.
+    """
+
+    diagonal: Float[Array, " m"]
+    factor: Float[Array, "m rank"]
+
+    def _parts(self) -> tuple[Array, Array, Array]:
+        scaled = _rows(1 / jnp.sqrt(self.diagonal), self.factor)
+        identity = jnp.eye(scaled.shape[1])
+        lower = cholesky(identity + scaled.T @ scaled)
+        return scaled, lower, identity + lower
+
+    @property
+    def variance(self) -> Array:
+        return self.diagonal + (self.factor**2).sum(axis=1)
+
+    @property
+    def covariance(self) -> Array:
+        return jnp.diag(self.diagonal) + self.factor @ self.factor.T
+
+    @property
+    def half_log_det(self) -> Array:
+        return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._parts()[1])).sum()
+
+    def whiten(self, residual: Array) -> Array:
+        scaled, lower, raised = self._parts()
+        residual = _rows(1 / jnp.sqrt(self.diagonal), residual)
+        inner = solve_triangular(lower, scaled.T @ residual, lower=True)
+        return residual - scaled @ solve_triangular(raised, inner, lower=True, trans=1)
+
+    def sample(self, normal: Array) -> Array:
+        scaled, _, raised = self._parts()
+        inner = solve_triangular(raised, scaled.T @ normal, lower=True)
+        return self.mean + jnp.sqrt(self.diagonal) * (normal + scaled @ inner)
+
+    def measured(self, gain: Array, variance: Array) -> "LowRank":
+        diagonal = gain**2 * self.diagonal + variance
+        return LowRank(gain * self.mean, diagonal, _rows(gain, self.factor))
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        h = len(head)
+        first = LowRank(self.mean[:h], self.diagonal[:h], self.factor[:h])
+        scaled, lower, _ = first._parts()
+        factor = solve_triangular(lower, self.factor[h:].T, lower=True).T
+        pull = scaled.T @ ((head - first.mean) / jnp.sqrt(first.diagonal))
+        mean = self.mean[h:] + factor @ solve_triangular(lower, pull, lower=True)
+        return first, LowRank(mean, self.diagonal[h:], factor)

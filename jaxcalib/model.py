@@ -1,0 +1,79 @@
+"""A model maps controls `x[n, d]` and parameters `theta[p]` to a Gaussian over `n·q` outputs."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.callables import Carried
+from jaxcalib.gaussian import Diagonal, Gaussian
+
+
+class AbstractModel(eqx.Module):
+    """The contract that exact models and surrogates share."""
+
+    @abstractmethod
+    def mean(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n *q"]:
+        """The outputs at each row of `x`; `[n]` for a model with a scalar output."""
+
+    def gaussian(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Gaussian:
+        """The outputs, flattened row by row, with the model's uncertainty about them."""
+        mean = self.mean(x, theta).ravel()
+        return Diagonal(mean, jnp.zeros(mean.shape))
+
+    @property
+    def exact(self) -> bool:
+        """Whether the model has no uncertainty of its own."""
+        return True
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether JAX can take gradients through the model."""
+        return True
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers are held for each row of `x`, which sets block sizes."""
+        return 4
+
+
+class Model(AbstractModel):
+    """An exact JAX model: a function, or a callable pytree whose arrays gradients reach.
+
+    `fn(x[d], theta[p])` returns a scalar or `[q]`. With `batched=True`, `fn(x[n, d], theta[p])`
+    returns `[n]` or `[n, q]`, as suits an ODE that is solved once for all times.
+
+    >>> model = jc.Model(lambda x, theta: theta[0] * jnp.cumsum(x[:, 0]), batched=True)
+    >>> model.mean(jnp.ones((3, 1)), jnp.array([2.0])).tolist()
+    [2.0, 4.0, 6.0]
+    """
+
+    fn: Carried
+    batched: bool = eqx.field(static=True)
+
+    def __init__(self, fn: Callable[..., Any], *, batched: bool = False) -> None:
+        if not callable(fn):
+            raise TypeError(f"A model is a function of (x, theta) or a surrogate; got {fn!r}.")
+        self.fn, self.batched = Carried(fn), batched
+
+    def mean(self, x: Array, theta: Array) -> Array:
+        def call(x: Array) -> Array:
+            return jnp.asarray(self.fn(x, theta), dtype=float)
+
+        try:
+            outputs = call(x) if self.batched else jax.vmap(call)(x)
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise TypeError(
+                "JAX cannot trace this model. Write it with jax.numpy, or wrap a cheap NumPy "
+                "simulator as jc.black_box(fn), or give an expensive one to jc.calibrate."
+            ) from error
+        if outputs.ndim not in (1, 2) or len(outputs) != len(x):
+            got = outputs.shape if self.batched else outputs.shape[1:]
+            wanted = f"({len(x)},) or ({len(x)}, q)" if self.batched else "a scalar or (q,)"
+            raise ValueError(f"The model returned shape {got}; it must return {wanted}.")
+        return outputs

@@ -1,0 +1,92 @@
+"""Measurement noise: known, a function of the prediction, or unknown."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib.callables import Carried
+from jaxcalib.space.prior import Prior
+
+
+class Noise(eqx.Module):
+    """The sd of the measurement error, as one entry for all outputs or one for each.
+
+    An entry is an array, a carried function, or `None` for the next unknown in `prior`.
+    """
+
+    entries: tuple[Array | Carried | None, ...]
+    prior: Prior
+
+    def __init__(self, noise_sd: Any) -> None:
+        listed = isinstance(noise_sd, list | tuple)
+        if listed and all(isinstance(entry, int | float) for entry in noise_sd):
+            listed = False
+        entries: list[Array | Carried | None] = []
+        unknown = {}
+        for index, entry in enumerate(noise_sd if listed else [noise_sd]):
+            if isinstance(entry, dist.Distribution):
+                unknown[f"noise_sd[{index}]" if listed else "noise_sd"] = entry
+                entries.append(None)
+            else:
+                entries.append(Carried(entry) if callable(entry) else _known(entry))
+        self.entries, self.prior = tuple(entries), Prior(unknown)
+        if unknown and not is_traced(self.prior) and (np.asarray(self.prior.box().low) < 0).any():
+            raise ValueError(
+                "The prior of noise_sd allows negative values; use one such as dist.HalfNormal."
+            )
+
+    @property
+    def constant(self) -> bool:
+        """Whether the noise is the same whatever the parameters are."""
+        return not any(entry is None or isinstance(entry, Carried) for entry in self.entries)
+
+    def sd(
+        self,
+        x: Float[Array, "n d"],
+        mean: Float[Array, "n *q"],
+        theta: Float[Array, " p"],
+        unknown: Float[Array, " unknown"],
+    ) -> Float[Array, "n *q"]:
+        """The noise sd of each output at each point."""
+        values = iter(unknown)
+
+        def one(entry: Array | Carried | None, mean: Array) -> Array:
+            if isinstance(entry, Carried):
+                return jax.vmap(lambda x, row: _fitted(entry(x, row, theta), row.shape))(x, mean)
+            sd = _fitted(next(values) if entry is None else entry, mean.shape[1:])
+            return jnp.broadcast_to(sd, mean.shape)
+
+        if len(self.entries) == 1:
+            return one(self.entries[0], mean)
+        if mean.shape[1:] != (len(self.entries),):
+            _fitted(np.ones(len(self.entries)), mean.shape[1:])
+        return jnp.stack([one(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)
+
+
+def _known(entry: Any) -> Array:
+    try:
+        sd = floats(entry)
+    except (TypeError, ValueError):
+        sd = floats(np.nan)
+    if not is_traced(sd) and not (sd.size and np.isfinite(sd).all() and (sd > 0).all()):
+        raise ValueError(
+            "noise_sd must be a positive number, a function (x, mean, theta) -> sd, a NumPyro "
+            f"distribution, or a list of these with one for each output; got {entry!r}."
+        )
+    return leaf(sd)
+
+
+def _fitted(sd: Any, outputs: tuple[int, ...]) -> Array:
+    sd = jnp.asarray(sd, dtype=float)
+    if sd.size != 1 and sd.shape != outputs:
+        raise ValueError(
+            f"noise_sd has shape {sd.shape}, but the model's output has shape {outputs}. For an sd "
+            "that differs between points, use Observations(x, y, sd=...) or a function."
+        )
+    return jnp.broadcast_to(sd.reshape(()) if sd.size == 1 else sd, outputs)

@@ -1,0 +1,150 @@
+"""A model, a prior and the noise: together, the Gaussian of the observations."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import is_traced, require_float64, table
+from jaxcalib.data import Observations
+from jaxcalib.gaussian import Gaussian
+from jaxcalib.model import AbstractModel, Model
+from jaxcalib.noise import Noise
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+
+
+class Problem(eqx.Module):
+    """What is being calibrated, and how it is measured.
+
+    Args:
+        model: A JAX function or callable pytree `(x[d], theta[p]) -> scalar or [q]`, a `Model`, a
+            `black_box`, a surrogate, or `surrogate.mean_only()`.
+        prior: The parameters' prior.
+        noise_sd: A number; a function `(x, mean, theta) -> sd`; a NumPyro distribution, which makes
+            it unknown; or a list of these, one for each output. It may be left out if the
+            observations carry their own errors.
+        domain: The controls' ranges, to check points against. A surrogate brings its own.
+
+    >>> problem = jc.Problem(lambda x, theta: theta[0] * x[0], prior, noise_sd=dist.HalfNormal(1))
+    >>> problem.names
+    ('a', 'noise_sd')
+    """
+
+    model: AbstractModel
+    prior: Prior
+    noise: Noise | None
+    domain: Box | None
+
+    def __init__(
+        self, model: Any, prior: Prior | Box, noise_sd: Any = None, *, domain: Box | None = None
+    ) -> None:
+        require_float64()
+        self.model = model if isinstance(model, AbstractModel) else Model(model)
+        self.prior = as_prior(prior)
+        self.noise = None if noise_sd is None else Noise(noise_sd)
+        fitted = model.surrogate if isinstance(model, SurrogateMean) else model
+        if isinstance(fitted, Surrogate):
+            domain = fitted.domain if domain is None else domain
+            check_names("parameters", fitted.parameters.names, self.prior.names)
+            check_names("controls", fitted.domain.names, domain.names)
+        self.domain = domain
+        if not self.unknowns.free:
+            raise ValueError("Every parameter is fixed; give at least one a range or distribution.")
+
+    def __repr__(self) -> str:
+        return f"Problem({type(self.model).__name__}; unknowns: {', '.join(self.names)})"
+
+    @property
+    def unknowns(self) -> Prior:
+        """The joint prior of the parameters and then the nuisances, such as an unknown noise."""
+        return self.prior if self.noise is None else self.prior.join(self.noise.prior)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the `values`: the free parameters, then the nuisances."""
+        return self.unknowns.free
+
+    @property
+    def constant_covariance(self) -> bool:
+        """Whether the observations' covariance is the same for all `values`."""
+        return self.model.exact and (self.noise is None or self.noise.constant)
+
+    def points(self, x: Any, name: str = "x") -> Float[Array, "n d"]:
+        """`x` as checked rows of controls; `None` is the one point of a model without controls."""
+        x = np.zeros((1, 0)) if x is None else x
+        return table(x, name) if self.domain is None else self.domain.rows(x, name)
+
+    def output_shape(self, x: Float[Array, "n d"]) -> tuple[int, ...]:
+        """The shape of the outputs at `x`: `(n,)` or `(n, q)`."""
+        theta = jax.ShapeDtypeStruct((len(self.prior),), float)
+        return _model_mean.eval_shape(self.model, x, theta).shape
+
+    def check(self, data: Observations) -> None:
+        """Refuse observations that this problem cannot describe."""
+        if not isinstance(data, Observations):
+            raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
+        shape = self.output_shape(self.points(data.x))
+        if np.prod(shape) != data.y.size:
+            raise ValueError(f"y has shape {data.y.shape}, but the model gives shape {shape}.")
+        gaps = data.sd is None or (not is_traced(data.sd) and np.isnan(np.asarray(data.sd)).any())
+        if self.noise is None and data.cov is None and gaps:
+            raise ValueError(
+                "The measurement error is missing: give Problem(..., noise_sd=...), or an sd for "
+                "every measurement with Observations(..., sd=...)."
+            )
+
+    def gaussian(
+        self,
+        x: Float[Array, "n d"],
+        values: Float[Array, " unknowns"],
+        weight: Float[Array, " m"] | None = None,
+        data: Observations | None = None,
+    ) -> Gaussian:
+        """The distribution of the measurements at `x`, flattened row by row, given `values`.
+
+        A measurement of `weight` w has w times the usual precision. It is returned multiplied by
+        √w, so that one of weight 0 is standard normal whatever the `values`. The first rows of `x`
+        may be those of `data`, whose own errors then apply.
+        """
+        free = len(self.prior.free)
+        theta = self.prior.complete(values[:free])
+        outputs = self.model.gaussian(x, theta)
+        size = len(outputs.mean)
+        sd = jnp.zeros(size)
+        if self.noise is not None:
+            mean = outputs.mean.reshape(self.output_shape(x))
+            sd = self.noise.sd(x, mean, theta, values[free:]).ravel()
+        if data is not None and (data.sd is not None or data.cov is not None):
+            own = jnp.zeros(data.y.size) if data.sd is None else data.sd.ravel()
+            sd = jnp.concatenate([jnp.where(jnp.isnan(own), sd[: len(own)], own), sd[len(own) :]])
+        if weight is None:
+            measured = outputs.measured(jnp.ones(size), sd**2)
+        else:
+            used = weight > 0
+            gain = jnp.where(used, jnp.sqrt(jnp.where(used, weight, 1.0)), 0.0)
+            outputs = eqx.tree_at(lambda g: g.mean, outputs, jnp.where(used, outputs.mean, 0.0))
+            measured = outputs.measured(gain, jnp.where(used, sd, 1.0) ** 2)
+        if data is not None and data.cov is not None:
+            cov = data.cov * jnp.outer(data.seen, data.seen)
+            return measured.plus(jnp.pad(cov, (0, size - len(cov))))
+        return measured
+
+    def observed(self, data: Observations, values: Float[Array, " unknowns"]) -> Gaussian:
+        """The distribution of `data.flat` given `values`."""
+        return self.gaussian(data.x, values, data.seen, data)
+
+
+@jax.jit
+def _model_mean(model: AbstractModel, x: Array, theta: Array) -> Array:
+    return model.mean(x, theta)
+
+
+def check_names(kind: str, expected: tuple[str, ...], given: tuple[str, ...]) -> None:
+    """Refuse variables that are not those expected, in that order."""
+    if expected != given:
+        raise ValueError(f"Expected the {kind} {expected}, in that order; got {given}.")

@@ -1,0 +1,1 @@
+"""The bounded optimiser that every gradient search uses."""

@@ -1,0 +1,1 @@
+"""Where things can be: boxes, priors, and well-spread points in them."""

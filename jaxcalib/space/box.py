@@ -1,0 +1,97 @@
+"""Named ranges, and the map between them and the unit cube."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import floats, is_traced, leaf, table, warn
+
+
+def check_range(name: Any, pair: Any) -> Any:
+    """`pair` as the array `[low, high]`."""
+    try:
+        ends = floats(pair)
+    except (TypeError, ValueError):
+        ends = None
+    if ends is None or ends.shape != (2,):
+        raise ValueError(f"The range of {name!r} must be a pair (low, high); got {pair!r}.")
+    if not is_traced(ends) and not (np.isfinite(ends).all() and ends[0] < ends[1]):
+        raise ValueError(f"The range of {name!r} is {pair!r}; it needs finite ends, low < high.")
+    return ends
+
+
+class Box(eqx.Module):
+    """A range for each named variable, such as the controls that a measurement is made at.
+
+    Variables named in `log` are spread and scaled by their logarithm.
+
+    >>> jc.Box({"load": (3.8, 5.5), "time": (1, 100)}, log=["time"])
+    Box(load: 3.8 to 5.5, time: 1 to 100 (log))
+    """
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    log: tuple[bool, ...] = eqx.field(static=True)
+    low: Float[Array, " d"]
+    high: Float[Array, " d"]
+
+    def __init__(self, ranges: Mapping[str, Any], log: Iterable[str] = ()) -> None:
+        if not isinstance(ranges, Mapping):
+            raise TypeError(f'A Box takes named ranges, as in Box({{"x": (0, 1)}}); got {ranges!r}.')
+        ends = {name: check_range(name, pair) for name, pair in ranges.items()}
+        log = {log} if isinstance(log, str) else set(log)
+        for name in log:
+            if name not in ends or (not is_traced(ends[name]) and ends[name][0] <= 0):
+                raise ValueError(f"log= names {name!r}, which has no positive range in this box.")
+        self.names = tuple(ends)
+        self.log = tuple(name in log for name in ends)
+        self.low = leaf([pair[0] for pair in ends.values()])
+        self.high = leaf([pair[1] for pair in ends.values()])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"Box({', '.join(self.names)})"
+        rows = zip(self.names, self.low.tolist(), self.high.tolist(), self.log, strict=True)
+        return f"Box({', '.join(f'{n}: {a:g} to {b:g}' + ' (log)' * g for n, a, b, g in rows)})"
+
+    def _where_log(self, fn: Any, points: Array) -> Array:
+        if not any(self.log):
+            return points
+        log = np.broadcast_to(self.log, points.shape)
+        return jnp.where(log, fn(jnp.where(log, points, 1.0)), points)
+
+    def _ends(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return jnp.broadcast_to(self.low, shape), jnp.broadcast_to(self.high, shape)
+
+    def to_unit(self, points: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
+        """Scale `points` so that the box becomes the unit cube."""
+        low, high = (self._where_log(jnp.log, end) for end in self._ends(points.shape))
+        return (self._where_log(jnp.log, points) - low) / (high - low)
+
+    def from_unit(self, unit: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
+        """Map points of the unit cube into the box; rounding never takes one outside."""
+        ends = self._ends(unit.shape)
+        low, high = (self._where_log(jnp.log, end) for end in ends)
+        points = self._where_log(jnp.exp, low * (1 - unit) + high * unit)
+        return points + jax.lax.stop_gradient(jnp.clip(points, *ends) - points)
+
+    def rows(self, points: Any, name: str = "x") -> Float[Array, "rows d"]:
+        """`points` as rows with this box's columns, with a warning if some lie outside it."""
+        points = table(points, name, len(self))
+        if not is_traced((points, self)):
+            values, low, high = np.asarray(points), np.asarray(self.low), np.asarray(self.high)
+            slack = 1e-3 * (high - low)
+            for row, column in np.argwhere((values < low - slack) | (values > high + slack))[:1]:
+                warn(
+                    f"{name}[{row}] has {self.names[column]} = {values[row, column]:g}, outside "
+                    f"the domain's {low[column]:g} to {high[column]:g}: this is extrapolation. "
+                    "Widen the domain, or leave that point out."
+                )
+        return points

@@ -1,0 +1,86 @@
+"""Space-filling plans in a box or a prior."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import check_count, require_float64
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.space.sobol import unit_points
+
+MAX_HYPERCUBE = 20_000
+
+
+def _dimension(space: Box | Prior) -> int:
+    return space.dimension if isinstance(space, Prior) else len(space)
+
+
+def _place(key: PRNGKeyArray, space: Box | Prior, unit: Array) -> Array:
+    if isinstance(space, Prior):
+        return jax.vmap(space.theta)(space.latent_draws(key, ndtri(unit)))
+    return space.from_unit(unit)
+
+
+def _unit_hypercube(key: PRNGKeyArray, count: int, dimension: int) -> Array:
+    """Start from a random Latin hypercube, and keep the swaps that lower `Σ distance^-16`."""
+    swaps = min(100 * count, 30_000)
+    noise = jax.random.uniform(key, (2 * count + swaps, max(dimension, 3)), minval=1e-9)
+    order, jitter = noise[:count, :dimension], noise[count : 2 * count, :dimension]
+    points = (jnp.argsort(order, axis=0) + jitter) / count
+    if dimension < 2:
+        return points
+
+    def crowding(points: Array, pair: Array) -> Array:
+        squared = ((points[pair][:, None] - points[None]) ** 2).sum(axis=2)
+        return jnp.where(jnp.arange(count)[None] == pair[:, None], 0.0, squared**-8).sum()
+
+    def swap(points: Array, chance: Array) -> tuple[Array, None]:
+        pair, column = (chance[:2] * count).astype(int), (chance[2] * dimension).astype(int)
+        trial = points.at[pair, column].set(points[pair[::-1], column])
+        return jnp.where(crowding(trial, pair) < crowding(points, pair), trial, points), None
+
+    return jax.lax.scan(swap, points, noise[2 * count :])[0]
+
+
+@partial(jax.jit, static_argnames="n")
+def sobol(key: PRNGKeyArray, space: Box | Prior, n: int) -> Float[Array, "n d"]:
+    """`n` scrambled Sobol points in a box, or distributed as a prior.
+
+    >>> jc.sobol(key, jc.Box({"x": (0, 1), "t": (0, 24)}), 8).shape
+    (8, 2)
+    """
+    require_float64()
+    return _place(key, space, unit_points(key, check_count(n, "n"), _dimension(space)))
+
+
+@partial(jax.jit, static_argnames="n")
+def maximin_lhs(key: PRNGKeyArray, space: Box | Prior, n: int) -> Float[Array, "n d"]:
+    """A Latin hypercube of `n` points in a box or a prior, with its closest points pushed apart.
+
+    >>> jc.maximin_lhs(key, jc.Box({"x": (0, 1), "t": (0, 24)}), 8).shape
+    (8, 2)
+    """
+    require_float64()
+    n = check_count(n, "n", most=MAX_HYPERCUBE)
+    return _place(key, space, _unit_hypercube(key, n, _dimension(space)))
+
+
+@partial(jax.jit, static_argnames="count")
+def plan_runs(
+    key: PRNGKeyArray, domain: Box | Prior, prior: Box | Prior, count: int
+) -> tuple[Float[Array, "count d"], Float[Array, "count p"]]:
+    """The inputs `(x, theta)` of `count` first runs: one maximin Latin hypercube over both.
+
+    >>> x, theta = jc.plan_runs(key, jc.Box({"x": (0, 1)}), jc.Prior({"a": (5, 15)}), 12)
+    >>> x.shape, theta.shape
+    ((12, 1), (12, 1))
+    """
+    require_float64()
+    count, split = check_count(count, "count", most=MAX_HYPERCUBE), _dimension(domain)
+    keys = jax.random.split(key, 3)
+    unit = _unit_hypercube(keys[0], count, split + _dimension(prior))
+    return _place(keys[1], domain, unit[:, :split]), _place(keys[2], prior, unit[:, split:])

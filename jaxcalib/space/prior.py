@@ -1,0 +1,185 @@
+"""What is known of the parameters before any measurement."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib.space.blocks import Block, Uniform, block_of
+from jaxcalib.space.box import Box, check_range
+from jaxcalib.space.sobol import normal_points
+
+
+class Prior(eqx.Module):
+    """A distribution for each named parameter.
+
+    An entry is a pair (uniform), a NumPyro distribution, or a number, which fixes the parameter.
+    A tuple of names takes a joint distribution. The model receives `theta`, every parameter in the
+    order declared; samples and densities concern `values`, the free ones alone.
+
+    >>> prior = jc.Prior({"a": (2, 4), "g": 9.81, "b": dist.LogNormal(0, 1)})
+    >>> prior.names, prior.free
+    (('a', 'g', 'b'), ('a', 'b'))
+    >>> prior.sample(key, 5).shape
+    (5, 3)
+    """
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    blocks: tuple[Block, ...]
+    fixed: dict[str, Array]
+
+    def __init__(self, entries: Mapping[Any, Any]) -> None:
+        if not isinstance(entries, Mapping):
+            raise TypeError(f'A Prior takes named entries, as in {{"a": (0, 1)}}; got {entries!r}.')
+        names: list[str] = []
+        blocks, ranges, self.fixed = [], {}, {}
+        for label, entry in entries.items():
+            labels = label if isinstance(label, tuple) else (label,)
+            if not all(isinstance(name, str) for name in labels):
+                raise TypeError(f"A parameter's name must be text; got {label!r}.")
+            names += labels
+            if isinstance(entry, dist.Distribution):
+                blocks.append(block_of(labels, entry))
+            elif len(labels) > 1:
+                raise ValueError(f"{label!r} needs a joint NumPyro distribution; got {entry!r}.")
+            elif isinstance(entry, int | float) or getattr(entry, "shape", None) == ():
+                if not is_traced(entry) and not np.isfinite(entry):
+                    raise ValueError(f"{label!r} is fixed at {entry}; give a finite number.")
+                self.fixed[labels[0]] = leaf(entry)
+            else:
+                ranges[labels[0]] = check_range(label, entry)
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"The prior declares {name!r} twice; keep one entry.")
+        if ranges:
+            low, high = (leaf([ends[side] for ends in ranges.values()]) for side in (0, 1))
+            blocks.insert(0, Block(tuple(ranges), Uniform(low, high)))
+        self.names, self.blocks = tuple(names), tuple(blocks)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"Prior({', '.join(n + ' (fixed)' * (n in self.fixed) for n in self.names)})"
+
+    @property
+    def free(self) -> tuple[str, ...]:
+        """The names of the parameters that are not fixed."""
+        return tuple(name for name in self.names if name not in self.fixed)
+
+    @property
+    def dimension(self) -> int:
+        """The number of latent coordinates: unbounded, and about standard normal."""
+        return sum(block.base.dimension for block in self.blocks)
+
+    def join(self, other: "Prior") -> "Prior":
+        """The prior of these parameters followed by independent `other` ones."""
+        for name in set(self.names) & set(other.names):
+            raise ValueError(f"The name {name!r} is used twice; rename that parameter.")
+        joined = copy.copy(self)
+        object.__setattr__(joined, "names", self.names + other.names)
+        object.__setattr__(joined, "blocks", self.blocks + other.blocks)
+        object.__setattr__(joined, "fixed", self.fixed | other.fixed)
+        return joined
+
+    def _spans(self) -> Iterator[tuple[Block, slice]]:
+        start = 0
+        for block in self.blocks:
+            yield block, slice(start, start := start + block.base.dimension)
+
+    def complete(self, values: Float[Array, " free"]) -> Float[Array, " p"]:
+        """The `theta` that the model receives: `values` with the fixed parameters put in."""
+        parts = [values, *(value[None] for value in self.fixed.values())]
+        return _pick(jnp.concatenate(parts), (*self.free, *self.fixed), self.names)
+
+    def free_values(self, theta: Float[Array, " p"]) -> Float[Array, " free"]:
+        """`theta` without its fixed parameters."""
+        return _pick(theta, self.names, self.free)
+
+    def log_prob(self, values: Float[Array, " free"]) -> Float[Array, ""]:
+        """The log density of the free `values`; minus infinity outside the support."""
+        terms = (block.log_prob(_pick(values, self.free, block.names)) for block in self.blocks)
+        return sum(terms, jnp.zeros(()))
+
+    def from_latent(self, z: Float[Array, " latent"]) -> Float[Array, " free"]:
+        """The free values at latent coordinates `z`."""
+        parts = [block.from_latent(z[span]) for block, span in self._spans()]
+        return _pick(jnp.concatenate(parts), sum((b.names for b in self.blocks), ()), self.free)
+
+    def to_latent(self, values: Float[Array, " free"]) -> Float[Array, " latent"]:
+        """The latent coordinates of the free `values`."""
+        return jnp.concatenate([b.to_latent(_pick(values, self.free, b.names)) for b in self.blocks])
+
+    def latent_log_prob(self, z: Float[Array, " latent"]) -> Float[Array, ""]:
+        """The log density of latent coordinates `z`."""
+        return jnp.concatenate([b.base.latent_log_prob(z[span]) for b, span in self._spans()]).sum()
+
+    def latent_draws(
+        self, key: PRNGKeyArray, normal: Float[Array, "rows latent"]
+    ) -> Float[Array, "rows latent"]:
+        """Turn standard normal points into latent draws from the prior, keeping their spread."""
+        parts = [
+            block.base.draw(jax.random.fold_in(key, span.start), normal[:, span])
+            for block, span in self._spans()
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+    def latent_sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count latent"]:
+        """Evenly spread latent draws from the prior."""
+        return self.latent_draws(key, normal_points(key, count, self.dimension))
+
+    def theta(self, z: Float[Array, " latent"]) -> Float[Array, " p"]:
+        """The `theta` that the model receives at latent coordinates `z`."""
+        return self.complete(self.from_latent(z))
+
+    @partial(jax.jit, static_argnames="count")
+    def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count p"]:
+        """Evenly spread draws of `theta`, fixed parameters included."""
+        return jax.vmap(self.theta)(self.latent_sample(key, count))
+
+    def box(self) -> Box:
+        """The declared ranges; where there is none, the range that holds about 99.8% of the mass."""
+        low, high = floats(_extent(self))
+        log = [name for block in self.blocks if block.is_log for name in block.names]
+        return Box({name: (low[i], high[i]) for i, name in enumerate(self.names)}, log)
+
+
+@jax.jit
+def _extent(prior: Prior) -> Float[Array, "2 p"]:
+    reach = np.concatenate([np.full(b.base.dimension, b.base.reach) for b in prior.blocks])
+    z = jnp.concatenate([prior.latent_sample(jax.random.key(0), 512), np.stack([-reach, reach])])
+    theta = jax.vmap(prior.theta)(z)
+    low, high = theta.min(axis=0), theta.max(axis=0)
+    margin = jnp.where(low < high, 0.0, jnp.where(low == 0, 1.0, jnp.abs(low)) / 2)
+    return jnp.stack([low - margin, high + margin])
+
+
+def _pick(values: Array, names: Sequence[str], wanted: Sequence[str]) -> Array:
+    if tuple(names) == tuple(wanted):
+        return values
+    return jnp.asarray(values)[np.array([names.index(name) for name in wanted], dtype=int)]
+
+
+def as_box(space: Box | Prior) -> Box:
+    """The ranges of a box or a prior."""
+    if isinstance(space, Prior):
+        return space.box()
+    if not isinstance(space, Box):
+        raise TypeError(f"Expected a jc.Box or a jc.Prior; got {space!r}.")
+    return space
+
+
+def as_prior(space: Box | Prior) -> Prior:
+    """A prior as it is, or the uniform prior on a box (log-uniform where the box is)."""
+    if isinstance(space, Prior):
+        return space
+    box = as_box(space)
+    rows = zip(box.names, floats(box.low), floats(box.high), box.log, strict=True)
+    return Prior({name: dist.LogUniform(a, b) if log else (a, b) for name, a, b, log in rows})

@@ -1,0 +1,52 @@
+"""Scrambled Sobol points from a JAX key, which may be traced."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float, PRNGKeyArray
+
+
+@cache
+def _directions(bits: int, dimension: int) -> np.ndarray:
+    """Sobol's direction numbers `[bits, dimension]`, read from SciPy's unscrambled sequence."""
+    from scipy.stats import qmc  # Slow to import, and not every program needs it.
+
+    engine, rows = qmc.Sobol(dimension, scramble=False, bits=30), []
+    for bit in range(bits):
+        # In Gray code order, point 2^(b+1) - 1 is direction number b alone.
+        if skip := 2 ** (bit + 1) - 1 - engine.num_generated:
+            engine.fast_forward(skip)
+        rows.append(engine.random(1)[0])
+    return (np.array(rows) * 2**32).astype(np.uint32)
+
+
+def _reverse_bits(words: Array) -> Array:
+    for shift, mask in (1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF):
+        words = ((words >> shift) & np.uint32(mask)) | ((words & np.uint32(mask)) << shift)
+    return (words >> 16) | (words << 16)
+
+
+def unit_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:
+    """The first `count` Sobol points under a nested scramble, strictly inside the unit cube."""
+    if dimension == 0:
+        return jnp.zeros((count, 0))
+    index = jnp.arange(count, dtype=jnp.uint32)[:, None]
+    words = jnp.zeros((count, dimension), jnp.uint32)
+    for bit, direction in enumerate(_directions(max(count - 1, 1).bit_length(), dimension)):
+        words ^= ((index >> bit) & 1) * direction[None]
+    # With the digits reversed, adding and multiplying lets each one depend only on those before
+    # it, which is Owen's scramble with a hash in place of a table of permutations.
+    seeds = jax.random.bits(key, (4, 2, 1, dimension), jnp.uint32)
+    words = _reverse_bits(words)
+    for offset, factor in seeds:
+        words += offset
+        words ^= words * (factor << 1)
+    return (_reverse_bits(words).astype(float) + 0.5) / 2**32
+
+
+def normal_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:
+    """Evenly spread standard normal points."""
+    return ndtri(unit_points(key, count, dimension))

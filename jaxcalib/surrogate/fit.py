@@ -1,0 +1,139 @@
+"""From runs to a surrogate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxcalib.arrays import check_count, is_traced, leaf, table, warn
+from jaxcalib.callables import Carried
+from jaxcalib.data import Runs
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.surrogate.frame import TRENDS, Frame
+from jaxcalib.surrogate.hyperparameters import MAX_STARTS, fit_hyperparameters
+from jaxcalib.surrogate.kernels import checked_kernel
+from jaxcalib.surrogate.outputs import Outputs, count_components
+from jaxcalib.surrogate.surrogate import Surrogate, condition, sites_of
+from jaxcalib.surrogate.table import Table
+
+MAX_RUNS = 10_000
+
+
+def frame_for(domain: Box | Prior, prior: Box | Prior, kernel: Any, trend: Any) -> Frame:
+    """Check the choices that shape a surrogate, and gather them."""
+    if not callable(trend) and trend not in TRENDS:
+        raise ValueError(f"trend= takes {TRENDS} or a function (x, theta) -> terms; got {trend!r}.")
+    domain, parameters = as_box(domain), as_box(prior)
+    for name in set(domain.names) & set(parameters.names):
+        raise ValueError(f"{name!r} names both a control and a parameter; rename one.")
+    kernel = None if kernel is None else Carried(checked_kernel(kernel))
+    if callable(trend):
+        return Frame(domain, parameters, kernel, Carried(trend), "function")
+    return Frame(domain, parameters, kernel, None, trend)
+
+
+def fit_surrogate(
+    key: PRNGKeyArray,
+    runs: Runs,
+    domain: Box | Prior,
+    prior: Box | Prior,
+    *,
+    kernel: Any = None,
+    trend: str | Callable[[Array, Array], Array] = "constant",
+    starts: int = 12,
+) -> Surrogate:
+    """Fit a Gaussian process in `(x, theta)` to the finished `runs`.
+
+    Args:
+        domain, prior: The ranges that scale the inputs.
+        kernel: Any tinygp kernel over the scaled inputs. A length scale for each input and the
+            variance are fitted; the kernel's own numbers are held. The default, a product of
+            Matérn 5/2 kernels, is also the fastest.
+        trend: `"constant"`, `"linear"`, `"none"`, or a function `(x, theta) -> terms`.
+        starts: How many starts the search for length scales takes.
+
+    >>> x, theta = jc.plan_runs(key, domain, prior, 20)
+    >>> surrogate = jc.fit_surrogate(key, jc.Runs(x, theta, (x * theta)[:, 0]), domain, prior)
+    >>> bool(surrogate.validate().q2 > 0.999)
+    True
+    """
+    frame = frame_for(domain, prior, kernel, trend)
+    if not isinstance(runs, Runs):
+        raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
+    check_runs(runs, frame)
+    if not is_traced(runs) and not runs.finished.all():
+        failed = np.flatnonzero(~runs.finished)
+        warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
+    return fit(key, runs, frame, starts=check_count(starts, "starts", most=MAX_STARTS))
+
+
+def check_runs(runs: Runs, frame: Frame) -> None:
+    """Refuse runs that do not belong to these controls and parameters."""
+    check_count(len(runs), "The number of runs", 0, MAX_RUNS)
+    for name, values, box in ("x", runs.x, frame.domain), ("theta", runs.theta, frame.parameters):
+        table(values, f"runs.{name}, whose columns are {box.names},", len(box))
+        for column in np.flatnonzero(box.log):
+            if not is_traced(values) and (np.asarray(values)[:, column] <= 0).any():
+                raise ValueError(f"{box.names[column]!r} is on a log scale, but a run has it ≤ 0.")
+
+
+def fit(
+    key: PRNGKeyArray,
+    runs: Runs,
+    frame: Frame,
+    *,
+    starts: int = 12,
+    capacity: int = 0,
+    previous: Surrogate | None = None,
+) -> Surrogate:
+    """Fit with room for `capacity` runs, starting one search where a `previous` fit ended."""
+    finished = len(runs) if is_traced(runs) else int(runs.finished.sum())
+    if finished < 2:
+        raise ValueError(
+            f"A surrogate needs at least 2 finished runs, and there are {finished}. "
+            f"Make about {10 * (len(frame.domain) + len(frame.parameters))}, with jc.plan_runs."
+        )
+    padded = Table.of(runs, capacity)
+    components = count_components(padded.y, padded.mask)
+    inputs = len(frame.domain) + len(frame.parameters)
+    first = leaf(np.full((components, inputs), 2 / np.sqrt(inputs))), leaf([1e-4] * components)
+    if previous is not None and len(previous.process.nugget) == components:
+        first = previous.process.rates, previous.process.nugget
+    frame, outputs, rates, nugget = _search(key, frame, padded, first, np.int64(starts))
+    surrogate = condition(frame, outputs, padded, rates, nugget, runs.y.ndim == 1)
+    if not is_traced(surrogate):
+        _check_fit(surrogate, finished)
+    return surrogate
+
+
+@jax.jit
+def _search(
+    key: PRNGKeyArray, frame: Frame, padded: Table, first: tuple[Array, Array], starts: Array
+) -> tuple[Frame, Outputs, Array, Array]:
+    frame = frame.adapted(padded.x, padded.theta, padded.mask)
+    outputs = Outputs.of(padded.y, padded.mask, len(first[1]))
+    held, sites, components = jax.lax.stop_gradient(
+        (frame, sites_of(frame, padded), outputs.reduce(padded.y))
+    )
+    rates, nugget = jax.lax.map(
+        lambda own: fit_hyperparameters(key, held, sites, own[0], own[1], starts),
+        (components, first),
+    )
+    return frame, outputs, rates, nugget
+
+
+def _check_fit(surrogate: Surrogate, finished: int) -> None:
+    terms = int(np.asarray(surrogate.frame.projection).any(axis=0).sum())
+    if finished <= terms:
+        raise ValueError(
+            f"The trend has {terms} terms, which {finished} runs fit exactly, leaving nothing to "
+            'judge the error by. Make more runs, or use trend="constant".'
+        )
+    if not np.isfinite(np.asarray(surrogate.process.solved.log_likelihood)).all():
+        raise ValueError(
+            "The fit failed: the kernel is not positive definite in this many dimensions, or the "
+            "trend is not finite at every run. Try the defaults."
+        )

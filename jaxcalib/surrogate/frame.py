@@ -1,0 +1,90 @@
+"""What the processes of one surrogate share: input scaling, the kernel's shape and the trend."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxcalib.callables import Carried
+from jaxcalib.space.box import Box
+from jaxcalib.surrogate.kernels import ProductMatern52
+
+TRENDS = ("constant", "linear", "none")
+
+
+class Frame(eqx.Module):
+    """Maps users' inputs to kernel inputs and trend terms.
+
+    `spread` is the range that the runs cover of each scaled input; an input with none is ignored.
+    `projection` makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
+    """
+
+    domain: Box
+    parameters: Box
+    kernel: Carried | None
+    basis: Carried | None
+    trend: str = eqx.field(static=True)
+    spread: Float[Array, " D"] | None = None
+    projection: Float[Array, "b b"] | None = None
+
+    def unit(self, x: Float[Array, "n d"], theta: Float[Array, "n p"]) -> Float[Array, "n D"]:
+        """Rows of inputs, scaled by their declared ranges."""
+        return jnp.concatenate([self.domain.to_unit(x), self.parameters.to_unit(theta)], axis=1)
+
+    def terms(self, x: Float[Array, "n d"], theta: Float[Array, "*n p"]) -> Float[Array, "n b"]:
+        """The trend's terms at each row of `x`, for one `theta` or a row of it each."""
+        if self.trend in ("constant", "none"):
+            terms = jnp.full((len(x), 1), float(self.trend == "constant"))
+        else:
+            theta = jnp.broadcast_to(theta, (len(x), len(self.parameters)))
+            if self.basis is not None:
+                terms = jnp.asarray(jax.vmap(self.basis)(x, theta), float).T.reshape(-1, len(x)).T
+            else:
+                slopes = self.unit(x, theta) * self.used[None]
+                terms = jnp.concatenate([jnp.ones((len(x), 1)), slopes], axis=1)
+        return terms if self.projection is None else terms @ self.projection
+
+    @property
+    def used(self) -> Float[Array, " D"]:
+        """1 for each input that varies over the runs, else 0."""
+        assert self.spread is not None
+        return jnp.where(self.spread > 0, 1.0, 0.0)
+
+    def adapted(self, x: Array, theta: Array, mask: Float[Array, " M"]) -> "Frame":
+        """This frame with `spread` and `projection` taken from the runs that `mask` keeps."""
+        unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
+        spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)
+        spread = jax.lax.stop_gradient(jnp.where(spread > 1e-12, spread, 0.0))
+        frame = Frame(self.domain, self.parameters, self.kernel, self.basis, self.trend, spread)
+        terms = jax.lax.stop_gradient(frame.terms(x, theta) * mask[:, None])
+        size = jnp.maximum(jnp.linalg.norm(terms, axis=0), 1e-150)
+        if terms.shape[1] == 1:
+            projection = jnp.where(size > 1e-150, 1 / size, 0.0)[None]
+        else:
+            _, singular, axes = jnp.linalg.svd(terms / size[None], full_matrices=False)
+            projection = axes.T * jnp.outer(1 / size, jnp.where(singular > 1e-9, 1 / singular, 0))
+        return eqx.tree_at(lambda f: f.projection, frame, projection, is_leaf=lambda v: v is None)
+
+    def between(self, a: Float[Array, "n D"], b: Float[Array, "m D"]) -> Float[Array, "n m"]:
+        """The kernel between rows that are already divided by their length scales."""
+        return (ProductMatern52() if self.kernel is None else self.kernel.tree)(a, b)
+
+    def diagonal(self, a: Float[Array, "n D"]) -> Float[Array, " n"]:
+        """The kernel between each row and itself."""
+        return jnp.ones(len(a)) if self.kernel is None else self.kernel.tree(a)
+
+    def along(self, x: Float[Array, "n d"], theta: Array, b: Array | None) -> Float[Array, "n m"]:
+        """`between` for the rows `(x[i], theta)`, with `b` or with themselves.
+
+        The default kernel factors, so under `vmap` over `theta` its `x` part is computed once.
+        """
+        d = x.shape[1]
+        if self.kernel is not None:
+            a = jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
+            return self.between(a, a if b is None else b)
+        if b is None:
+            return self.between(x, x)
+        parts = self.between(x, b[:, :d]), self.between(theta[None], b[:, d:])
+        # Without the barrier XLA fuses the two parts, and evaluates each for every product.
+        in_x, in_theta = (jax.lax.optimization_barrier(part) for part in parts)
+        return in_x * in_theta

@@ -1,0 +1,161 @@
+"""One scalar Gaussian process, conditioned on the runs, with its trend integrated out."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxcalib.gaussian import cholesky
+from jaxcalib.surrogate.frame import Frame
+
+# The least process variance, as a share of the squared output scale: a constant output has this.
+_LEAST_VARIANCE = 1e-24
+
+
+class Sites(NamedTuple):
+    """The runs' scaled inputs and trend terms. Rows where `mask` is 0 are padding."""
+
+    unit: Float[Array, "M D"]
+    terms: Float[Array, "M b"]
+    mask: Float[Array, " M"]
+
+
+class Solved(NamedTuple):
+    """Generalised least squares for `y ~ N(Hβ, σ²K)` under a flat prior on β.
+
+    With `K = L Lᵀ` and `HᵀK⁻¹H = G Gᵀ`, `whitener` is `L⁻¹`, `trend_whitener` is `G⁻¹` and
+    `trend_link` is `G⁻¹HᵀK⁻¹`. `weights` is `K⁻¹(y − Hβ)`.
+    """
+
+    whitener: Float[Array, "M M"]
+    trend_whitener: Float[Array, "b b"]
+    trend_link: Float[Array, "b M"]
+    coefficients: Float[Array, " b"]
+    weights: Float[Array, " M"]
+    variance: Float[Array, ""]
+    log_likelihood: Float[Array, ""]
+
+    @property
+    def precision(self) -> Float[Array, "M M"]:
+        """`K⁻¹` with the trend projected out."""
+        return self.whitener.T @ self.whitener - self.trend_link.T @ self.trend_link
+
+
+def gram(frame: Frame, sites: Sites, rates: Array, nugget: Array) -> Float[Array, "M M"]:
+    """The runs' correlation matrix for inverse length scales `rates`; padding is the identity."""
+    scaled = sites.unit * rates[None]
+    diagonal = np.eye(len(scaled)) * jnp.where(sites.mask > 0, nugget, 1.0)[None]
+    return frame.between(scaled, scaled) * jnp.outer(sites.mask, sites.mask) + diagonal
+
+
+def _invert(lower: Array) -> Array:
+    """The inverse of a lower triangular matrix, by halves: mostly fast matrix products."""
+    if len(lower) <= 128:
+        return solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+    h = len(lower) // 2
+    top, bottom = _invert(lower[:h, :h]), _invert(lower[h:, h:])
+    return jnp.block([[top, jnp.zeros((h, len(bottom)))], [-bottom @ (lower[h:, :h] @ top), bottom]])
+
+
+def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, " M"]) -> Solved:
+    """Estimate β and σ², and give the restricted log likelihood at that σ²."""
+    lower = cholesky(matrix)
+    whitener = _invert(lower) * sites.mask[None]
+    both = jnp.column_stack([y, sites.terms]) * sites.mask[:, None]
+    both = solve_triangular(lower, both, lower=True)
+    white_y, white_terms = both[:, 0], both[:, 1:]
+    redundant = jnp.where(jnp.any(white_terms != 0, axis=0), 0.0, 1.0)
+    trend_lower = cholesky(white_terms.T @ white_terms + jnp.diag(redundant))
+    trend_whitener = _invert(trend_lower)
+    orthonormal = trend_whitener @ white_terms.T
+    residual = white_y - (orthonormal @ white_y) @ orthonormal
+    freedom = jnp.maximum(sites.mask.sum() - (1 - redundant).sum(), 1.0)
+    variance = jnp.maximum(residual @ residual / freedom, _LEAST_VARIANCE)
+    half_log_det = jnp.log(jnp.diag(lower)).sum() + jnp.log(jnp.diag(trend_lower)).sum()
+    return Solved(
+        whitener=whitener,
+        trend_whitener=trend_whitener,
+        trend_link=orthonormal @ whitener,
+        coefficients=(orthonormal @ white_y) @ trend_whitener,
+        weights=solve_triangular(lower, residual, lower=True, trans=1),
+        variance=variance,
+        log_likelihood=-0.5 * freedom * (jnp.log(2 * np.pi * variance) + 1) - half_log_det,
+    )
+
+
+def least_nugget(sites: Sites) -> Array:
+    """The nugget that keeps the correlation matrix positive definite despite rounding."""
+    return 1e-12 * jnp.maximum(1.0, sites.mask.sum() / 256)
+
+
+class Projection(NamedTuple):
+    """Points as a process sees them. Their covariance is `σ²(k − explained² + trend²)`."""
+
+    mean: Float[Array, " n"]
+    explained: Float[Array, "n M"]
+    trend: Float[Array, "n b"]
+
+    def change(self, other: "Projection") -> Float[Array, "n m"]:
+        """What the runs add to the prior correlation between these points and `other` ones."""
+        return self.trend @ other.trend.T - self.explained @ other.explained.T
+
+
+class Process(eqx.Module):
+    """A fitted process: its hyperparameters, and what predictions need from the runs."""
+
+    rates: Float[Array, " D"]
+    nugget: Float[Array, ""]
+    scaled: Float[Array, "M D"]
+    solved: Solved
+
+    @classmethod
+    def condition(
+        cls, frame: Frame, sites: Sites, y: Array, rates: Array, nugget: Array
+    ) -> "Process":
+        """The process with these hyperparameters, given outputs `y` at the `sites`."""
+        solved = solve(gram(frame, sites, rates, nugget), sites, y)
+        return cls(rates, nugget, sites.unit * rates[None], solved)
+
+    def _project(self, correlation: Float[Array, "n M"], terms: Array) -> Projection:
+        s = self.solved
+        return Projection(
+            mean=terms @ s.coefficients + correlation @ s.weights,
+            explained=correlation @ s.whitener.T,
+            trend=terms @ s.trend_whitener.T - correlation @ s.trend_link.T,
+        )
+
+    def _scale(self, frame: Frame, x: Array, theta: Array) -> tuple[Array, Array]:
+        d = x.shape[1]
+        in_x = frame.domain.to_unit(x) * self.rates[None, :d]
+        return in_x, frame.parameters.to_unit(theta) * self.rates[d:]
+
+    def at_rows(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
+        """The projection and the variance at rows `(x[i], theta[i])`."""
+        scaled = frame.unit(x, theta) * self.rates[None]
+        seen = self._project(frame.between(scaled, self.scaled), frame.terms(x, theta))
+        left = frame.diagonal(scaled) - (seen.explained**2).sum(1) + (seen.trend**2).sum(1)
+        return seen, self.solved.variance * (jnp.maximum(left, 0.0) + self.nugget)
+
+    def at_theta(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
+        """The projection and the covariance at rows `(x[i], theta)`."""
+        in_x, in_theta = self._scale(frame, x, theta)
+        seen = self._project(frame.along(in_x, in_theta, self.scaled), frame.terms(x, theta))
+        left = frame.along(in_x, in_theta, None) + seen.change(seen)
+        # The nugget is the simulator's roughness, so a repeated point repeats it. A sliver of
+        # independent variance keeps the matrix positive definite.
+        same = jnp.all(x[:, None] == x[None], axis=2)
+        rough = self.nugget * same + 1e-13 * np.eye(len(x))
+        return seen, self.solved.variance * (left + rough)
+
+    def cross(
+        self, frame: Frame, x: Array, theta: Array, rows: tuple[Array, Array], whiten: Array
+    ) -> Float[Array, "k m"]:
+        """`whiten` times the covariance of rows `(x[i], theta)` with the other `rows`."""
+        seen, other = self.at_theta(frame, x, theta)[0], self.at_rows(frame, *rows)[0]
+        seen = jax.tree.map(lambda part: whiten @ part, seen)
+        prior = frame.along(*self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None])
+        return self.solved.variance * (whiten @ prior + seen.change(other))

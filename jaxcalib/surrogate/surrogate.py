@@ -1,0 +1,198 @@
+"""The fitted surrogate, as users and problems see it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import blocked, floats, is_traced, table, warn
+from jaxcalib.data import Runs
+from jaxcalib.gaussian import Gaussian
+from jaxcalib.model import AbstractModel
+from jaxcalib.space.box import Box
+from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.outputs import Outputs
+from jaxcalib.surrogate.process import Process, Sites
+from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.validation import Validation, leave_one_out
+
+
+class Prediction(NamedTuple):
+    """A mean and a variance for each row, and each output if there are several."""
+
+    mean: Float[Array, "n *q"]
+    variance: Float[Array, "n *q"]
+
+    @property
+    def sd(self) -> Float[Array, "n *q"]:
+        """The square root of the variance."""
+        return jnp.sqrt(self.variance)
+
+
+def sites_of(frame: Frame, table: Table) -> Sites:
+    """The runs as the processes see them."""
+    return Sites(frame.unit(table.x, table.theta), frame.terms(table.x, table.theta), table.mask)
+
+
+def each(fn: Callable[..., Any], *stacked: Any) -> Any:
+    """Apply `fn` to each component in turn, and stack the results."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(fn)(*stacked)
+    # XLA's batched products are slower than its plain ones, even for a batch of one.
+    return jax.tree.map(lambda part: part[None], fn(*jax.tree.map(lambda a: a[0], stacked)))
+
+
+class Surrogate(AbstractModel):
+    """A Gaussian process fitted to runs of a simulator; made by `fit_surrogate`.
+
+    >>> surrogate.predict([0.3, 0.7], [1.5]).mean.round(2).tolist()
+    [0.45, 1.05]
+    """
+
+    frame: Frame
+    outputs: Outputs
+    table: Table
+    process: Process
+    scalar: bool = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.domain.names + self.parameters.names)
+        if is_traced(self):
+            return f"Surrogate({names})"
+        scales = ", ".join(f"{n} {np.median(s):.3g}" for n, s in self.length_scales.items())
+        return (
+            f"Surrogate of {self.table.count} runs and {len(self.outputs.scale)} output(s)\n"
+            f"  length scales, as shares of each range: {scales}\n"
+            f"  nugget sd: {np.median(self.nugget_sd):.3g}\n  {self.validate()}"
+        )
+
+    @property
+    def domain(self) -> Box:
+        """The ranges of the controls."""
+        return self.frame.domain
+
+    @property
+    def parameters(self) -> Box:
+        """The ranges that scale the parameters."""
+        return self.frame.parameters
+
+    @property
+    def runs(self) -> Runs:
+        """The finished runs that it was fitted to."""
+        return self.table.runs(self.scalar)
+
+    @property
+    def length_scales(self) -> dict[str, np.ndarray]:
+        """For each input, every component's length scale as a share of the input's range."""
+        with np.errstate(divide="ignore"):
+            scales = 1 / np.asarray(self.process.rates).T
+        return dict(zip(self.domain.names + self.parameters.names, scales, strict=True))
+
+    @property
+    def nugget_sd(self) -> np.ndarray:
+        """For each output, the sd of the roughness that the surrogate does not try to follow."""
+        variance = np.asarray(self.process.nugget) * np.asarray(self.process.solved.variance)
+        return np.sqrt(np.asarray(self.outputs.loadings) ** 2 @ variance)
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    @property
+    def cost(self) -> int:
+        return self.process.solved.weights.size
+
+    def _shaped(self, outputs: Array) -> Array:
+        return outputs[:, 0] if self.scalar else outputs
+
+    def mean(self, x: Array, theta: Array) -> Array:
+        mean = each(lambda process: process.at_theta(self.frame, x, theta)[0].mean, self.process)
+        return self._shaped(self.outputs.expand(mean))
+
+    def gaussian(self, x: Array, theta: Array) -> Gaussian:
+        seen, covariance = each(lambda p: p.at_theta(self.frame, x, theta), self.process)
+        return self.outputs.gaussian(seen.mean, covariance)
+
+    def predict(self, x: Any, theta: Any) -> Prediction:
+        """The mean and variance at each row `(x[i], theta[i])`.
+
+        A single `x[d]` or `theta[p]` serves every row of the other; if both are single, so is the
+        result. The variance includes the nugget.
+        """
+        x, theta = floats(np.zeros(0) if x is None else x), floats(theta)
+        d, p = len(self.domain), len(self.parameters)
+        single = x.shape == (d,) or (x.shape, d) == ((), 1)
+        x = self.domain.rows(x.reshape(1, d) if single else x)
+        one_theta = theta.shape == (p,) or (theta.shape, p) == ((), 1)
+        theta = table(theta.reshape(1, p) if one_theta else theta, "theta", p)
+        if len(x) != len(theta) and 1 not in (len(x), len(theta)):
+            raise ValueError(
+                f"x has shape {x.shape} and theta has shape {theta.shape}, but predict goes row "
+                "by row. Give them the same number of rows, or a single row of one."
+            )
+        prediction = _predict(self, x, theta)
+        return Prediction(*(a[0] for a in prediction)) if single and one_theta else prediction
+
+    def mean_only(self) -> "SurrogateMean":
+        """The surrogate's mean as an exact model, which ignores the surrogate's own error."""
+        return SurrogateMean(self)
+
+    def validate(self) -> Validation:
+        """Predict each run from the others: Q², standardised residuals and band coverage."""
+        mean, variance = leave_one_out(self.process, self.outputs, self.table)
+        parts = np.asarray(self.table.y), np.asarray(mean), np.sqrt(np.asarray(variance))
+        rows = (slice(self.table.count), 0 if self.scalar else slice(None))
+        return Validation(*(part[rows] for part in parts))
+
+    def update(self, runs: Runs) -> "Surrogate":
+        """Add `runs`, holding the length scales and the nugget: one factorisation, no search."""
+        grown = Table.of(self.runs + runs, len(self.table.mask))
+        rates, nugget = self.process.rates, np.asarray(self.process.nugget)
+        for factor in 100.0 ** np.arange(7):
+            updated = condition(self.frame, self.outputs, grown, rates, nugget * factor, self.scalar)
+            if np.isfinite(np.asarray(updated.process.solved.log_likelihood)).all():
+                if factor > 1:
+                    warn(f"The new runs needed a nugget {factor:g} times larger; fit afresh.")
+                return updated
+        raise ValueError("The kernel is not positive definite on these runs; use another kernel.")
+
+
+@jax.jit(static_argnames="scalar")
+def condition(
+    frame: Frame, outputs: Outputs, table: Table, rates: Array, nugget: Array, scalar: bool
+) -> Surrogate:
+    """The surrogate of the runs in `table`, for given hyperparameters of each component."""
+    sites, outputs = sites_of(frame, table), outputs.checked_on(table.y, table.mask)
+    components = outputs.reduce(table.y)
+    process = each(lambda *own: Process.condition(frame, sites, *own), components, rates, nugget)
+    return Surrogate(frame, outputs, table, process, scalar)
+
+
+@jax.jit
+def _predict(surrogate: Surrogate, x: Array, theta: Array) -> Prediction:
+    def row(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, theta = (part[None] for part in inputs)
+        seen, variance = each(lambda p: p.at_rows(surrogate.frame, x, theta), surrogate.process)
+        outputs = surrogate.outputs
+        return outputs.expand(seen.mean)[0], outputs.expand_variance(variance)[0]
+
+    count = len(theta) if len(x) == 1 else len(x)
+    rows = tuple(jnp.broadcast_to(part, (count, part.shape[1])) for part in (x, theta))
+    return Prediction(*map(surrogate._shaped, blocked(row, rows, surrogate.cost)))
+
+
+class SurrogateMean(AbstractModel):
+    """A surrogate's mean, treated as exact."""
+
+    surrogate: Surrogate
+
+    @property
+    def cost(self) -> int:
+        return self.surrogate.cost
+
+    def mean(self, x: Array, theta: Array) -> Array:
+        return self.surrogate.mean(x, theta)
