@@ -88,7 +88,7 @@ def blocked(fn: Callable[[Any], Any], rows: Any, cost: int) -> Any:
     each block instead of storing it.
     """
     count = len(jax.tree.leaves(rows)[0])
-    room = 2**21 if jax.default_backend() == "cpu" else 2**26
+    room = 2**20 if jax.default_backend() == "cpu" else 2**26
     blocks = -(-count // max(1, room // max(cost, 1)))
     if blocks <= 1:
         return jax.vmap(fn)(rows)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, leaf, table
+from jaxcalib.gaussian import Gaussian
 
 
 def _check_rows(y: Any, **inputs: Array) -> None:
@@ -113,6 +114,10 @@ class Observations(eqx.Module):
     def flat(self) -> Float[Array, " m"]:
         """`y` flattened row by row, with 0 in the gaps."""
         return jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
+
+    def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
+        """The log density of what was measured, under a `gaussian` whose gaps are standard normal."""
+        return gaussian.log_prob(self.flat) + (1 - self.seen).sum() * 0.5 * np.log(2 * np.pi)
 
 
 def _own_sd(sd: Any, y: Any) -> Array:

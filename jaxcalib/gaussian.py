@@ -70,7 +70,11 @@ class Gaussian(eqx.Module):
 
     def log_prob(self, y: Float[Array, " m"]) -> Float[Array, ""]:
         """The log density of `y`."""
-        return standard_log_prob(self.whiten(y - self.mean)).sum() - self.half_log_det
+        return self.log_prob_of_sample(self.whiten(y - self.mean))
+
+    def log_prob_of_sample(self, normal: Float[Array, " m"]) -> Float[Array, ""]:
+        """`log_prob(sample(normal))`, without the solve."""
+        return standard_log_prob(normal).sum() - self.half_log_det
 
 
 class Diagonal(Gaussian):

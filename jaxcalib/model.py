@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.callables import Carried
@@ -26,6 +25,11 @@ class AbstractModel(eqx.Module):
         mean = self.mean(x, theta).ravel()
         return Diagonal(mean, jnp.zeros(mean.shape))
 
+    def marginals(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> tuple[Array, Array]:
+        """The mean and the variance of each output alone, both shaped as `mean`."""
+        mean = self.mean(x, theta)
+        return mean, jnp.zeros(mean.shape)
+
     @property
     def exact(self) -> bool:
         """Whether the model has no uncertainty of its own."""
@@ -40,6 +44,11 @@ class AbstractModel(eqx.Module):
     def cost(self) -> int:
         """About how many numbers are held for each row of `x`, which sets block sizes."""
         return 4
+
+    @property
+    def covariance_operations(self) -> int:
+        """The arithmetic that the covariance takes for each row of `x`."""
+        return 0
 
 
 class Model(AbstractModel):

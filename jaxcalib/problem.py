@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced, require_float64, table
+from jaxcalib.black_box import BlackBox
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.model import AbstractModel, Model
@@ -77,12 +78,43 @@ class Problem(eqx.Module):
     def points(self, x: Any, name: str = "x") -> Float[Array, "n d"]:
         """`x` as checked rows of controls; `None` is the one point of a model without controls."""
         x = np.zeros((1, 0)) if x is None else x
-        return table(x, name) if self.domain is None else self.domain.rows(x, name)
+        x = table(x, name) if self.domain is None else self.domain.rows(x, name)
+        self.prepare(x)
+        return x
+
+    def prepare(self, x: Float[Array, "n d"]) -> None:
+        """Let a black box learn the shape of its output, if `x` is known."""
+        if isinstance(self.model, BlackBox) and not is_traced((x, self.prior)):
+            self.model.probe(x, self.prior)
+
+    def plug_in(self) -> "Problem":
+        """The same problem with a surrogate's mean taken as exact."""
+        if not isinstance(self.model, Surrogate):
+            return self
+        return eqx.tree_at(lambda problem: problem.model, self, self.model.mean_only())
+
+    def need_gradients(self, task: str) -> None:
+        """Refuse a `task` that the model is too opaque for."""
+        if not self.model.differentiable:
+            raise TypeError(
+                f"{task} needs gradients, which a black_box model lacks. Fit a surrogate to it "
+                "with jc.fit_surrogate, or write it with jax.numpy."
+            )
 
     def output_shape(self, x: Float[Array, "n d"]) -> tuple[int, ...]:
         """The shape of the outputs at `x`: `(n,)` or `(n, q)`."""
         theta = jax.ShapeDtypeStruct((len(self.prior),), float)
         return _model_mean.eval_shape(self.model, x, theta).shape
+
+    def size(self, x: Float[Array, "n d"]) -> int:
+        """How many numbers are measured at `x`."""
+        return int(np.prod(self.output_shape(x)))
+
+    def cost(self, x: Float[Array, "n d"]) -> int:
+        """About how many numbers one Gaussian at `x` holds, which sets block sizes."""
+        size = self.size(x)
+        width = 1 if self.model.exact else min(size, 32 * len(x))
+        return len(x) * self.model.cost + size * width
 
     def check(self, data: Observations) -> None:
         """Refuse observations that this problem cannot describe."""

@@ -223,11 +223,14 @@ class Block(eqx.Module):
         """Whether the values are declared on a log scale."""
         return any(isinstance(last, dist.transforms.ExpTransform) for last in self.transforms[-1:])
 
-    def from_latent(self, z: Array) -> Array:
-        values = self.base.from_latent(z)
+    def transformed(self, values: Array) -> Array:
+        """The block's values, from those of its base."""
         for transform in self.transforms:
             values = transform(values)
         return values
+
+    def from_latent(self, z: Array) -> Array:
+        return self.transformed(self.base.from_latent(z))
 
     def _undo(self, values: Array) -> tuple[Array, Array]:
         log_slope = jnp.zeros(())

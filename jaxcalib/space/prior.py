@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import floats, is_traced, leaf
@@ -117,9 +118,13 @@ class Prior(eqx.Module):
         """The latent coordinates of the free `values`."""
         return jnp.concatenate([b.to_latent(_pick(values, self.free, b.names)) for b in self.blocks])
 
+    def latent_log_terms(self, z: Float[Array, " latent"]) -> Float[Array, " latent"]:
+        """Terms, one for each coordinate, that sum to the log density of `z`."""
+        return jnp.concatenate([b.base.latent_log_prob(z[span]) for b, span in self._spans()])
+
     def latent_log_prob(self, z: Float[Array, " latent"]) -> Float[Array, ""]:
         """The log density of latent coordinates `z`."""
-        return jnp.concatenate([b.base.latent_log_prob(z[span]) for b, span in self._spans()]).sum()
+        return self.latent_log_terms(z).sum()
 
     def latent_draws(
         self, key: PRNGKeyArray, normal: Float[Array, "rows latent"]
@@ -143,6 +148,27 @@ class Prior(eqx.Module):
     def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count p"]:
         """Evenly spread draws of `theta`, fixed parameters included."""
         return jax.vmap(self.theta)(self.latent_sample(key, count))
+
+    @jax.jit
+    def sd(self) -> Float[Array, " free"]:
+        """Each free parameter's standard deviation, to about three digits."""
+        return jax.vmap(self.from_latent)(self.latent_sample(jax.random.key(0), 4096)).std(axis=0)
+
+    def widths(self) -> Float[Array, " free"]:
+        """A rough, cheap measure of each free parameter's spread."""
+        steps = jax.vmap(self.from_latent)(np.eye(self.dimension) / 2)
+        centre = self.from_latent(jnp.zeros(self.dimension))
+        return jax.lax.stop_gradient(2 * jnp.linalg.norm(steps - centre[None], axis=0))
+
+    @property
+    def bounded(self) -> tuple[str, ...]:
+        """The names of the parameters that have a declared range."""
+        return sum((block.names for block in self.blocks if block.base.reach), ())
+
+    def directions(self, held: Sequence[str]) -> Float[Array, "latent r"]:
+        """Orthonormal latent directions, as columns, along which the `held` parameters stay put."""
+        moving = [np.array([name not in held for name in block.names]) for block in self.blocks]
+        return block_diag(*(b.base.directions(m) for b, m in zip(self.blocks, moving, strict=True)))
 
     def box(self) -> Box:
         """The declared ranges; where there is none, the range that holds about 99.8% of the mass."""

@@ -39,7 +39,7 @@ def unit_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "
         words ^= ((index >> bit) & 1) * direction[None]
     # With the digits reversed, adding and multiplying lets each one depend only on those before
     # it, which is Owen's scramble with a hash in place of a table of permutations.
-    seeds = jax.random.bits(key, (4, 2, 1, dimension), jnp.uint32)
+    seeds = jnp.moveaxis(jax.random.bits(key, (dimension, 4, 2, 1), jnp.uint32), 0, -1)
     words = _reverse_bits(words)
     for offset, factor in seeds:
         words += offset

@@ -73,18 +73,22 @@ class Frame(eqx.Module):
         """The kernel between each row and itself."""
         return jnp.ones(len(a)) if self.kernel is None else self.kernel.tree(a)
 
-    def along(self, x: Float[Array, "n d"], theta: Array, b: Array | None) -> Float[Array, "n m"]:
-        """`between` for the rows `(x[i], theta)`, with `b` or with themselves.
+    def along(
+        self, x: Float[Array, "n d"], theta: Float[Array, " p"], b: Float[Array, "m D"] | None
+    ) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:
+        """`between` for the rows `(x[i], theta)` and `b`, or themselves, as two factors.
 
-        The default kernel factors, so under `vmap` over `theta` its `x` part is computed once.
+        For the default kernel the first depends on `x` alone, so that `vmap` over `theta` computes
+        it once.
         """
         d = x.shape[1]
         if self.kernel is not None:
             a = jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
-            return self.between(a, a if b is None else b)
+            b = a if b is None else b
+            return self.between(a, b), jnp.ones(len(b))
         if b is None:
-            return self.between(x, x)
-        parts = self.between(x, b[:, :d]), self.between(theta[None], b[:, d:])
-        # Without the barrier XLA fuses the two parts, and evaluates each for every product.
-        in_x, in_theta = (jax.lax.optimization_barrier(part) for part in parts)
-        return in_x * in_theta
+            return self.between(x, x), jnp.ones(len(x))
+        # Without the barriers XLA fuses the factors into their product, and evaluates both for
+        # each of its elements.
+        barrier = jax.lax.optimization_barrier
+        return barrier(self.between(x, b[:, :d])), barrier(self.between(theta[None], b[:, d:])[0])

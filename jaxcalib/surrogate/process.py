@@ -120,12 +120,13 @@ class Process(eqx.Module):
         solved = solve(gram(frame, sites, rates, nugget), sites, y)
         return cls(rates, nugget, sites.unit * rates[None], solved)
 
-    def _project(self, correlation: Float[Array, "n M"], terms: Array) -> Projection:
-        s = self.solved
+    def _project(self, factors: tuple[Array, Array], terms: Array) -> Projection:
+        """Project points whose correlation with the runs is `factors[0][n, M] · factors[1][M]`."""
+        s, (by_row, by_run) = self.solved, factors
         return Projection(
-            mean=terms @ s.coefficients + correlation @ s.weights,
-            explained=correlation @ s.whitener.T,
-            trend=terms @ s.trend_whitener.T - correlation @ s.trend_link.T,
+            mean=terms @ s.coefficients + (by_row * s.weights[None]) @ by_run,
+            explained=(by_row * by_run[None]) @ s.whitener.T,
+            trend=terms @ s.trend_whitener.T - (by_row[:, None] * s.trend_link[None]) @ by_run,
         )
 
     def _scale(self, frame: Frame, x: Array, theta: Array) -> tuple[Array, Array]:
@@ -136,7 +137,8 @@ class Process(eqx.Module):
     def at_rows(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the variance at rows `(x[i], theta[i])`."""
         scaled = frame.unit(x, theta) * self.rates[None]
-        seen = self._project(frame.between(scaled, self.scaled), frame.terms(x, theta))
+        factors = frame.between(scaled, self.scaled), jnp.ones(len(self.scaled))
+        seen = self._project(factors, frame.terms(x, theta))
         left = frame.diagonal(scaled) - (seen.explained**2).sum(1) + (seen.trend**2).sum(1)
         return seen, self.solved.variance * (jnp.maximum(left, 0.0) + self.nugget)
 
@@ -144,7 +146,7 @@ class Process(eqx.Module):
         """The projection and the covariance at rows `(x[i], theta)`."""
         in_x, in_theta = self._scale(frame, x, theta)
         seen = self._project(frame.along(in_x, in_theta, self.scaled), frame.terms(x, theta))
-        left = frame.along(in_x, in_theta, None) + seen.change(seen)
+        left = frame.along(in_x, in_theta, None)[0] + seen.change(seen)
         # The nugget is the simulator's roughness, so a repeated point repeats it. A sliver of
         # independent variance keeps the matrix positive definite.
         same = jnp.all(x[:, None] == x[None], axis=2)
@@ -152,10 +154,18 @@ class Process(eqx.Module):
         return seen, self.solved.variance * (left + rough)
 
     def cross(
-        self, frame: Frame, x: Array, theta: Array, rows: tuple[Array, Array], whiten: Array
+        self,
+        frame: Frame,
+        x: Array,
+        theta: Array,
+        rows: tuple[Array, Array],
+        other: Projection,
+        mix: Float[Array, "k n"],
     ) -> Float[Array, "k m"]:
-        """`whiten` times the covariance of rows `(x[i], theta)` with the other `rows`."""
-        seen, other = self.at_theta(frame, x, theta)[0], self.at_rows(frame, *rows)[0]
-        seen = jax.tree.map(lambda part: whiten @ part, seen)
-        prior = frame.along(*self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None])
-        return self.solved.variance * (whiten @ prior + seen.change(other))
+        """`mix` times the covariance of rows `(x[i], theta)` with `rows`, projected as `other`."""
+        seen = jax.tree.map(lambda part: mix @ part, self.at_theta(frame, x, theta)[0])
+        by_row, by_run = frame.along(*self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None])
+        # One product for both terms, so that the large result is written once.
+        left = jnp.concatenate([seen.trend, -seen.explained], axis=1)
+        change = left @ jnp.concatenate([other.trend, other.explained], axis=1).T
+        return self.solved.variance * ((mix @ by_row) * by_run[None] + change)

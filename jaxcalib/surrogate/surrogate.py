@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked, floats, is_traced, table, warn
+from jaxcalib.arrays import blocked, floats, is_traced, leaf, table, warn
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.model import AbstractModel
@@ -106,6 +106,10 @@ class Surrogate(AbstractModel):
     def cost(self) -> int:
         return self.process.solved.weights.size
 
+    @property
+    def covariance_operations(self) -> int:
+        return 2 * self.process.solved.whitener.size
+
     def _shaped(self, outputs: Array) -> Array:
         return outputs[:, 0] if self.scalar else outputs
 
@@ -116,6 +120,12 @@ class Surrogate(AbstractModel):
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
         seen, covariance = each(lambda p: p.at_theta(self.frame, x, theta), self.process)
         return self.outputs.gaussian(seen.mean, covariance)
+
+    def marginals(self, x: Array, theta: Array) -> tuple[Array, Array]:
+        theta = jnp.broadcast_to(theta, (len(x), len(self.parameters)))
+        seen, variance = each(lambda process: process.at_rows(self.frame, x, theta), self.process)
+        mean, variance = self.outputs.expand(seen.mean), self.outputs.expand_variance(variance)
+        return self._shaped(mean), self._shaped(variance)
 
     def predict(self, x: Any, theta: Any) -> Prediction:
         """The mean and variance at each row `(x[i], theta[i])`.
@@ -160,6 +170,21 @@ class Surrogate(AbstractModel):
                 return updated
         raise ValueError("The kernel is not positive definite on these runs; use another kernel.")
 
+    def expecting(self, x: Float[Array, "n d"], theta: Float[Array, "n p"]) -> "Surrogate":
+        """The surrogate as certain as it will be once these runs are made, with the same mean."""
+        means = [_predict(self, *row).mean for row in zip(floats(x)[:, None], floats(theta)[:, None], strict=True)]
+        updated = self.update(Runs(x, theta, np.concatenate(means)))
+        return eqx.tree_at(_sizes, updated, _sizes(self))
+
+    def doubted(self, factor: float) -> "Surrogate":
+        """The surrogate with its variance multiplied by `factor`."""
+        variance = leaf(floats(self.process.solved.variance) * factor)
+        return eqx.tree_at(lambda surrogate: surrogate.process.solved.variance, self, variance)
+
+
+def _sizes(surrogate: Surrogate) -> tuple[Array, Outputs]:
+    return surrogate.process.solved.variance, surrogate.outputs
+
 
 @jax.jit(static_argnames="scalar")
 def condition(
@@ -174,15 +199,10 @@ def condition(
 
 @jax.jit
 def _predict(surrogate: Surrogate, x: Array, theta: Array) -> Prediction:
-    def row(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, theta = (part[None] for part in inputs)
-        seen, variance = each(lambda p: p.at_rows(surrogate.frame, x, theta), surrogate.process)
-        outputs = surrogate.outputs
-        return outputs.expand(seen.mean)[0], outputs.expand_variance(variance)[0]
-
     count = len(theta) if len(x) == 1 else len(x)
     rows = tuple(jnp.broadcast_to(part, (count, part.shape[1])) for part in (x, theta))
-    return Prediction(*map(surrogate._shaped, blocked(row, rows, surrogate.cost)))
+    both = blocked(lambda row: surrogate.marginals(row[0][None], row[1]), rows, surrogate.cost)
+    return Prediction(*(part[:, 0] for part in both))
 
 
 class SurrogateMean(AbstractModel):

@@ -1,0 +1,40 @@
+"""Posteriors of one or two uniform parameters on a grid, as a yardstick."""
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+import jaxcalib as jc
+
+
+@jax.jit
+def _log_density(problem, data, points):
+    return jax.lax.map(lambda v: jc.log_posterior(problem, data, v), points, batch_size=1000)
+
+
+class Grid:
+    """The middles of equal cells over the prior's box."""
+
+    def __init__(self, prior):
+        box, cells = prior.box(), 4000 if len(prior) == 1 else 200
+        shares = (np.arange(cells) + 0.5) / cells
+        self.axes = [a + (b - a) * shares for a, b in zip(box.low.tolist(), box.high.tolist(), strict=True)]
+        self.points = np.stack(np.meshgrid(*self.axes, indexing="ij"), -1).reshape(-1, len(prior))
+
+    def log_mass(self, problem, data):
+        density = np.asarray(_log_density(problem, data, self.points))
+        return density - logsumexp(density)
+
+    def covers(self, log_mass, truth):
+        """Whether each parameter's central 95% interval holds the truth."""
+        mass = np.exp(log_mass).reshape([len(axis) for axis in self.axes])
+        below = []
+        for index, axis in enumerate(self.axes):
+            marginal = np.moveaxis(mass, index, 0).reshape(len(axis), -1).sum(axis=1)
+            below.append(np.interp(truth[index], axis, marginal.cumsum() - marginal / 2))
+        return np.abs(np.array(below) - 0.5) < 0.475
+
+
+def divergence(exact, other):
+    """KL(exact ‖ other) between two log masses."""
+    return float(np.exp(exact) @ (exact - other))

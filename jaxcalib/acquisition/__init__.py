@@ -1,0 +1,1 @@
+"""Which simulation to run next."""

@@ -1,0 +1,129 @@
+"""What a rule sees when it chooses a run: the posterior as weighted nodes, and the candidates."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import logsumexp
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import blocked
+from jaxcalib.data import Observations
+from jaxcalib.inference.density import Target
+from jaxcalib.problem import Problem
+from jaxcalib.surrogate.process import Process, Projection
+from jaxcalib.surrogate.surrogate import Surrogate, each
+from jaxcalib.surrogate.table import Table
+
+Rows = tuple[Float[Array, "C d"], Float[Array, "C p"]]
+
+
+class Outlook(eqx.Module):
+    """The state of a calibration.
+
+    Attributes:
+        problem: Over a surrogate that already counts on the pending runs.
+        x: The distinct field points, or a random part of them if they are many.
+        theta: Candidate parameters.
+        nodes: Latent draws from the prior times some likelihood, whose log is `log_drawn`.
+        failed: Runs that failed.
+    """
+
+    problem: Problem
+    data: Observations | None
+    x: Float[Array, "X d"]
+    theta: Float[Array, "T p"]
+    nodes: Float[Array, "K latent"]
+    log_drawn: Float[Array, " K"]
+    failed: Table
+
+    @property
+    def surrogate(self) -> Surrogate:
+        """The problem's model."""
+        assert isinstance(self.problem.model, Surrogate)
+        return self.problem.model
+
+    @property
+    def target(self) -> Target:
+        """The posterior."""
+        assert self.data is not None
+        return Target(self.problem, self.data)
+
+    @property
+    def grid(self) -> Rows:
+        """Every candidate theta at every field point; `x` varies fastest."""
+        return jnp.tile(self.x, (len(self.theta), 1)), jnp.repeat(self.theta, len(self.x), axis=0)
+
+    def likely_to_fail(self, rows: Rows) -> Array:
+        """Whether failed runs outweigh finished ones near each row. A failed run's own place does."""
+        frame = self.surrogate.frame
+
+        def nearness(runs: Table) -> Array:
+            offsets = frame.unit(*rows)[:, None] - frame.unit(runs.x, runs.theta)[None]
+            return ((offsets**2).sum(axis=2) + 1e-30) ** -3 @ runs.mask
+
+        return jax.lax.cond(
+            self.failed.mask.any(),
+            lambda: nearness(self.failed) > nearness(self.surrogate.table),
+            lambda: jnp.zeros(len(rows[0]), bool),
+        )
+
+    def best(self, rows: Rows, merit: Float[Array, " C"]) -> Array:
+        """The index of the row of highest `merit` among those that should not fail."""
+        merit = jnp.clip(jnp.nan_to_num(merit, nan=-1e200), -1e200, 1e200)
+        return jnp.where(self.likely_to_fail(rows), -1e300, merit).argmax()
+
+    def node_log_weights(self) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
+        """Each node's normalised log weight under the posterior, and its log likelihood."""
+        log_likelihood = self.target.log_parts(self.nodes)[:, 1]
+        return jax.nn.log_softmax(log_likelihood - self.log_drawn), log_likelihood
+
+    def look_ahead(
+        self, rows: Rows, fn: Callable[[Array, Array], Array], log_weights: Float[Array, " K"]
+    ) -> Float[Array, " C"]:
+        """`log Σₖ weightₖ · exp(fn(a, b))` for a run at each of the `rows`.
+
+        For a run of variance `s²` whose covariance with the field outputs is `g`, and residuals
+        `r`: `a = gᵀV⁻¹g / s²` is the share of the outputs' variance that it explains, and
+        `b = (gᵀV⁻¹r)² / s²`. Both are `[components, C]`, which `fn` reduces to `[C]`. One
+        factorisation for each node serves every row.
+        """
+        surrogate, target, prior = self.surrogate, self.target, self.problem.prior
+        data, frame = target.data, surrogate.frame
+        seen, variance = each(lambda process: process.at_rows(frame, *rows), surrogate.process)
+
+        def at_node(z: Array) -> Array:
+            gaussian, theta = target.gaussian(z), prior.theta(z[: prior.dimension])
+            residual = gaussian.whiten(data.flat - gaussian.mean)
+
+            def component(process: Process, loading: Array, seen: Projection, variance: Array) -> tuple[Array, Array]:
+                spread = data.seen[:, None] * jnp.kron(jnp.eye(len(data)), loading[:, None])
+                white = gaussian.whiten(spread)
+                # Only the part of the whitened space that this component reaches matters.
+                reach = white if len(white) == len(data) else jnp.linalg.qr(white, mode="r")
+                both = jnp.concatenate([reach, (residual @ white)[None]])
+                cross = process.cross(frame, data.x, theta, rows, seen, both)
+                explained = sum(row**2 for row in cross[:-1]) if len(cross) <= 16 else (cross[:-1] ** 2).sum(axis=0)
+                return jnp.clip(explained / variance, 0.0, 1 - 1e-12), cross[-1] ** 2 / variance
+
+            return fn(*each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance))
+
+        cost = variance.size * (len(data) + 1) + target.cost
+        return logsumexp(blocked(at_node, self.nodes, cost) + log_weights[:, None], axis=0)
+
+    def information(self, rows: Rows) -> Float[Array, " C"]:
+        """The log of the nats that each run should reveal about the outputs that were measured."""
+        return self.look_ahead(
+            rows, lambda a, _: jnp.log(-0.5 * jnp.log1p(-a).sum(axis=0) + 1e-300), self.node_log_weights()[0]
+        )
+
+    def information_left(self) -> Float[Array, ""]:
+        """The nats that the simulator itself would reveal, on average over the nodes."""
+        target = self.target
+        exact = Target(self.problem.plug_in(), target.data)
+
+        def gap(z: Array) -> Array:
+            return target.gaussian(z).half_log_det - exact.gaussian(z).half_log_det
+
+        return blocked(gap, self.nodes, target.cost).mean()

@@ -1,0 +1,179 @@
+"""Propose the next simulator runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.acquisition.outlook import Outlook
+from jaxcalib.acquisition.rules import EIVAR, Rule
+from jaxcalib.arrays import check_count, floats, is_traced, leaf, table
+from jaxcalib.data import Observations, Runs
+from jaxcalib.inference.density import Target
+from jaxcalib.inference.sample import populations
+from jaxcalib.inference.smc import Particles
+from jaxcalib.problem import Problem
+from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.table import Table, capacity_for
+from jaxcalib.text import columns
+
+MAX_BATCH = 1000
+_CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
+# Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
+_POWER = 0.5
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Proposal:
+    """Runs to make next. It unpacks as `x, theta`.
+
+    Attributes:
+        gain: For each run, the nats that it should reveal about the measured outputs.
+        left: The nats that the simulator itself would reveal. Near 0, more runs change nothing.
+    """
+
+    x: Float[Array, "count d"]
+    theta: Float[Array, "count p"]
+    gain: np.ndarray
+    left: float
+    names: tuple[str, ...]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.x, self.theta))
+
+    def __getitem__(self, index: int) -> Array:
+        return (self.x, self.theta)[index]
+
+    def __repr__(self) -> str:
+        cells = np.column_stack([self.x, self.theta, self.gain])
+        rows = [[str(i + 1), *(f"{v:.5g}" for v in row)] for i, row in enumerate(cells)]
+        return columns([["", *self.names, "gain (nats)"], *rows])
+
+
+@jax.jit
+def _choose(
+    key: PRNGKeyArray,
+    rule: Rule,
+    problem: Problem,
+    data: Observations | None,
+    x: Array,
+    particles: Particles | None,
+    failed: Table,
+) -> tuple[Array, Array, Array, Array]:
+    prior, nothing = problem.prior, jnp.array(jnp.nan)
+    if particles is None:
+        outlook = Outlook(problem, None, x, failed.theta[:0], failed.x[:0], failed.mask[:0], failed)
+        return *rule.choose(key, outlook), nothing, nothing
+    count = min(_CANDIDATES // len(x), len(particles.z))
+    z = jax.random.permutation(key, particles.z)[: count - count // 8, : prior.dimension]
+    theta = jax.vmap(prior.theta)(jnp.concatenate([z, prior.latent_sample(key, count // 8)]))
+    every = len(particles.z) // _NODES
+    log_drawn = particles.power * particles.log_likelihood[::every]
+    outlook = Outlook(problem, data, x, theta, particles.z[::every], log_drawn, failed)
+    x, theta = rule.choose(key, outlook)
+    return x, theta, jnp.exp(outlook.information((x[None], theta[None]))[0]), outlook.information_left()
+
+
+def _inputs(runs: Any, name: str, surrogate: Surrogate) -> tuple[np.ndarray, np.ndarray]:
+    """The `(x, theta)` of pending or failed runs."""
+    d, p = len(surrogate.domain), len(surrogate.parameters)
+    if runs is None:
+        return np.zeros((0, d)), np.zeros((0, p))
+    x, theta = (runs.x, runs.theta) if isinstance(runs, Runs) else runs
+    theta = floats(table(theta, f"{name}'s theta", p))
+    x = floats(table(np.zeros((len(theta), 0)) if x is None else x, f"{name}'s x", d))
+    if len(x) != len(theta):
+        raise ValueError(f"{name} has x of shape {x.shape} and theta of shape {theta.shape}.")
+    return x, theta
+
+
+def _failures(x: np.ndarray, theta: np.ndarray, surrogate: Surrogate) -> Table:
+    """Failed runs, padded like the surrogate's own so that a first failure recompiles nothing."""
+    own = surrogate.table
+    count, size = len(x), max(len(own.mask), capacity_for(len(x)))
+    x, theta = (
+        leaf(np.concatenate([part, np.repeat(np.asarray(filler)[:1], size - len(part), axis=0)]))
+        for part, filler in ((x, own.x), (theta, own.theta))
+    )
+    return Table(x, theta, leaf(np.zeros((size, 0))), leaf(np.arange(size) < count))
+
+
+def propose_runs(
+    key: PRNGKeyArray,
+    problem: Problem,
+    data: Observations | None,
+    count: int = 1,
+    *,
+    rule: Rule = EIVAR(),  # noqa: B008
+    pending: Any = None,
+    failed: Any = None,
+) -> Proposal:
+    """The `count` runs that should bring the posterior nearest to the simulator's own.
+
+    Each run of a batch is chosen as if those before it were made.
+
+    Args:
+        problem: A problem over a surrogate.
+        rule: One of `jc.rules`.
+        pending: `(x, theta)` of runs that are under way.
+        failed: `(x, theta)` of runs that failed. Places nearer to them than to finished runs are
+            avoided.
+
+    >>> x, theta = jc.propose_runs(key, jc.Problem(surrogate, prior, 0.1), data, count=2)
+    >>> x.shape, theta.shape
+    ((2, 1), (2, 1))
+    """
+    if not isinstance(problem.model, Surrogate):
+        raise TypeError("Runs are chosen to improve a surrogate: use Problem(surrogate, ...).")
+    if is_traced((key, problem, data)):
+        raise TypeError("propose_runs adapts on the host, and cannot be called under jit.")
+    check_rule(rule)
+    if data is not None:
+        problem.check(data)
+    elif rule.needs_data:
+        raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
+    count = check_count(count, "count", most=MAX_BATCH)
+    pending, failed = (_inputs(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed")))
+    return propose(key, problem, data, count, rule, pending, failed)
+
+
+def check_rule(rule: Rule) -> None:
+    """Refuse what is not a rule."""
+    if not isinstance(rule, Rule):
+        raise TypeError(f"Expected a rule such as jc.rules.EIVAR(); got {rule!r}.")
+
+
+def propose(
+    key: PRNGKeyArray,
+    problem: Problem,
+    data: Observations | None,
+    count: int,
+    rule: Rule,
+    pending: tuple[np.ndarray, np.ndarray],
+    failed: tuple[np.ndarray, np.ndarray],
+) -> Proposal:
+    """`propose_runs` on checked input."""
+    surrogate = problem.model
+    assert isinstance(surrogate, Surrogate)
+    failures, chosen = _failures(*failed, surrogate), []
+    field = np.zeros((1, len(surrogate.domain)))
+    if data is not None and field.size:
+        measured = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1).all(axis=1)
+        field = np.unique(np.asarray(data.x)[measured], axis=0)
+    for index in range(count):
+        own = jax.random.fold_in(key, index)
+        surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
+        doubt = rule.doubt(surrogate.table.count + len(failed[0]))
+        current = eqx.tree_at(lambda p: p.model, problem, surrogate.doubted(doubt))
+        particles = None if data is None else next(populations(own, Target(current, data), _POWER))
+        x = np.random.default_rng(np.asarray(jax.random.key_data(own))).permutation(field)
+        chosen.append(jax.device_get(_choose(own, rule, current, data, x[:_FIELD_POINTS], particles, failures)))
+        pending = chosen[-1][0][None], chosen[-1][1][None]
+    x, theta, gain, left = map(np.array, zip(*chosen, strict=True))
+    names = surrogate.domain.names + surrogate.parameters.names
+    return Proposal(leaf(x), leaf(theta), gain, float(left[0]), names)

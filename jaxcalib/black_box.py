@@ -1,0 +1,89 @@
+"""A cheap NumPy simulator as a model: called back from compiled code, never traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxcalib.model import AbstractModel
+from jaxcalib.space.prior import Prior
+
+
+class _Caller:
+    """Calls the simulator, and remembers the shape of its output, which JAX needs beforehand."""
+
+    def __init__(self, fn: Callable[..., Any], batched: bool) -> None:
+        self.fn, self.batched = fn, batched
+        self.shape: tuple[int, ...] | None = None
+
+    def once(self, x: np.ndarray, theta: np.ndarray) -> Any:
+        return self.fn(x, theta) if self.batched else [self.fn(row, theta) for row in x]
+
+    def __call__(self, x: Array, theta: Array) -> np.ndarray:
+        assert self.shape is not None
+        batch = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
+        xs = np.broadcast_to(x, batch + x.shape[-2:])
+        thetas = np.broadcast_to(theta, batch + theta.shape[-1:])
+        outputs = np.empty((*batch, x.shape[-2], *self.shape))
+        with np.errstate(all="ignore"):
+            for index in np.ndindex(batch):
+                try:
+                    output = self.once(xs[index].copy(), thetas[index].copy())
+                except (ArithmeticError, ValueError, RuntimeError):
+                    output = np.nan
+                outputs[index] = output
+        return outputs
+
+
+class BlackBox(AbstractModel):
+    """An exact model without gradients; made by `black_box`."""
+
+    caller: _Caller = eqx.field(static=True)
+
+    @property
+    def differentiable(self) -> bool:
+        return False
+
+    def probe(self, x: Array, prior: Prior) -> None:
+        """Learn the output's shape from one call. A simulator that always raises does so here."""
+        if self.caller.shape is not None:
+            return
+        thetas = np.array(prior.sample(jax.random.key(0), 16))
+        for left, theta in reversed(list(enumerate(thetas))):
+            try:
+                with np.errstate(all="ignore"):
+                    output = np.asarray(self.caller.once(np.array(x), theta), dtype=float)
+            except (ArithmeticError, ValueError, RuntimeError):
+                if not left:
+                    raise
+            else:
+                break
+        if output.ndim not in (1, 2) or len(output) != len(x):
+            raise ValueError(f"The simulator gave shape {output.shape} for {len(x)} points.")
+        self.caller.shape = output.shape[1:]
+
+    def mean(self, x: Array, theta: Array) -> Array:
+        if self.caller.shape is None:
+            raise TypeError(
+                "The shape of a black_box's output is not known yet. Call "
+                "problem.check(data) once, outside jit, before tracing it."
+            )
+        shape = jax.ShapeDtypeStruct((len(x), *self.caller.shape), float)
+        return jax.pure_callback(self.caller, shape, x, theta, vmap_method="expand_dims")
+
+
+def black_box(fn: Callable[..., Any], *, batched: bool = False) -> BlackBox:
+    """Use a cheap NumPy simulator `fn(x[d], theta[p])` as an exact model, without gradients.
+
+    Its posterior takes some 100,000 evaluations at every point. With `batched=True`, one call
+    `fn(x[n, d], theta[p])` serves all the points. Where it raises an arithmetic, value or runtime
+    error, it counts as NaN.
+
+    >>> problem = jc.Problem(jc.black_box(lambda x, theta: np.sin(theta[0] * x[0])), prior, 0.1)
+    """
+    if not callable(fn):
+        raise TypeError(f"black_box takes a function of (x, theta); got {fn!r}.")
+    return BlackBox(_Caller(fn, batched))

@@ -1,0 +1,1 @@
+"""Where to measure: criteria for physical designs, their estimators, and searches."""

@@ -1,0 +1,19 @@
+"""What makes one design better than another. Adding a criterion means adding one class."""
+
+from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.fisher import Fisher
+from jaxcalib.design.criteria.geometric import CodeVariation, Maximin
+from jaxcalib.design.criteria.posterior import KL, MAE, MSE, SOV, PosteriorCovariance, PosteriorLoss
+
+__all__ = [
+    "KL",
+    "MAE",
+    "MSE",
+    "SOV",
+    "CodeVariation",
+    "Criterion",
+    "Fisher",
+    "Maximin",
+    "PosteriorCovariance",
+    "PosteriorLoss",
+]

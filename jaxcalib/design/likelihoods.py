@@ -1,0 +1,138 @@
+"""The log likelihood of any outcome at every shared node, as one matrix product.
+
+`log N(y; μ, V)` is linear in the features `[y yᵀ, y, 1]`, so each node is a column of coefficients
+and a block of outcomes is a block of rows.
+"""
+
+import math
+from abc import abstractmethod
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import blocked
+from jaxcalib.design.experiment import Experiment
+from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
+
+# Beyond this many measured numbers the quadratic features cost more than direct solves.
+_MOST_FEATURED = 128
+
+
+@jax.custom_jvp
+def _polynomial_exp(x: Array) -> Array:
+    x = jnp.maximum(x, -700.0)
+    power = jnp.round(x / math.log(2))
+    rest, series = x - power * math.log(2), 1 / math.factorial(10)
+    for order in reversed(range(10)):
+        series = series * rest + 1 / math.factorial(order)  # type: ignore[assignment]
+    # Adding 1.5 · 2^52 + 1023 leaves the biased exponent in the low bits, to be shifted into place.
+    bits = jax.lax.bitcast_convert_type(power + (1.5 * 2**52 + 1023), jnp.int64)
+    return series * jax.lax.bitcast_convert_type(bits << 52, jnp.float64)
+
+
+_polynomial_exp.defjvps(lambda tangent, result, _: tangent * result)
+
+
+def fast_exp(x: Array) -> Array:
+    """`exp(x)` to 12 digits for `x < 700`; on a CPU, about twice as fast as XLA's own."""
+    return _polynomial_exp(x) if jax.default_backend() == "cpu" else jnp.exp(x)
+
+
+class Likelihoods(eqx.Module):
+    """Every node's log likelihood as a function of the outcome.
+
+    `ceiling` is the most that any of them can be, and `log_given` each node's log likelihood of
+    the data that were already given.
+    """
+
+    ceiling: Float[Array, ""]
+    log_given: Float[Array, " K"]
+
+    @abstractmethod
+    def __call__(self, y: Float[Array, " m"], count: int | None = None) -> Float[Array, " K"]:
+        """The log likelihood of `y` at all the nodes, or at the first `count`."""
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers one call holds."""
+        return len(self.log_given)
+
+
+class _Constant(Likelihoods):
+    """One covariance for all nodes: the features are the whitened outcome, its square and 1."""
+
+    centred: Gaussian
+    coefficients: Float[Array, "features K"]
+
+    def __call__(self, y: Array, count: int | None = None) -> Array:
+        white = self.centred.whiten(y - self.centred.mean)
+        features = jnp.concatenate([white, jnp.stack([white @ white, jnp.ones(())])])
+        return features @ self.coefficients[:, :count]
+
+
+class _Quadratic(Likelihoods):
+    """A covariance for each node: products of pairs, or squares alone if it is diagonal."""
+
+    centre: Float[Array, " m"]
+    coefficients: Float[Array, "features K"]
+    diagonal: bool = eqx.field(static=True)
+
+    def __call__(self, y: Array, count: int | None = None) -> Array:
+        y = y - self.centre
+        pairs = y**2 if self.diagonal else jnp.outer(y, y)[np.triu_indices(len(y))]
+        return jnp.concatenate([pairs, y, jnp.ones(1)]) @ self.coefficients[:, :count]
+
+
+class _Direct(Likelihoods):
+    """Solve for each node and outcome."""
+
+    gaussians: Gaussian
+
+    def __call__(self, y: Array, count: int | None = None) -> Array:
+        gaussians = jax.tree.map(lambda part: part[:count], self.gaussians)
+        return jax.vmap(lambda gaussian: gaussian.log_prob(y))(gaussians)
+
+    @property
+    def cost(self) -> int:
+        # Blocks of at least 32 outcomes, since each block factorises every node again.
+        return min(self.gaussians.mean.size, 2**16)
+
+
+def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) -> Likelihoods:
+    """Evaluate and factorise the model once at each node."""
+    log_given, gaussians = blocked(experiment.forecast, nodes, experiment.problem.cost(experiment.all_x))
+    means, m = gaussians.mean, experiment.size
+    flat = standard_log_prob(jnp.zeros(m)).sum()
+
+    if experiment.problem.constant_covariance:
+        first = jax.tree.map(lambda part: part[0], gaussians)
+        centred = eqx.tree_at(lambda g: g.mean, first, jax.lax.stop_gradient(means.mean(axis=0)))
+        white, peak = centred.whiten((means - centred.mean[None]).T), flat - first.half_log_det
+        rest = jnp.stack([jnp.full(len(nodes), -0.5), peak - 0.5 * (white**2).sum(axis=0)])
+        return _Constant(peak, log_given, centred, jnp.concatenate([white, rest]))
+
+    diagonal = isinstance(gaussians, Diagonal)
+    if m > _MOST_FEATURED and not diagonal:
+        peaks = flat - blocked(lambda g: g.half_log_det, gaussians, 32 * m)
+        return _Direct(peaks.max(), log_given, gaussians)
+
+    # Centre where the nodes are most precise: that keeps the terms that cancel smallest.
+    precision = 1 / jax.vmap(lambda g: g.variance)(gaussians)
+    centre = jax.lax.stop_gradient((precision * means).sum(axis=0) / precision.sum(axis=0))
+
+    def column(gaussian: Gaussian) -> tuple[Array, Array]:
+        offset, peak = gaussian.mean - centre, flat - gaussian.half_log_det
+        if diagonal:
+            pairs, linear = -0.5 / gaussian.variance, offset / gaussian.variance
+        else:
+            root = gaussian.whiten(jnp.eye(m))
+            inverse = root.T @ root
+            pairs = (inverse * (0.5 * np.eye(m) - 1))[np.triu_indices(m)]
+            linear = inverse @ offset
+        return jnp.concatenate([pairs, linear, (peak - 0.5 * offset @ linear)[None]]), peak
+
+    columns, peaks = blocked(column, gaussians, m if diagonal else m * m)
+    return _Quadratic(peaks.max(), log_given, centre, columns.T, diagonal)

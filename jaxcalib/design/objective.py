@@ -1,0 +1,164 @@
+"""A criterion with its draws held fixed: a pure, differentiable function of the design."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import check_count, table
+from jaxcalib.data import Observations
+from jaxcalib.design.budget import MOST_OPERATIONS, PURE, Budget
+from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.estimators import Estimate
+from jaxcalib.design.experiment import Experiment
+from jaxcalib.design.samples import Samples, Source, own_latent, source_for
+from jaxcalib.problem import Problem
+
+ESTIMATORS = ("auto", "shared", "nested")
+MAX_POINTS = 2000
+MAX_SAMPLES = 2**22
+
+
+class Question(eqx.Module):
+    """What a design is for: the problem, the criterion, and the observations already made."""
+
+    problem: Problem
+    criterion: Criterion
+    given: Observations | None
+
+    @classmethod
+    def checked(cls, problem: Problem, criterion: Criterion, given: Observations | None) -> "Question":
+        """The question, or an error that says what is wrong with it."""
+        if not isinstance(criterion, Criterion):
+            raise TypeError(f"Expected a criterion such as jc.criteria.KL(); got {criterion!r}.")
+        if problem.noise is None:
+            raise ValueError("Planned measurements need an error: give Problem(..., noise_sd=...).")
+        if given is not None:
+            problem.check(given)
+        return cls(problem, criterion, given)
+
+    def experiment(self, x: Array, weight: Array | None = None) -> Experiment:
+        """The measurements planned at `x`."""
+        return Experiment(self.problem, x, weight, self.given)
+
+    def source(self, key: PRNGKeyArray, budget: Budget) -> Source:
+        """Where the draws and nodes come from."""
+        return source_for(key, self.problem, self.given, budget)
+
+    def estimate(
+        self,
+        samples: Samples,
+        budget: Budget,
+        x: Array,
+        weight: Array | None = None,
+        softness: Array | None = None,
+    ) -> Estimate:
+        """The criterion at `x`, on fixed `samples`."""
+        return self.criterion.estimate(self.experiment(x, weight), samples, budget, softness)
+
+    def _affordable(self, budget: Budget, n: int, share: float) -> bool:
+        rows = n + (0 if self.given is None else len(self.given))
+        each = rows * self.problem.model.covariance_operations
+        return each * budget.gaussians(self.problem.unknowns.dimension) <= share * MOST_OPERATIONS
+
+    def may_share(self, budget: Budget, n: int, share: float = 1.0) -> bool:
+        """Whether shared nodes alone are worth trying, within that `share` of the usual effort."""
+        return self._affordable(budget, n, share) and not self.criterion.needs_local_nodes(self.problem)
+
+    def within_means(self, budget: Budget, n: int, share: float = 1.0) -> Budget:
+        """A local `budget`, holding the covariance and then taking fewer draws if it must."""
+        budget = budget._replace(held=not self._affordable(budget, n, share))
+        while budget.draws > 32 and not self._affordable(budget, n, share / 8) and budget.held:
+            budget = budget._replace(draws=budget.draws // 2)
+        return budget
+
+
+@jax.jit(static_argnames="budget")
+def evaluate(question: Question, source: Source, budget: Budget, x: Array, weight: Array | None = None) -> Estimate:
+    """One estimate of the criterion at `x`, with its diagnostics."""
+    return question.estimate(source.samples(question.experiment(x), budget), budget, x, weight)
+
+
+@jax.jit(static_argnames="budget")
+def _value(question: Question, source: Source, budget: Budget, x: Array) -> Array:
+    return evaluate(question, source, budget, x).value
+
+
+class Objective(eqx.Module):
+    """A callable pytree from a design `x[n, d]` to its criterion; made by `design_objective`."""
+
+    question: Question
+    source: Source
+    budget: Budget = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+
+    # `jax.jit(objective)` hashes and compares it, as it would a function.
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"Objective({self.question.criterion.label} of {self.n} points; {self.budget})"
+
+    def __call__(self, x: Any) -> Float[Array, ""]:
+        x = self.question.problem.points(x)
+        if len(x) != self.n:
+            raise ValueError(f"x has shape {x.shape}, but this objective takes n = {self.n} rows.")
+        return _value(self.question, self.source, self.budget, x)
+
+
+def named_budget(estimator: str, budget: Budget) -> Budget:
+    """`budget` as the `estimator` uses it."""
+    if estimator not in ESTIMATORS:
+        raise ValueError(f"estimator= takes one of {ESTIMATORS}; got {estimator!r}.")
+    return budget if estimator == "auto" else Budget(*budget[:2], nested=estimator == "nested")
+
+
+def design_objective(
+    key: PRNGKeyArray,
+    problem: Problem,
+    criterion: Criterion,
+    n: int,
+    *,
+    draws: Any = PURE.draws,
+    nodes: Any = PURE.nodes,
+    estimator: str = "auto",
+    given: Observations | None = None,
+) -> Objective:
+    """The criterion as a function of a design `x[n, d]`, with its own value and sign.
+
+    Pure: this and its result work under `jit`, `vmap` and `grad`. The budget is fixed, so check a
+    final design with `score_design`, which adapts its own.
+
+    Args:
+        draws: How many truths to simulate; or the truths `[N, values]`; or a pair of those and
+            their standardised errors `[N, n·q]`.
+        nodes: How many nodes the posteriors share, or the nodes `[K, values]`.
+        estimator: `"auto"` adds local nodes when the shared ones are too few. `"shared"` (weighted
+            nodes alone) and `"nested"` (nested Monte Carlo) are wrong for informative designs.
+        given: Observations already made, whose posterior replaces the prior.
+
+    >>> objective = jc.design_objective(key, problem, jc.criteria.KL(), n=2)
+    >>> jax.grad(objective)(jnp.array([[0.5], [0.8]])).shape
+    (2, 1)
+    """
+    question, n = Question.checked(problem, criterion, given), check_count(n, "n", most=MAX_POINTS)
+    own: dict[str, Array] = {}
+    if isinstance(draws, tuple):
+        draws, own["normal"] = draws[0], table(draws[1], "draws[1]")
+    counts = {}
+    for name, value in ("draws", draws), ("nodes", nodes):
+        if not np.isscalar(value):
+            own[name] = own_latent(problem, value, name)
+        counts[name] = check_count(len(own[name]) if name in own else value, name, most=MAX_SAMPLES)
+    budget = named_budget(estimator, PURE._replace(**counts))  # type: ignore[arg-type]
+    if not criterion.simulates:
+        budget = Budget(budget.draws if criterion.random else 1)
+    elif budget.starts:
+        shared_first = question.may_share(Budget(*budget[:2]), n)
+        budget = budget._replace(held=question.within_means(budget, n).held, on_demand=shared_first)
+    return Objective(question, question.source(key, budget)._replace(**own), budget, n)

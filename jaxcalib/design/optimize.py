@@ -1,0 +1,214 @@
+"""Find the best design."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import check_count, is_traced, leaf, table
+from jaxcalib.data import Observations
+from jaxcalib.design.budget import SEARCH, SHARED, Budget
+from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.posterior import KL
+from jaxcalib.design.objective import MAX_POINTS, Question
+from jaxcalib.design.samples import Source
+from jaxcalib.design.score import Comparison, Score, compare_designs, estimates, scores
+from jaxcalib.design.search.anneal import anneal
+from jaxcalib.design.search.landscape import UNDEFINED, Landscape
+from jaxcalib.design.search.region import Region, region_for
+from jaxcalib.design.search.rounds import run_rounds
+from jaxcalib.problem import Problem, check_names
+from jaxcalib.space.box import Box
+from jaxcalib.text import columns
+
+METHODS = ("auto", "forward", "gradient", "anneal")
+# A search can bear more strain than a score, since a smooth bias hardly moves the optimum.
+BEARABLE = 0.08
+# One step of a search gets this share of the arithmetic that one score's replicate may take.
+_SHARE = 0.015
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Design:
+    """Where to measure.
+
+    Attributes:
+        x: The points, `[n, d]`, in the order of `names`.
+        score: The criterion, on draws that the search never saw.
+        history: The best value so far, on the search's own draws, after each round or step.
+    """
+
+    names: tuple[str, ...]
+    x: Float[Array, "n d"]
+    score: Score
+    history: np.ndarray
+
+    def __repr__(self) -> str:
+        rows = [[str(i + 1), *(f"{v:.5g}" for v in row)] for i, row in enumerate(self.x.tolist())]
+        return f"{columns([['', *self.names], *rows])}\n{self.score!r}"
+
+
+@jax.jit(static_argnames="budget")
+def _landscape(question: Question, source: Source, budget: Budget, x: Array) -> Landscape:
+    return Landscape(question, source.samples(question.experiment(x), budget), budget)
+
+
+def landscapes(key: PRNGKeyArray, question: Question, x: Array, weight: float) -> Iterator[Landscape]:
+    """Ever finer landscapes, from the first likely to suit `x` with rows counted `weight` times."""
+    criterion, n = question.criterion, len(x)
+    budgets = [Budget(256 if criterion.random else 1)]
+    if criterion.simulates:
+        budgets = [question.within_means(b, n, _SHARE) for b in SEARCH if b.starts]
+        shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, 10 * _SHARE)]
+        if shared:
+            try:
+                load = float(estimates(key, question, SHARED[0], [x], weight)[0].strain)
+                load *= SHARED[0].nodes
+            except ValueError:  # The model may be undefined at `x` alone, which a search avoids.
+                load = 0.0
+            budgets = [b for b in shared if load / b.nodes < BEARABLE] + budgets
+    for budget in budgets:
+        yield _landscape(question, question.source(key, budget), budget, x)
+
+
+def _plan(method: str, landscape: Landscape, region: Region, n: int, afresh: bool) -> np.ndarray:
+    """For each round, how many rows to drop and how many to place anew."""
+    plan = [(n, n) if afresh else (0, 0)]
+    if method == "auto":
+        some, kick = min(n, 24), min(n, max(2, n // 3), 8)
+        pairs = (2 if n <= 30 else 1) if landscape.budget.nodes else 6
+        plan += [(0, some), (kick, some)] * (pairs * (2 if region.discrete else 1))
+    return np.array(plan)
+
+
+def _search(
+    key: PRNGKeyArray, landscape: Landscape, region: Region, x: Array, afresh: bool, method: str, steps: int
+) -> tuple[Array, np.ndarray, float]:
+    problem = landscape.question.problem
+    gradients = method in ("auto", "gradient") and not region.discrete and problem.model.differentiable
+    # Where a surrogate is so large that even the draws had to be cut, exchanges would take hours.
+    exchanges = not (gradients and landscape.budget.held and landscape.budget.draws <= 32)
+    plan = _plan(method if exchanges else "gradient", landscape, region, len(x), afresh)
+    x, history, strain = run_rounds(key, landscape, region, x, plan, exchanges=exchanges, gradients=gradients)
+    if method == "anneal":
+        x, history = anneal(key, landscape, region, x, steps)
+    return x, np.asarray(history), float(strain)
+
+
+def _start(key: PRNGKeyArray, region: Region, n: int, start: Any) -> tuple[Array, bool]:
+    """A feasible design, the user's if it can be made so, and whether to build one afresh."""
+    if start is not None:
+        x = table(getattr(start, "x", start), "start", len(region.domain))
+        if len(x) != n:
+            raise ValueError(f"start has shape {x.shape}, but n = {n} needs {(n, x.shape[1])}.")
+        x = region.repair(region.place(jax.numpy.nan_to_num(region.domain.to_unit(x))))
+        if not region.violation(x):
+            return x, False
+    return region.feasible_design(key, n), True
+
+
+def with_domain(problem: Problem, domain: Box) -> Problem:
+    """`problem`, checked against the `domain` to design in, and given it if it has none."""
+    if not isinstance(domain, Box) or not len(domain):
+        raise ValueError(f"A design needs a jc.Box with at least one control; got {domain!r}.")
+    if problem.domain is None:
+        return eqx.tree_at(lambda p: p.domain, problem, domain, is_leaf=lambda v: v is None)
+    check_names("controls", problem.domain.names, domain.names)
+    problem.domain.rows(np.stack([domain.low, domain.high]), "The corner")
+    return problem
+
+
+def optimize_design(
+    key: PRNGKeyArray,
+    problem: Problem,
+    domain: Box,
+    n: int,
+    criterion: Criterion = KL(),  # noqa: B008
+    *,
+    given: Observations | None = None,
+    candidates: Any = None,
+    min_distance: float | None = None,
+    constraint: Callable[[Array], Any] | None = None,
+    method: str = "auto",
+    start: Any = None,
+    steps: int = 10_000,
+) -> Design:
+    """The `n` points of `domain` that are best by the `criterion`. Points may repeat.
+
+    Args:
+        given: Observations already made; the design then adds to them.
+        candidates: The only points allowed, `[C, d]`.
+        min_distance: The least Euclidean distance between the design's points, in your units.
+        constraint: A JAX function of one point `x[d]`, at most 0 wherever the point is allowed.
+        method: `"forward"` adds the best point `n` times; `"gradient"` and `"anneal"` go on from
+            there. The default alternates gradients with row exchanges.
+        start: A design to improve instead of the forward one. It need not be feasible.
+        steps: The length of an annealing run.
+
+    >>> jc.optimize_design(key, problem, domain, n=2).x.tolist()
+    [[1.0], [1.0]]
+    """
+    if method not in METHODS:
+        raise ValueError(f"method= takes one of {METHODS}; got {method!r}.")
+    if is_traced((key, problem, domain, given)):
+        raise TypeError("optimize_design adapts on the host. Under jit, use jc.design_objective.")
+    if method == "gradient":
+        problem.need_gradients('method="gradient"')
+        if candidates is not None:
+            raise ValueError("Gradients cannot move between candidates; see jc.relax_design.")
+    question = Question.checked(with_domain(problem, domain), criterion, given)
+    n, steps = check_count(n, "n", most=MAX_POINTS), check_count(steps, "steps", most=10**7)
+    region_key, draw_key, search_key, score_key = jax.random.split(key, 4)
+    region = region_for(region_key, domain, candidates, min_distance, constraint)
+    x, afresh = _start(region_key, region, n, start)
+    question.problem.prepare(x)
+
+    # An optimised design is worth about three space-filling ones, and the nodes must cope with it.
+    for landscape in landscapes(draw_key, question, x, weight=3.0):
+        x, history, strain = _search(search_key, landscape, region, x, afresh, method, steps)
+        if strain <= BEARABLE or history[-1] >= UNDEFINED:
+            break
+        afresh = method == "forward"
+
+    x = leaf(np.asarray(x)[np.lexsort(np.asarray(x).T[::-1])])
+    history = np.where(history < UNDEFINED, -history if criterion.maximize else history, np.nan)
+    return Design(domain.names, x, scores(score_key, question, [x])[0], history)
+
+
+class GainCurve(Comparison):
+    """The score of the best design of each size, by size, on common draws, and those `designs`."""
+
+    designs: dict[int, Design]
+
+
+def gain_curve(
+    key: PRNGKeyArray,
+    problem: Problem,
+    domain: Box,
+    sizes: Iterable[int],
+    criterion: Criterion = KL(),  # noqa: B008
+    *,
+    given: Observations | None = None,
+    candidates: Any = None,
+    min_distance: float | None = None,
+    constraint: Callable[[Array], Any] | None = None,
+) -> GainCurve:
+    """How many measurements are needed? The best design's score for each of the `sizes`.
+
+    >>> curve = jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace"))
+    >>> [round(score.value) for score in curve.values()]
+    [100, 200]
+    """
+    limits = {"candidates": candidates, "min_distance": min_distance, "constraint": constraint}
+    designs = {
+        n: optimize_design(key, problem, domain, n, criterion, given=given, **limits)
+        for n in sorted(set(sizes))
+    }
+    problem = with_domain(problem, domain)
+    curve = GainCurve(compare_designs(jax.random.fold_in(key, 9), problem, designs, criterion, given=given), criterion.maximize)
+    curve.designs = designs
+    return curve

@@ -1,0 +1,1 @@
+"""Searches for a design: row exchanges, gradients and annealing, within a feasible region."""

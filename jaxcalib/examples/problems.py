@@ -1,0 +1,116 @@
+"""Small calibration problems from the literature, each with a cheap stand-in for a simulator."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxcalib.arrays import floats
+from jaxcalib.data import Observations, Runs
+from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
+from jaxcalib.space.filling import plan_runs
+from jaxcalib.space.prior import Prior
+
+
+class Example(NamedTuple):
+    """A JAX function `code(x, theta)`, with its domain, prior, noise and true parameters."""
+
+    code: Callable[[Any, Any], Array]
+    domain: Box
+    prior: Prior
+    noise_sd: Any
+    truth: tuple[float, ...]
+
+    @property
+    def problem(self) -> Problem:
+        """The exact problem."""
+        return Problem(self.code, self.prior, self.noise_sd, domain=self.domain)
+
+    def runs(self, key: PRNGKeyArray, count: int) -> Runs:
+        """Space-filling runs of the code."""
+        x, theta = plan_runs(key, self.domain, self.prior, count)
+        return Runs(x, theta, jax.jit(jax.vmap(self.code))(x, theta))
+
+    def measure(self, key: PRNGKeyArray, x: Any, truth: Any = None) -> Observations:
+        """Simulated measurements at `x`."""
+        x, truth = self.domain.rows(x), floats(self.truth if truth is None else truth)
+        return Observations(x, _measure(key, self.problem, x, truth))
+
+
+@jax.jit
+def _measure(key: PRNGKeyArray, problem: Problem, x: Array, truth: Array) -> Array:
+    return problem.gaussian(x, truth).sample(jax.random.normal(key, (len(x),)))
+
+
+@jax.jit
+def _ripple(x: Array, theta: Array) -> Array:
+    shape = jnp.exp(-(x @ x)) + 2 * np.pi * jnp.sinc(2 * x[1])
+    return shape * (theta[0] ** 2 * x[0] + theta[0] * theta[1] / 100)
+
+
+def ripple() -> Example:
+    """`(exp(−x₁² − x₂²) + sin(2πx₂)/x₂)(a²x₁ + ab/100)`, from Barry et al. (2023).
+
+    The true `a` lies on the prior's bound, and `b` is nearly unidentifiable.
+
+    >>> jc.examples.ripple().problem.names
+    ('a', 'b')
+    """
+    domain, prior = Box({"x1": (-2, 6), "x2": (-2, 6)}), Prior({"a": (2, 4), "b": (0, 8)})
+    return Example(_ripple, domain, prior, (0.05 * 2216) ** 0.5, (2.0, 5.0))
+
+
+@jax.jit
+def _oscillating(x: Array, theta: Array) -> Array:
+    return (6 * x[0] - 2) ** 2 * jnp.sin(theta[0] * x[0] - 4)
+
+
+def oscillating() -> Example:
+    """`(6x − 2)² sin(θx − 4)`, whose posterior often has several modes.
+
+    >>> jc.examples.oscillating().truth
+    (12.0,)
+    """
+    return Example(_oscillating, Box({"x": (0, 1)}), Prior({"theta": (5, 15)}), 0.3, (12.0,))
+
+
+@jax.jit
+def _quadratic(x: Array, theta: Array) -> Array:
+    return theta @ x**2 + theta.prod() * x.prod() + 5
+
+
+def quadratic() -> Example:
+    """`a x₁² + b x₂² + ab x₁x₂ + 5`, which a surrogate learns easily.
+
+    >>> jc.examples.quadratic().domain
+    Box(x1: -2 to 2, x2: -2 to 2)
+    """
+    domain, prior = Box({"x1": (-2, 2), "x2": (-2, 2)}), Prior({"a": (0, 5), "b": (0, 5)})
+    return Example(_quadratic, domain, prior, 0.5, (2.0, 3.0))
+
+
+@jax.jit
+def _concentration(x: Array, theta: Array) -> Array:
+    elimination, absorption, volume = theta
+    decay = jnp.exp(-elimination * x[0]) - jnp.exp(-absorption * x[0])
+    return 400 / volume * absorption / (absorption - elimination) * decay
+
+
+def _assay_sd(x: Array, mean: Array, theta: Array) -> Array:
+    return jnp.sqrt(0.1 + 0.01 * mean**2)
+
+
+def pharmacokinetics() -> Example:
+    """A drug's concentration over a day, with noise that grows with it: when to take blood?
+
+    >>> jc.examples.pharmacokinetics().problem.names
+    ('elimination', 'absorption', 'volume')
+    """
+    medians = {"elimination": 0.1, "absorption": 1.0, "volume": 20.0}
+    prior = Prior({name: dist.LogNormal(np.log(m), 0.05**0.5) for name, m in medians.items()})
+    return Example(_concentration, Box({"hours": (0, 24)}), prior, _assay_sd, tuple(medians.values()))

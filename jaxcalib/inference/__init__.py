@@ -1,0 +1,1 @@
+"""What the parameters are: the posterior density, its samplers and their diagnostics."""

@@ -1,0 +1,101 @@
+"""The posterior density, in users' units and in the latent coordinates that samplers move in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import blocked, floats
+from jaxcalib.data import Observations
+from jaxcalib.gaussian import Gaussian
+from jaxcalib.problem import Problem
+
+
+def or_impossible(log_density: Array) -> Array:
+    """A log density with minus infinity wherever it could not be computed."""
+    return jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
+
+
+def _log_likelihood(problem: Problem, data: Observations, values: Array) -> Array:
+    return or_impossible(data.log_likelihood(problem.observed(data, values)))
+
+
+@jax.jit
+def _log_posterior(problem: Problem, data: Observations, values: Array) -> Array:
+    return problem.unknowns.log_prob(values) + _log_likelihood(problem, data, values)
+
+
+def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Array, ""]:
+    """Log prior plus log likelihood at `values`, which follow `problem.names`.
+
+    It is minus infinity outside the prior and where the model is not finite. Pure: it works under
+    `jit`, `vmap` and `grad`.
+
+    >>> float(jc.log_posterior(problem, data, [99.0]))
+    -inf
+    """
+    problem.check(data)
+    values, size = floats(values), len(problem.names)
+    if values.shape != (size,) and (values.shape, size) != ((), 1):
+        raise ValueError(
+            f"values has shape {values.shape}, but {problem.names} needs shape ({size},). "
+            "Use jax.vmap for many at once."
+        )
+    return _log_posterior(problem, data, values.reshape(size))
+
+
+def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str, Array]]:
+    """The posterior as a NumPyro model, which returns its values by name for yours to build on.
+
+    >>> from numpyro.handlers import seed
+    >>> list(seed(jc.numpyro_model(problem, data), 0)())
+    ['a']
+    """
+    problem.check(data)
+    problem.need_gradients("A NumPyro model")
+
+    def model() -> dict[str, Array]:
+        named = {}
+        for block in problem.unknowns.blocks:
+            site, source = f"prior[{', '.join(block.names)}]", block.base.distribution()
+            values = block.transformed(jnp.asarray(numpyro.sample(site, source.to_event())))
+            for name, value in zip(block.names, values, strict=True):
+                named[name] = jnp.asarray(numpyro.deterministic(name, value))
+        values = jnp.stack([named[name] for name in problem.names])
+        numpyro.factor("observations", _log_likelihood(problem, data, values))
+        return named
+
+    return model
+
+
+class Target(eqx.Module):
+    """The posterior over the prior's latent coordinates `z`."""
+
+    problem: Problem
+    data: Observations
+
+    def gaussian(self, z: Float[Array, " latent"]) -> Gaussian:
+        """The distribution of `data.flat`."""
+        return self.problem.observed(self.data, self.problem.unknowns.from_latent(z))
+
+    def log_likelihood(self, z: Float[Array, " latent"]) -> Float[Array, ""]:
+        """The log density of the data."""
+        return _log_likelihood(self.problem, self.data, self.problem.unknowns.from_latent(z))
+
+    def log_density(self, z: Float[Array, " latent"]) -> Float[Array, ""]:
+        """The unnormalised log posterior density of `z`."""
+        return self.problem.unknowns.latent_log_prob(z) + self.log_likelihood(z)
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers one evaluation holds."""
+        return self.problem.cost(self.data.x)
+
+    def log_parts(self, z: Float[Array, "K latent"]) -> Float[Array, "K 2"]:
+        """The log prior and the log likelihood of each row."""
+        log_prior = self.problem.unknowns.latent_log_prob
+        return blocked(lambda z: jnp.stack([log_prior(z), self.log_likelihood(z)]), z, self.cost)

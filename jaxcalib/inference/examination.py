@@ -1,0 +1,106 @@
+"""Look at the problem from where the posterior lies: fit, identifiability, the surrogate's part."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import chdtrc
+
+from jaxcalib.arrays import blocked
+from jaxcalib.data import Observations
+from jaxcalib.problem import Problem
+
+_DRAWS = 64
+
+
+class Examination(NamedTuple):
+    """What the data say about the model, and about each free parameter.
+
+    Attributes:
+        residuals: Measured minus predicted at the best-fitting draw, in sds of the measurement and
+            surrogate errors together; shaped as `y`.
+        misfit_p: The chance of residuals this large, if the model and the noise are right.
+        pattern_z: How strongly neighbouring points' residuals agree, in standard errors.
+        width_ratio: Each parameter's posterior sd over its prior sd.
+        unidentified: For each parameter, its share in the combinations that the data inform less
+            than the prior does.
+        surrogate_share: For each parameter, the share of its posterior sd that exact knowledge of
+            the simulator would remove, to first order.
+        surrogate_variance: The surrogate's share of the error variance at the measured points.
+    """
+
+    residuals: np.ndarray
+    misfit_p: float
+    pattern_z: float
+    width_ratio: np.ndarray
+    unidentified: np.ndarray
+    surrogate_share: np.ndarray
+    surrogate_variance: float
+
+
+@jax.jit
+def _linearise(
+    problem: Problem, data: Observations, draws: Float[Array, "K values"], probes: Array
+) -> tuple[Array, ...]:
+    def one(values: Array) -> tuple[Array, ...]:
+        full, exact = problem.observed(data, values), problem.plug_in().observed(data, values)
+        points = values[None] + jnp.eye(len(probes), len(values)) * probes[:, None]
+        means = jax.vmap(lambda point: problem.plug_in().observed(data, point).mean)(points)
+        slopes, residual = (means - exact.mean[None]).T / probes[None], data.flat - full.mean
+        white, exact_white = full.whiten(jnp.column_stack([residual, slopes])), exact.whiten(slopes)
+        return (
+            residual / jnp.sqrt(full.variance),
+            white[:, 0],
+            white[:, 1:].T @ white[:, 1:],
+            exact_white.T @ exact_white,
+            (1 - exact.variance / full.variance).sum() / data.seen.sum(),
+        )
+
+    return blocked(one, draws, problem.cost(data.x) * (len(probes) + 1))
+
+
+def _pattern(x: np.ndarray, residuals: np.ndarray) -> float:
+    """Moran's statistic over each point's nearest neighbours, for the most patterned output."""
+    from scipy.spatial import KDTree  # Slow to import, and not every program needs it.
+
+    if len(x) < 8 or not x.shape[1]:
+        return 0.0
+    scaled = x / np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1.0)
+    near = KDTree(scaled).query(scaled, k=min(7, len(x) // 3 + 1))[1]
+    pairs = np.stack([np.repeat(np.arange(len(x)), near.shape[1]), near.ravel()], axis=1)
+    a, b = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0).T
+    products = residuals[a] * residuals[b]
+    size = np.maximum((residuals**2).mean(axis=0), 1.0)
+    return float((products.sum(axis=0) / size).sum() / np.sqrt(products.size))
+
+
+def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examination:
+    """Examine the problem at some of the posterior `draws[K, values]`."""
+    free, seen = len(problem.prior.free), ~np.isnan(np.asarray(data.y))
+    sd, prior_sd = draws[:, :free].std(axis=0), np.asarray(problem.prior.sd())
+    chosen = draws[np.linspace(0, len(draws) - 1, _DRAWS).astype(int)]
+    parts = [np.asarray(part) for part in _linearise(problem, data, chosen, 1e-4 * sd + 1e-9 * prior_sd)]
+    residuals, white, full, exact, variance = parts
+    best = np.nanargmin((white**2).sum(axis=1))
+
+    # The information, in units where the prior's is about 1.
+    scale = np.outer(*[np.maximum(prior_sd, sd)] * 2)
+    full, exact = np.nan_to_num(full * scale), np.nan_to_num(exact * scale)
+    strength, axes = np.linalg.eigh(full)
+    weak = (axes**2 * (strength < 0.5)[:, None, :]).sum(axis=2)
+
+    def width(information: np.ndarray) -> np.ndarray:
+        strength, axes = np.linalg.eigh(information)
+        return np.sqrt((axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0))
+
+    return Examination(
+        residuals=np.where(seen, residuals[best].reshape(seen.shape), np.nan),
+        misfit_p=float(chdtrc(seen.sum(), (white[best] ** 2).sum())),
+        pattern_z=_pattern(np.asarray(data.x), white[best].reshape(len(seen), -1)),
+        width_ratio=sd / prior_sd,
+        unidentified=np.quantile(weak, 0.3, axis=0),
+        surrogate_share=np.clip(1 - width(exact) / width(full), 0, 1),
+        surrogate_variance=float(np.nanmean(variance)),
+    )

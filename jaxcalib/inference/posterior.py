@@ -1,0 +1,115 @@
+"""The result of sampling."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import leaf
+from jaxcalib.data import Observations
+from jaxcalib.inference.density import Target
+from jaxcalib.inference.diagnostics import Diagnostics, diagnose
+from jaxcalib.inference.examination import Examination, examine
+from jaxcalib.inference.findings import findings, sampler_verdict, undefined_part
+from jaxcalib.inference.laplace import Hill
+from jaxcalib.inference.prediction import Predictive, predict
+from jaxcalib.inference.summary import Summary
+from jaxcalib.problem import Problem
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Posterior:
+    """Equally weighted draws from the posterior, and what they say; made by `sample_posterior`.
+
+    Attributes:
+        values: The draws, `[chain, draw, value]`, in the order of `problem.names`.
+        sampler: The sampler that made them.
+        divergences: How many NUTS steps diverged.
+        log_evidence: The log density of the data under the prior, estimated by tempering.
+        undefined: The share of the prior on which the model is not finite.
+    """
+
+    problem: Problem
+    data: Observations
+    values: Float[Array, "chain draw values"]
+    sampler: str
+    divergences: int
+    log_evidence: float
+    undefined: float
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free parameters, then the nuisances."""
+        return self.problem.names
+
+    @cached_property
+    def samples(self) -> dict[str, Float[Array, "chain draw"]]:
+        """The draws of each value, by name."""
+        return {name: leaf(np.asarray(self.values)[..., i]) for i, name in enumerate(self.names)}
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """All chains' draws together, `[draw, value]`."""
+        return np.asarray(self.values).reshape(-1, len(self.names))
+
+    @cached_property
+    def diagnostics(self) -> Diagnostics:
+        """R-hat and effective sample size for each value."""
+        return diagnose(np.asarray(self.values), self.divergences)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the chains agree, move, and hardly diverge."""
+        return self.diagnostics.converged
+
+    @cached_property
+    def examination(self) -> Examination:
+        """Standardised residuals, identifiability, and the surrogate's share of the width."""
+        return examine(self.problem, self.data, self.pooled)
+
+    @cached_property
+    def mode(self) -> dict[str, float]:
+        """The values of highest posterior density, in users' units."""
+        best = _mode(Target(self.problem, self.data), self.pooled)
+        return dict(zip(self.names, best.tolist(), strict=True))
+
+    @property
+    def verdict(self) -> list[str]:
+        """Plain sentences on convergence, fit, identifiability and what would help."""
+        undefined = [undefined_part(self.undefined)] if self.undefined else []
+        found = findings(self.problem, self.pooled, self.examination)
+        return [sampler_verdict(self.names, self.diagnostics), *undefined, *found]
+
+    def summary(self) -> Summary:
+        """Means, sds, quantiles and diagnostics by name; prints as a table with the verdict."""
+        return Summary(self.names, self.pooled, self.diagnostics, self.examination, self.verdict)
+
+    def predict(self, key: PRNGKeyArray, x: Any, *, noise: bool = False) -> Predictive:
+        """The outputs at `x`, uncertain through the parameters and the surrogate.
+
+        With `noise=True` these are new measurements: the measurement error is added.
+        """
+        if noise and self.problem.noise is None:
+            raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
+        return predict(key, self.problem, self.problem.points(x), self.pooled, noise)
+
+
+@jax.jit
+def _mode(target: Target, draws: Float[Array, "K values"]) -> Float[Array, " values"]:
+    unknowns = target.problem.unknowns
+
+    def log_prior(z: Array) -> Array:
+        return unknowns.log_prob(unknowns.from_latent(z))
+
+    z = jax.vmap(unknowns.to_latent)(draws)
+    height = target.log_parts(z)[:, 1] + jax.vmap(log_prior)(z)
+    hill = Hill(target.gaussian, target.data.flat, log_prior, target.problem.constant_covariance)
+    ends = jax.vmap(lambda z: hill.summit(z, 1e-10, 300, 1e-4))(z[jax.lax.top_k(height, 4)[1]])
+    return unknowns.from_latent(ends.z[jnp.argmax(ends.log_density)])

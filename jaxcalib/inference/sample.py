@@ -1,0 +1,166 @@
+"""Draw from the posterior with a sampler that needs no tuning."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from scipy.special import logsumexp
+
+from jaxcalib.arrays import check_count, is_traced, warn
+from jaxcalib.data import Observations
+from jaxcalib.inference.density import Target
+from jaxcalib.inference.findings import sampler_verdict, undefined_part
+from jaxcalib.inference.nuts import run_nuts
+from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.smc import FORGOTTEN, PARTICLES, Particles, temper
+from jaxcalib.problem import Problem
+
+SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
+MAX_DRAWS = 10_000_000
+
+
+def populations(key: PRNGKeyArray, target: Target, power: float = 1.0) -> Iterator[Particles]:
+    """Independent sets of particles, one after another, each checked to have arrived."""
+    for index in count():
+        particles = temper(jax.random.fold_in(key, index), target, power)
+        if not is_traced(particles) and float(particles.power) < power:
+            raise ValueError(
+                "The likelihood is NaN or zero on the whole prior. Check that the model is finite "
+                "at the observed x, and that the noise sd is positive."
+                if float(particles.undefined) == 1
+                else "The data are too far from every prediction for the posterior to be reached. "
+                "Check the units of y and of noise_sd."
+            )
+        yield particles
+
+
+@jax.jit
+def _values(problem: Problem, z: Array) -> Array:
+    return jax.vmap(jax.vmap(problem.unknowns.from_latent))(z)
+
+
+def _posterior(
+    target: Target, z: np.ndarray, sampler: str, divergences: int, used: list[Particles]
+) -> Posterior:
+    log_evidence = logsumexp([float(each.log_evidence) for each in used]) - np.log(len(used))
+    undefined = np.mean([float(each.undefined) for each in used])
+    values = _values(target.problem, z)
+    return Posterior(
+        target.problem, target.data, values, sampler, divergences, float(log_evidence), float(undefined)
+    )
+
+
+def _thinned(z: np.ndarray, size: int) -> np.ndarray:
+    return z[..., np.linspace(0, z.shape[-2] - 1, size).astype(int), :]
+
+
+def _by_nuts(
+    key: PRNGKeyArray, target: Target, first: Particles, library: str, **sizes: int
+) -> Posterior:
+    """Run NUTS, and once more with smaller steps and a better mass matrix if that went poorly."""
+    guide = np.asarray(first.z)
+    for attempt, acceptance in enumerate([0.85, 0.98]):
+        own = jax.random.fold_in(key, attempt)
+        chains = run_nuts(own, target, guide, np.float64(acceptance), library=library, **sizes)
+        z = np.asarray(chains.z)
+        posterior = _posterior(target, z, library, int(chains.divergences), [first])
+        if posterior.diagnostics.comfortable:
+            break
+        both = np.concatenate([guide, _thinned(z.reshape(-1, z.shape[2]), PARTICLES)])
+        guide = _thinned(both, PARTICLES)
+    return posterior
+
+
+def _agree(posterior: Posterior, other: Posterior) -> bool:
+    """Whether two samples put about the same mass in every tenth, and tail, of each value."""
+    levels = np.array([0.02, *np.arange(1, 10) / 10, 0.98])
+    below = (posterior.pooled[None] <= np.quantile(other.pooled, levels, axis=0)[:, None]).mean(1)
+    return bool((np.abs(below.T - levels) < 0.2 * np.sqrt(levels * (1 - levels))).all())
+
+
+def sample_posterior(
+    key: PRNGKeyArray,
+    problem: Problem,
+    data: Observations,
+    *,
+    sampler: str = "auto",
+    chains: int = 4,
+    draws: int = 1000,
+    warmup: int = 200,
+) -> Posterior:
+    """Draw from the posterior of `problem.names`, given `data`.
+
+    Every sampler starts with a tempered search of the whole prior.
+
+    Args:
+        sampler: `"blackjax"` or `"numpyro"` for NUTS; `"smc"` for tempered SMC, where each chain is
+            an independent population. The default uses SMC, which weighs separate modes rightly,
+            and turns to NUTS where SMC's particles mix poorly.
+        chains, draws: The shape of each array in `samples`.
+        warmup: The steps in which NUTS tunes its step size.
+
+    >>> posterior = jc.sample_posterior(key, problem, data)
+    >>> posterior.samples["a"].shape, round(posterior.summary()["a"]["mean"], 1)
+    ((4, 1000), 1.5)
+    """
+    if sampler not in SAMPLERS:
+        raise ValueError(f"sampler= takes one of {SAMPLERS}; got {sampler!r}.")
+    if is_traced((key, problem, data)):
+        raise TypeError("sample_posterior adapts on the host. Under jit, use jc.posterior_particles.")
+    chains, draws = check_count(chains, "chains"), check_count(draws, "draws", 8)
+    check_count(chains * draws, "chains × draws", most=MAX_DRAWS)
+    problem.check(data)
+    return sample_checked(key, problem, data, sampler, chains, draws, check_count(warmup, "warmup", 10))
+
+
+def sample_checked(
+    key: PRNGKeyArray,
+    problem: Problem,
+    data: Observations,
+    sampler: str = "auto",
+    chains: int = 4,
+    draws: int = 1000,
+    warmup: int = 200,
+) -> Posterior:
+    """`sample_posterior` on checked input."""
+    sizes = {"chains": chains, "draws": draws, "warmup": warmup}
+    target, (smc_key, nuts_key) = Target(problem, data), jax.random.split(key)
+    if sampler in ("blackjax", "numpyro"):
+        problem.need_gradients(f"sampler={sampler!r}")
+        posterior = _by_nuts(nuts_key, target, next(populations(smc_key, target)), sampler, **sizes)
+    else:
+        used = list(islice(populations(smc_key, target), chains * -(-draws // PARTICLES)))
+        z = np.stack([each.z for each in used]).reshape(chains, -1, problem.unknowns.dimension)
+        posterior = _posterior(target, _thinned(z, draws), "smc", 0, used)
+        mixed = np.median([each.memory for each in used]) <= FORGOTTEN
+        settled = mixed and posterior.diagnostics.comfortable
+        if sampler == "auto" and problem.model.differentiable and not settled:
+            # Chains that agree among themselves may still have missed a mode that SMC holds.
+            nuts = _by_nuts(nuts_key, target, used[0], "blackjax", **sizes)
+            if nuts.converged and (not posterior.converged or _agree(nuts, posterior)):
+                posterior = nuts
+
+    if posterior.undefined:
+        warn(undefined_part(posterior.undefined))
+    if not posterior.converged:
+        warn(sampler_verdict(problem.names, posterior.diagnostics))
+    return posterior
+
+
+def posterior_particles(
+    key: PRNGKeyArray, problem: Problem, data: Observations, count: int = PARTICLES
+) -> tuple[Array, Array]:
+    """`count` posterior draws `[count, values]` and the log evidence, by one tempered SMC run.
+
+    Pure: it works under `jit` and `vmap`. It checks nothing; both results are NaN if it failed.
+
+    >>> values, log_evidence = jax.jit(jc.posterior_particles)(key, problem, data)
+    >>> values.shape
+    (1024, 1)
+    """
+    problem.check(data)
+    particles = temper(key, Target(problem, data), 1.0, check_count(count, "count", 64))
+    failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)
+    return _values(problem, particles.z[None])[0] + failure, particles.log_evidence + failure

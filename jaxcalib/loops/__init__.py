@@ -1,0 +1,1 @@
+"""Fit, propose, run, repeat."""

@@ -1,0 +1,129 @@
+"""Start simulator runs, and keep every result beside the inputs that gave it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxcalib.data import Runs
+
+
+@dataclass(eq=False)
+class Run:
+    """One call of the simulator.
+
+    Attributes:
+        x, theta: Its inputs.
+        kind: `"given"`, `"space-filling"` or `"targeted"`.
+        gain: The nats that it was expected to reveal; NaN unless it was targeted.
+        y: Its outputs, or `None` if it failed.
+        error: Why it failed, or `None`.
+    """
+
+    x: np.ndarray
+    theta: np.ndarray
+    kind: str
+    gain: float = np.nan
+    y: np.ndarray | None = None
+    error: str | None = None
+
+
+@dataclass(eq=False)
+class Ledger:
+    """All runs in the order started. Without an executor, each is made when it is waited for.
+
+    `sizes` are the numbers of controls, parameters and outputs.
+    """
+
+    simulator: Callable[[np.ndarray, np.ndarray], Any]
+    executor: Executor | None
+    sizes: tuple[int, int, int]
+    entries: list[Run] = field(default_factory=list)
+    open: dict[Run, Future | None] = field(default_factory=dict)
+
+    def add_given(self, runs: Runs) -> None:
+        """Record runs that were made before."""
+        parts = (np.asarray(part) for part in (runs.x, runs.theta, runs.y))
+        for x, theta, y in zip(*parts, strict=True):
+            self.entries.append(run := Run(x, theta, "given"))
+            self._record(run, y)
+
+    def start(self, run: Run) -> None:
+        """Hand `run` to the executor. The simulator gets copies, which it is free to change."""
+        executor = self.executor
+        self.open[run] = executor and executor.submit(self.simulator, run.x.copy(), run.theta.copy())
+        self.entries.append(run)
+
+    def _record(self, run: Run, output: Any) -> None:
+        try:
+            y = np.array(output, dtype=float)
+        except (TypeError, ValueError):
+            y = np.array(np.nan)
+        shapes = (other.y.shape for other in self.entries if other.y is not None)
+        shape, outputs = next(shapes, None), self.sizes[2]
+        if not np.isfinite(y).all():
+            run.error = f"returned {output!r}"
+        elif y.size == outputs and y.ndim <= 1:
+            run.y = y if shape is None else y.reshape(shape)
+        else:
+            run.error = f"returned shape {y.shape}, but each observation has {outputs} output(s)"
+            if shape is None:
+                raise ValueError(f"The simulator {run.error}. Make the two agree.")
+
+    def _settle(self, run: Run) -> Run:
+        future = self.open[run]
+        try:
+            output = future.result() if future else self.simulator(run.x.copy(), run.theta.copy())
+        except BrokenExecutor:
+            raise
+        except (Exception, SystemExit) as error:
+            run.error = f"raised {type(error).__name__}: {error}"
+        else:
+            self._record(run, output)
+        del self.open[run]
+        return run
+
+    def collect(self) -> Iterator[Run]:
+        """Wait for at least one run to end, and record all that have."""
+        if self.executor is None:
+            yield self._settle(next(iter(self.open)))
+            return
+        done = wait([future for future in self.open.values() if future], return_when=FIRST_COMPLETED).done
+        for run in [run for run, future in self.open.items() if future in done]:
+            yield self._settle(run)
+
+    def close(self) -> None:
+        """Cancel the runs that have not begun, wait for the others, and keep what they give."""
+        begun = [(run, future) for run, future in self.open.items() if future and not future.cancel()]
+        try:
+            # Those already finished come first, in case the wait is interrupted too.
+            for run, future in sorted(begun, key=lambda pair: not pair[1].done()):
+                if future.exception() is None:
+                    with suppress(ValueError):
+                        self._settle(run)
+        finally:
+            self.entries = [run for run in self.entries if run.y is not None or run.error]
+            self.open.clear()
+
+    @property
+    def finished(self) -> list[Run]:
+        """The runs that gave outputs."""
+        return [run for run in self.entries if run.y is not None]
+
+    @property
+    def failed(self) -> list[Run]:
+        """The runs that did not."""
+        return [run for run in self.entries if run.error]
+
+    def inputs(self, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+        """The `(x, theta)` of some runs."""
+        x, theta = np.array([run.x for run in runs]), np.array([run.theta for run in runs])
+        return x.reshape(len(runs), self.sizes[0]), theta.reshape(len(runs), self.sizes[1])
+
+    def runs(self) -> Runs:
+        """The finished runs."""
+        finished = self.finished
+        return Runs(*self.inputs(finished), np.array([run.y for run in finished]))

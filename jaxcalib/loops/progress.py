@@ -1,0 +1,31 @@
+"""A progress bar for the loop."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from jaxcalib.loops.loop import Progress
+
+
+@contextmanager
+def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callable[[Progress], None]]:
+    """A callback that draws a bar on standard error; by default only in a terminal or notebook."""
+    import rich.progress  # Only programs that run the loop pay for this import.
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    show = console.is_terminal or console.is_jupyter if show is None else show
+    cells = (
+        rich.progress.TextColumn("{task.description}"),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+    )
+    with rich.progress.Progress(*cells, console=console, disable=not show, redirect_stdout=False) as bar:
+        task = bar.add_task("Simulator runs", total=budget, completed=done)
+
+        def advance(progress: Progress) -> None:
+            failed = f", {progress.failed} failed" * bool(progress.failed)
+            label = f"Simulator runs ({progress.run.kind}{failed})"
+            bar.update(task, description=label, completed=progress.finished + progress.failed)
+
+        yield advance

@@ -1,0 +1,21 @@
+"""Plain-text tables, which read the same in a terminal and in a notebook."""
+
+import math
+from collections.abc import Sequence
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Align `rows`: the first column to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def to_precision(value: float, error: float) -> str:
+    """`value` with the digits that matter beside an uncertainty of `error`."""
+    if not (0 < abs(error) < math.inf and 0 < abs(value) < math.inf):
+        return f"{value:.6g}"
+    digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(abs(error))) + 2
+    return f"{value:#.{min(max(digits, 3), 12)}g}".rstrip(".")
