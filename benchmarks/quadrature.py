@@ -18,7 +18,9 @@ class Grid:
     def __init__(self, prior):
         box, cells = prior.box(), 4000 if len(prior) == 1 else 200
         shares = (np.arange(cells) + 0.5) / cells
-        self.axes = [a + (b - a) * shares for a, b in zip(box.low.tolist(), box.high.tolist(), strict=True)]
+        self.axes = [
+            a + (b - a) * shares for a, b in zip(box.low.tolist(), box.high.tolist(), strict=True)
+        ]
         self.points = np.stack(np.meshgrid(*self.axes, indexing="ij"), -1).reshape(-1, len(prior))
 
     def log_mass(self, problem, data):

@@ -59,14 +59,22 @@ def study(name, plans, problems):
             used.append(len(surrogate.runs))
         figures = (f"{f(gaps):.2g}" for f in (np.median, np.mean, np.max))
         seconds = (time.perf_counter() - start) / problems
-        yield [f"{name}: {plan}", f"{np.mean(used):.0f}", *figures, f"{np.mean(covered):.0%}", f"{seconds:.1f}"]
+        yield [
+            f"{name}: {plan}",
+            f"{np.mean(used):.0f}",
+            *figures,
+            f"{np.mean(covered):.0%}",
+            f"{seconds:.1f}",
+        ]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=40)
     parser.add_argument("--cases", default=",".join(CASES))
-    parser.add_argument("--plans", default="LHS,LHS x2,LHS x4,LHS x8,EI,default", help=str(list(RULES)))
+    parser.add_argument(
+        "--plans", default="LHS,LHS x2,LHS x4,LHS x8,EI,default", help=str(list(RULES))
+    )
     arguments = parser.parse_args()
     header = [" " * 26, "runs", "median KL", "mean KL", "worst KL", "coverage", "s each"]
     print(columns([header]))

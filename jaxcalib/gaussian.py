@@ -105,7 +105,9 @@ class Diagonal(Gaussian):
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         h = len(head)
-        return Diagonal(self.mean[:h], self.diagonal[:h]), Diagonal(self.mean[h:], self.diagonal[h:])
+        return Diagonal(self.mean[:h], self.diagonal[:h]), Diagonal(
+            self.mean[h:], self.diagonal[h:]
+        )
 
 
 class Dense(Gaussian):

@@ -42,6 +42,17 @@ class Noise(eqx.Module):
             )
 
     @property
+    def given(self) -> Any:
+        """The `noise_sd` from which this noise would be built again."""
+        sources = self.prior.entries.values()
+        unknown = (v if isinstance(v, dist.Distribution) else dist.Uniform(*v) for v in sources)
+        parts = [
+            next(unknown) if e is None else e.tree if isinstance(e, Carried) else e
+            for e in self.entries
+        ]
+        return parts if len(parts) > 1 or "noise_sd[0]" in self.prior.names else parts[0]
+
+    @property
     def constant(self) -> bool:
         """Whether the noise is the same whatever the parameters are."""
         return not any(entry is None or isinstance(entry, Carried) for entry in self.entries)

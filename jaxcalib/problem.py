@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced, require_float64, table
-from jaxcalib.black_box import BlackBox
+from jaxcalib.black_box_model import BlackBox
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.model import AbstractModel, Model
@@ -173,6 +173,8 @@ class Problem(eqx.Module):
 
 @jax.jit
 def _model_mean(model: AbstractModel, x: Array, theta: Array) -> Array:
+    if isinstance(model, Model):
+        model.check_indexing(x, theta)
     return model.mean(x, theta)
 
 

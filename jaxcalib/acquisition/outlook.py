@@ -97,17 +97,25 @@ class Outlook(eqx.Module):
             gaussian, theta = target.gaussian(z), prior.theta(z[: prior.dimension])
             residual = gaussian.whiten(data.flat - gaussian.mean)
 
-            def component(process: Process, loading: Array, seen: Projection, variance: Array) -> tuple[Array, Array]:
+            def component(
+                process: Process, loading: Array, seen: Projection, variance: Array
+            ) -> tuple[Array, Array]:
                 spread = data.seen[:, None] * jnp.kron(jnp.eye(len(data)), loading[:, None])
                 white = gaussian.whiten(spread)
                 # Only the part of the whitened space that this component reaches matters.
                 reach = white if len(white) == len(data) else jnp.linalg.qr(white, mode="r")
                 both = jnp.concatenate([reach, (residual @ white)[None]])
                 cross = process.cross(frame, data.x, theta, rows, seen, both)
-                explained = sum(row**2 for row in cross[:-1]) if len(cross) <= 16 else (cross[:-1] ** 2).sum(axis=0)
+                explained = (
+                    sum(row**2 for row in cross[:-1])
+                    if len(cross) <= 16
+                    else (cross[:-1] ** 2).sum(axis=0)
+                )
                 return jnp.clip(explained / variance, 0.0, 1 - 1e-12), cross[-1] ** 2 / variance
 
-            return fn(*each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance))
+            return fn(
+                *each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance)
+            )
 
         cost = variance.size * (len(data) + 1) + target.cost
         return logsumexp(blocked(at_node, self.nodes, cost) + log_weights[:, None], axis=0)
@@ -115,7 +123,9 @@ class Outlook(eqx.Module):
     def information(self, rows: Rows) -> Float[Array, " C"]:
         """The log of the nats that each run should reveal about the outputs that were measured."""
         return self.look_ahead(
-            rows, lambda a, _: jnp.log(-0.5 * jnp.log1p(-a).sum(axis=0) + 1e-300), self.node_log_weights()[0]
+            rows,
+            lambda a, _: jnp.log(-0.5 * jnp.log1p(-a).sum(axis=0) + 1e-300),
+            self.node_log_weights()[0],
         )
 
     def information_left(self) -> Float[Array, ""]:

@@ -17,6 +17,7 @@ from jaxcalib.data import Observations, Runs
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import Particles
+from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table, capacity_for
@@ -76,7 +77,12 @@ def _choose(
     log_drawn = particles.power * particles.log_likelihood[::every]
     outlook = Outlook(problem, data, x, theta, particles.z[::every], log_drawn, failed)
     x, theta = rule.choose(key, outlook)
-    return x, theta, jnp.exp(outlook.information((x[None], theta[None]))[0]), outlook.information_left()
+    return (
+        x,
+        theta,
+        jnp.exp(outlook.information((x[None], theta[None]))[0]),
+        outlook.information_left(),
+    )
 
 
 def _inputs(runs: Any, name: str, surrogate: Surrogate) -> tuple[np.ndarray, np.ndarray]:
@@ -138,8 +144,10 @@ def propose_runs(
     elif rule.needs_data:
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)
-    pending, failed = (_inputs(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed")))
-    return propose(key, problem, data, count, rule, pending, failed)
+    pending, failed = (
+        _inputs(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
+    )
+    return propose(quick(key), problem, data, count, rule, pending, failed)
 
 
 def check_rule(rule: Rule) -> None:
@@ -171,8 +179,12 @@ def propose(
         doubt = rule.doubt(surrogate.table.count + len(failed[0]))
         current = eqx.tree_at(lambda p: p.model, problem, surrogate.doubted(doubt))
         particles = None if data is None else next(populations(own, Target(current, data), _POWER))
-        x = np.random.default_rng(np.asarray(jax.random.key_data(own))).permutation(field)
-        chosen.append(jax.device_get(_choose(own, rule, current, data, x[:_FIELD_POINTS], particles, failures)))
+        x = numpy_generator(own).permutation(field)
+        chosen.append(
+            jax.device_get(
+                _choose(own, rule, current, data, x[:_FIELD_POINTS], particles, failures)
+            )
+        )
         pending = chosen[-1][0][None], chosen[-1][1][None]
     x, theta, gain, left = map(np.array, zip(*chosen, strict=True))
     names = surrogate.domain.names + surrogate.parameters.names

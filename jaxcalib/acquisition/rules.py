@@ -110,7 +110,9 @@ class EIVAR(Rule):
         height = jax.vmap(log_prior)(outlook.nodes)
         height = jnp.minimum(height, jnp.quantile(height, 0.95))
         log_weights, log_likelihood = outlook.node_log_weights()
-        merit = outlook.look_ahead(outlook.grid, log_reduction, log_weights + log_likelihood + height)
+        merit = outlook.look_ahead(
+            outlook.grid, log_reduction, log_weights + log_likelihood + height
+        )
         return _pick(outlook, outlook.grid, merit)
 
 
@@ -141,8 +143,12 @@ class ExpectedImprovement(Rule):
             """Draws of the sum of squares, in units of the noise."""
             values = jnp.append(problem.prior.free_values(theta), nuisance)
             noise = problem.plug_in().observed(data, values)
-            error = outlook.surrogate.gaussian(data.x, theta).measured(data.seen, 1e-10 * noise.variance)
-            return (noise.whiten(data.flat[:, None] - jax.vmap(error.sample)(normal).T) ** 2).sum(axis=0)
+            error = outlook.surrogate.gaussian(data.x, theta).measured(
+                data.seen, 1e-10 * noise.variance
+            )
+            return (noise.whiten(data.flat[:, None] - jax.vmap(error.sample)(normal).T) ** 2).sum(
+                axis=0
+            )
 
         cost = Target(problem, data).cost + normal.size
         draws = blocked(squares, jnp.concatenate([table.theta, outlook.theta]), cost)
@@ -164,7 +170,9 @@ class ExpectedImprovement(Rule):
                 same = (runs.theta == theta[None]).all(axis=1) & (runs.mask > 0)
                 return ((x[:, None] == runs.x[None]).all(axis=2) & same[None]).any(axis=1)
 
-            complete = jax.vmap(lambda theta: run_at(made, theta).all())(made.theta) & (made.mask > 0)
+            complete = jax.vmap(lambda theta: run_at(made, theta).all())(made.theta) & (
+                made.mask > 0
+            )
             done = run_at(made, made.theta[last])
             todo = ~done & ~run_at(outlook.failed, made.theta[last])
             unfinished = done.any() & todo.any()

@@ -47,6 +47,15 @@ class Budget(NamedTuple):
 
 
 SHARED = Budget(512, 4096), Budget(512, 32768), Budget(256, 262144)
-LOCAL = Budget(256, 512, 4, 128, 7), Budget(256, 8192, 16, 256, 12), Budget(128, 32768, 64, 1024, 20)
+LOCAL = (
+    Budget(256, 512, 4, 128, 7),
+    Budget(256, 8192, 16, 256, 12),
+    Budget(128, 32768, 64, 1024, 20),
+)
 PURE = Budget(1024, 4096, 8, 64, 7, on_demand=True)
-SEARCH = Budget(256, 512), Budget(256, 2048), Budget(128, 256, 3, 24, 4), Budget(128, 4096, 8, 64, 6)
+SEARCH = (
+    Budget(256, 512),
+    Budget(256, 2048),
+    Budget(128, 256, 3, 24, 4),
+    Budget(128, 4096, 8, 64, 6),
+)

@@ -79,7 +79,9 @@ def _shifts(likelihoods: Likelihoods, y: Float[Array, "N m"]) -> Float[Array, " 
     """
     likelihoods, y = jax.lax.stop_gradient((likelihoods, y))
     few = min(64, len(likelihoods.log_given))
-    guess = blocked(lambda y: likelihoods(y, few).max(), y, likelihoods.cost * few // len(likelihoods.log_given))
+    guess = blocked(
+        lambda y: likelihoods(y, few).max(), y, likelihoods.cost * few // len(likelihoods.log_given)
+    )
     return jax.lax.cond(
         (likelihoods.ceiling - guess < 300).all(),
         lambda: guess,
@@ -87,7 +89,9 @@ def _shifts(likelihoods: Likelihoods, y: Float[Array, "N m"]) -> Float[Array, " 
     )
 
 
-def _shared(utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int) -> Estimate:
+def _shared(
+    utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int
+) -> Estimate:
     likelihoods, nodes = node_likelihoods(experiment, samples.nodes), samples.nodes
     y, own = blocked(
         lambda draw: _simulate(experiment, *draw),
@@ -106,7 +110,9 @@ def _shared(utility: Utility, experiment: Experiment, samples: Samples, budget: 
     return _summed_up(blocked(one, rows, max(likelihoods.cost, width)))
 
 
-def _local(utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int) -> Estimate:
+def _local(
+    utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int
+) -> Estimate:
     unknowns, nodes = experiment.problem.unknowns, samples.nodes
     likelihoods = None if budget.held else node_likelihoods(experiment, nodes)
 

@@ -103,7 +103,9 @@ class _Direct(Likelihoods):
 
 def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) -> Likelihoods:
     """Evaluate and factorise the model once at each node."""
-    log_given, gaussians = blocked(experiment.forecast, nodes, experiment.problem.cost(experiment.all_x))
+    log_given, gaussians = blocked(
+        experiment.forecast, nodes, experiment.problem.cost(experiment.all_x)
+    )
     means, m = gaussians.mean, experiment.size
     flat = standard_log_prob(jnp.zeros(m)).sum()
 

@@ -54,7 +54,10 @@ def with_local_nodes(
 
     # A local node may land where the model or the prior is not defined; a prior node may not.
     own = or_impossible(log_base[1:]), or_impossible(log_likelihood[1:])
-    groups = [(nodes, node_parts[1], weigh(fits, nodes, *node_parts)), (local, own[1], weigh(fits, local, *own))]
+    groups = [
+        (nodes, node_parts[1], weigh(fits, nodes, *node_parts)),
+        (local, own[1], weigh(fits, local, *own)),
+    ]
     shift = jax.lax.stop_gradient(jnp.maximum(*(log_weight.max() for _, _, log_weight in groups)))
     others = jax.tree.map(lambda part: part[1:], fits)
     return Outcome(

@@ -53,7 +53,9 @@ def marginal_log_likelihood(
         hill = Hill(gaussian, y[:count], log_prior, experiment.problem.constant_covariance)
         student = trial.student[:, : directions.shape[1]]
         start = truth @ directions
-        return with_local_nodes(hill, log_parts, start, nodes, node_parts, student, budget).log_evidence
+        return with_local_nodes(
+            hill, log_parts, start, nodes, node_parts, student, budget
+        ).log_evidence
 
     earlier = 0 if experiment.given is None else experiment.given.y.size
     return log_evidence(earlier + len(trial.y)) - (log_evidence(earlier) if earlier else 0.0)

@@ -14,6 +14,7 @@ from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, Source, own_latent, source_for
+from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 
 ESTIMATORS = ("auto", "shared", "nested")
@@ -29,7 +30,9 @@ class Question(eqx.Module):
     given: Observations | None
 
     @classmethod
-    def checked(cls, problem: Problem, criterion: Criterion, given: Observations | None) -> "Question":
+    def checked(
+        cls, problem: Problem, criterion: Criterion, given: Observations | None
+    ) -> "Question":
         """The question, or an error that says what is wrong with it."""
         if not isinstance(criterion, Criterion):
             raise TypeError(f"Expected a criterion such as jc.criteria.KL(); got {criterion!r}.")
@@ -65,7 +68,9 @@ class Question(eqx.Module):
 
     def may_share(self, budget: Budget, n: int, share: float = 1.0) -> bool:
         """Whether shared nodes alone are worth trying, within that `share` of the usual effort."""
-        return self._affordable(budget, n, share) and not self.criterion.needs_local_nodes(self.problem)
+        return self._affordable(budget, n, share) and not self.criterion.needs_local_nodes(
+            self.problem
+        )
 
     def within_means(self, budget: Budget, n: int, share: float = 1.0) -> Budget:
         """A local `budget`, holding the covariance and then taking fewer draws if it must."""
@@ -76,7 +81,9 @@ class Question(eqx.Module):
 
 
 @jax.jit(static_argnames="budget")
-def evaluate(question: Question, source: Source, budget: Budget, x: Array, weight: Array | None = None) -> Estimate:
+def evaluate(
+    question: Question, source: Source, budget: Budget, x: Array, weight: Array | None = None
+) -> Estimate:
     """One estimate of the criterion at `x`, with its diagnostics."""
     return question.estimate(source.samples(question.experiment(x), budget), budget, x, weight)
 
@@ -161,4 +168,4 @@ def design_objective(
     elif budget.starts:
         shared_first = question.may_share(Budget(*budget[:2]), n)
         budget = budget._replace(held=question.within_means(budget, n).held, on_demand=shared_first)
-    return Objective(question, question.source(key, budget)._replace(**own), budget, n)
+    return Objective(question, question.source(quick(key), budget)._replace(**own), budget, n)

@@ -1,6 +1,6 @@
 """Find the best design."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxcalib.design.search.anneal import anneal
 from jaxcalib.design.search.landscape import UNDEFINED, Landscape
 from jaxcalib.design.search.region import Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
+from jaxcalib.keys import quick
 from jaxcalib.problem import Problem, check_names
 from jaxcalib.space.box import Box
 from jaxcalib.text import columns
@@ -57,7 +58,9 @@ def _landscape(question: Question, source: Source, budget: Budget, x: Array) -> 
     return Landscape(question, source.samples(question.experiment(x), budget), budget)
 
 
-def landscapes(key: PRNGKeyArray, question: Question, x: Array, weight: float) -> Iterator[Landscape]:
+def landscapes(
+    key: PRNGKeyArray, question: Question, x: Array, weight: float
+) -> Iterator[Landscape]:
     """Ever finer landscapes, from the first likely to suit `x` with rows counted `weight` times."""
     criterion, n = question.criterion, len(x)
     budgets = [Budget(256 if criterion.random else 1)]
@@ -85,18 +88,36 @@ def _plan(method: str, landscape: Landscape, region: Region, n: int, afresh: boo
     return np.array(plan)
 
 
-def _search(
-    key: PRNGKeyArray, landscape: Landscape, region: Region, x: Array, afresh: bool, method: str, steps: int
-) -> tuple[Array, np.ndarray, float]:
-    problem = landscape.question.problem
-    gradients = method in ("auto", "gradient") and not region.discrete and problem.model.differentiable
-    # Where a surrogate is so large that even the draws had to be cut, exchanges would take hours.
-    exchanges = not (gradients and landscape.budget.held and landscape.budget.draws <= 32)
-    plan = _plan(method if exchanges else "gradient", landscape, region, len(x), afresh)
-    x, history, strain = run_rounds(key, landscape, region, x, plan, exchanges=exchanges, gradients=gradients)
+def search(
+    draw_key: PRNGKeyArray,
+    key: PRNGKeyArray,
+    question: Question,
+    region: Region,
+    x: Array,
+    afresh: bool = False,
+    method: str = "auto",
+    steps: int = 0,
+) -> tuple[Array, np.ndarray]:
+    """Improve the feasible design `x`; returns it, sorted, and the history of the best value."""
+    differentiable = question.problem.model.differentiable
+    gradients = method in ("auto", "gradient") and differentiable and not region.discrete
+    # An optimised design is worth about three space-filling ones, and the nodes must cope with it.
+    for landscape in landscapes(draw_key, question, x, weight=3.0):
+        # Where a surrogate is so large that even the draws had to be cut, exchanges take hours.
+        exchanges = not (gradients and landscape.budget.held and landscape.budget.draws <= 32)
+        plan = _plan(method if exchanges else "gradient", landscape, region, len(x), afresh)
+        x, costs, strain = run_rounds(
+            key, landscape, region, x, plan, exchanges=exchanges, gradients=gradients
+        )
+        if not float(strain) > BEARABLE:
+            break
+        afresh = method in ("forward", "anneal") and afresh
     if method == "anneal":
-        x, history = anneal(key, landscape, region, x, steps)
-    return x, np.asarray(history), float(strain)
+        x, costs = anneal(key, landscape, region, x, steps)
+    points, history = np.asarray(x), np.where(np.asarray(costs) < UNDEFINED, costs, np.nan)
+    return leaf(
+        points[np.lexsort(points.T[::-1])]
+    ), -history if question.criterion.maximize else history
 
 
 def _start(key: PRNGKeyArray, region: Region, n: int, start: Any) -> tuple[Array, bool]:
@@ -162,27 +183,22 @@ def optimize_design(
             raise ValueError("Gradients cannot move between candidates; see jc.relax_design.")
     question = Question.checked(with_domain(problem, domain), criterion, given)
     n, steps = check_count(n, "n", most=MAX_POINTS), check_count(steps, "steps", most=10**7)
-    region_key, draw_key, search_key, score_key = jax.random.split(key, 4)
+    region_key, draw_key, search_key, score_key = jax.random.split(quick(key), 4)
     region = region_for(region_key, domain, candidates, min_distance, constraint)
     x, afresh = _start(region_key, region, n, start)
     question.problem.prepare(x)
-
-    # An optimised design is worth about three space-filling ones, and the nodes must cope with it.
-    for landscape in landscapes(draw_key, question, x, weight=3.0):
-        x, history, strain = _search(search_key, landscape, region, x, afresh, method, steps)
-        if strain <= BEARABLE or history[-1] >= UNDEFINED:
-            break
-        afresh = method == "forward"
-
-    x = leaf(np.asarray(x)[np.lexsort(np.asarray(x).T[::-1])])
-    history = np.where(history < UNDEFINED, -history if criterion.maximize else history, np.nan)
+    x, history = search(draw_key, search_key, question, region, x, afresh, method, steps)
     return Design(domain.names, x, scores(score_key, question, [x])[0], history)
 
 
 class GainCurve(Comparison):
     """The score of the best design of each size, by size, on common draws, and those `designs`."""
 
-    designs: dict[int, Design]
+    def __init__(
+        self, scores: Mapping[int, Score], maximize: bool, designs: dict[int, Design]
+    ) -> None:
+        super().__init__(scores, maximize)
+        self.designs = designs
 
 
 def gain_curve(
@@ -208,7 +224,7 @@ def gain_curve(
         n: optimize_design(key, problem, domain, n, criterion, given=given, **limits)
         for n in sorted(set(sizes))
     }
-    problem = with_domain(problem, domain)
-    curve = GainCurve(compare_designs(jax.random.fold_in(key, 9), problem, designs, criterion, given=given), criterion.maximize)
-    curve.designs = designs
-    return curve
+    problem, key = with_domain(problem, domain), jax.random.split(quick(key), 5)[4]
+    return GainCurve(
+        compare_designs(key, problem, designs, criterion, given=given), criterion.maximize, designs
+    )

@@ -14,6 +14,7 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import PARTICLES
+from jaxcalib.keys import seeded
 from jaxcalib.problem import Problem
 from jaxcalib.space.sobol import normal_points
 
@@ -34,7 +35,7 @@ class Samples(NamedTuple):
     @property
     def key(self) -> PRNGKeyArray:
         """The `seed` as a key. JAX cannot differentiate a `cond` whose branch holds a key itself."""
-        return jax.random.key(self.seed)
+        return seeded(self.seed)
 
     def first(self, budget: Budget) -> "Samples":
         """As many as `budget` asks for. The start of a Sobol sequence is evenly spread too."""
@@ -68,7 +69,9 @@ class Source(NamedTuple):
         return Samples(jax.random.bits(keys[2], dtype=jnp.uint32), draws, normal, nodes, evidence)
 
 
-def source_for(key: PRNGKeyArray, problem: Problem, given: Observations | None, budget: Budget) -> Source:
+def source_for(
+    key: PRNGKeyArray, problem: Problem, given: Observations | None, budget: Budget
+) -> Source:
     """The source of samples from the prior, or from the posterior of `given`."""
     if given is None:
         return Source(key)
@@ -89,7 +92,9 @@ def _pooled(key: PRNGKeyArray, draws: list, nodes: list, budget: Budget) -> Sour
 
 def own_latent(problem: Problem, values: Any, name: str) -> Float[Array, "rows latent"]:
     """The latent coordinates of a user's samples, whose columns are `problem.names`."""
-    values = table(floats(values), f"{name}, whose columns are {problem.names},", len(problem.names))
+    values = table(
+        floats(values), f"{name}, whose columns are {problem.names},", len(problem.names)
+    )
     return _to_latent(problem, values)
 
 

@@ -15,6 +15,7 @@ from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.estimators import TRUSTED, Estimate
 from jaxcalib.design.objective import MAX_POINTS, MAX_SAMPLES, Question, evaluate, named_budget
+from jaxcalib.keys import quick, seeded
 from jaxcalib.problem import Problem
 from jaxcalib.text import columns, to_precision
 
@@ -92,7 +93,9 @@ class Comparison(dict[Any, Score]):
         for name, score in self.items():
             gap, error = self.difference(name, self.best)
             behind = ["", ""] if name == self.best else [to_precision(gap, error), f"{error:.2g}"]
-            rows.append([str(name), to_precision(score.value, score.stderr), f"{score.stderr:.2g}", *behind])
+            rows.append(
+                [str(name), to_precision(score.value, score.stderr), f"{score.stderr:.2g}", *behind]
+            )
         return columns(rows)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -102,7 +105,7 @@ class Comparison(dict[Any, Score]):
 def explain_undefined(question: Question, x: Array) -> ValueError:
     """The error for a criterion that is not finite at `x`, naming the cause."""
     problem = question.problem
-    z = problem.unknowns.latent_sample(jax.random.key(0), 16384)
+    z = problem.unknowns.latent_sample(seeded(0), 16384)
     values = np.asarray(jax.vmap(problem.unknowns.from_latent)(z))
     mean, variance = (
         np.asarray(part).reshape(len(z), len(x), -1)
@@ -114,7 +117,9 @@ def explain_undefined(question: Question, x: Array) -> ValueError:
     ):
         if bad.any():
             draw, row, _ = np.argwhere(bad)[0]
-            where = ", ".join(f"{n} = {v:.4g}" for n, v in zip(problem.names, values[draw], strict=True))
+            where = ", ".join(
+                f"{n} = {v:.4g}" for n, v in zip(problem.names, values[draw], strict=True)
+            )
             return ValueError(
                 f"{cause} on {bad.any(axis=(1, 2)).mean():.1%} of the prior, such as {where} at "
                 f"x = {np.asarray(x)[row]}. Narrow the prior or the domain, or {mend}."
@@ -131,11 +136,17 @@ def _moments(problem: Problem, x: Array, values: Array) -> tuple[Array, Array]:
 
 
 def estimates(
-    key: PRNGKeyArray, question: Question, budget: Budget, designs: Sequence[Array], weight: float = 1.0
+    key: PRNGKeyArray,
+    question: Question,
+    budget: Budget,
+    designs: Sequence[Array],
+    weight: float = 1.0,
 ) -> list[Estimate]:
     """One estimate for each design, on common draws, with each row counted `weight` times."""
     source = question.source(key, budget)
-    found = jax.device_get([evaluate(question, source, budget, x, np.full(len(x), weight)) for x in designs])
+    found = jax.device_get(
+        [evaluate(question, source, budget, x, np.full(len(x), weight)) for x in designs]
+    )
     for x, estimate in zip(designs, found, strict=True):
         if np.isnan(estimate.value):
             raise explain_undefined(question, x)
@@ -168,15 +179,25 @@ def _replicate(
         strain = float(strains.mean(axis=1).max())
         if strain > limit * (1.5 if count < _BATCH else 1):
             break
-        if count % _BATCH == 0 and all(_stderr(v) <= _AIM * s for v, s in zip(values, sizes, strict=True)):
+        if count % _BATCH == 0 and all(
+            _stderr(v) <= _AIM * s for v, s in zip(values, sizes, strict=True)
+        ):
             break
-    biases = _BIAS_PER_STRAIN[question.problem.unknowns.dimension > 1] * strains.mean(axis=1) * sizes
+    biases = (
+        _BIAS_PER_STRAIN[question.problem.unknowns.dimension > 1] * strains.mean(axis=1) * sizes
+    )
     rows = zip(values, biases.tolist(), rounds[0], strict=True)
-    return [Score(criterion.label, v, b, np.asarray(e.ess), str(budget)) for v, b, e in rows], strain
+    return [
+        Score(criterion.label, v, b, np.asarray(e.ess), str(budget)) for v, b, e in rows
+    ], strain
 
 
 def scores(
-    key: PRNGKeyArray, question: Question, designs: Sequence[Array], estimator: str = "auto", **sizes: int
+    key: PRNGKeyArray,
+    question: Question,
+    designs: Sequence[Array],
+    estimator: str = "auto",
+    **sizes: int,
 ) -> list[Score]:
     """Score checked designs on common, fresh draws."""
     ladder, load = _ladder(question, max(map(len, designs)), estimator, sizes), 0.0
@@ -192,7 +213,9 @@ def scores(
         if not budget.starts:
             load = strain * budget.nodes if strain < 0.3 else np.inf
     if strain > 6 * TRUSTED:
-        mend = "Use the default estimator." if estimator != "auto" else "A Fisher criterion may suit."
+        mend = (
+            "Use the default estimator." if estimator != "auto" else "A Fisher criterion may suit."
+        )
         warn(
             f"This {question.criterion.label} may be off by more than its standard error: the "
             f"posteriors are too narrow or too scattered for {budget}. {mend}"
@@ -202,7 +225,9 @@ def scores(
 
 def _checked(question: Question, x: Any, name: str) -> Array:
     if is_traced((question, x)):
-        raise TypeError("Scoring adapts its budget on the host. Under jit, use jc.design_objective.")
+        raise TypeError(
+            "Scoring adapts its budget on the host. Under jit, use jc.design_objective."
+        )
     x = question.problem.points(getattr(x, "x", x), name)
     check_count(len(x), f"The number of points in {name}", most=MAX_POINTS)
     return x
@@ -232,7 +257,7 @@ def score_design(
     question = Question.checked(problem, criterion, given)
     sizes = {"draws": draws, "nodes": nodes}
     counts = {k: check_count(v, k, most=MAX_SAMPLES) for k, v in sizes.items() if v is not None}
-    return scores(key, question, [_checked(question, x, "x")], estimator, **counts)[0]
+    return scores(quick(key), question, [_checked(question, x, "x")], estimator, **counts)[0]
 
 
 def compare_designs(
@@ -252,4 +277,6 @@ def compare_designs(
         raise TypeError('designs takes named designs, as in {"ours": x, "theirs": other}.')
     question = Question.checked(problem, criterion, given)
     points = [_checked(question, x, f"designs[{name!r}]") for name, x in designs.items()]
-    return Comparison(dict(zip(designs, scores(key, question, points), strict=True)), criterion.maximize)
+    return Comparison(
+        dict(zip(designs, scores(quick(key), question, points), strict=True)), criterion.maximize
+    )

@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib.arrays import floats
 from jaxcalib.data import Observations, Runs
+from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import plan_runs
@@ -39,7 +40,7 @@ class Example(NamedTuple):
     def measure(self, key: PRNGKeyArray, x: Any, truth: Any = None) -> Observations:
         """Simulated measurements at `x`."""
         x, truth = self.domain.rows(x), floats(self.truth if truth is None else truth)
-        return Observations(x, _measure(key, self.problem, x, truth))
+        return Observations(x, _measure(quick(key), self.problem, x, truth))
 
 
 @jax.jit
@@ -113,4 +114,6 @@ def pharmacokinetics() -> Example:
     """
     medians = {"elimination": 0.1, "absorption": 1.0, "volume": 20.0}
     prior = Prior({name: dist.LogNormal(np.log(m), 0.05**0.5) for name, m in medians.items()})
-    return Example(_concentration, Box({"hours": (0, 24)}), prior, _assay_sd, tuple(medians.values()))
+    return Example(
+        _concentration, Box({"hours": (0, 24)}), prior, _assay_sd, tuple(medians.values())
+    )

@@ -81,7 +81,9 @@ def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examinat
     free, seen = len(problem.prior.free), ~np.isnan(np.asarray(data.y))
     sd, prior_sd = draws[:, :free].std(axis=0), np.asarray(problem.prior.sd())
     chosen = draws[np.linspace(0, len(draws) - 1, _DRAWS).astype(int)]
-    parts = [np.asarray(part) for part in _linearise(problem, data, chosen, 1e-4 * sd + 1e-9 * prior_sd)]
+    parts = [
+        np.asarray(part) for part in _linearise(problem, data, chosen, 1e-4 * sd + 1e-9 * prior_sd)
+    ]
     residuals, white, full, exact, variance = parts
     best = np.nanargmin((white**2).sum(axis=1))
 
@@ -93,7 +95,9 @@ def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examinat
 
     def width(information: np.ndarray) -> np.ndarray:
         strength, axes = np.linalg.eigh(information)
-        return np.sqrt((axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0))
+        return np.sqrt(
+            (axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0)
+        )
 
     return Examination(
         residuals=np.where(seen, residuals[best].reshape(seen.shape), np.nan),

@@ -49,7 +49,9 @@ class Mixture(NamedTuple):
         if r > 4:
             return (jnp.einsum("sji,jsk->sik", self.root, jnp.stack(offsets)) ** 2).sum(axis=1)
         # For a few dimensions, spelled-out sums fuse into one pass; tiny matrix products do not.
-        columns = (sum(self.root[:, j, i, None] * offsets[j] for j in range(i, r)) for i in range(r))
+        columns = (
+            sum(self.root[:, j, i, None] * offsets[j] for j in range(i, r)) for i in range(r)
+        )
         return sum((column**2 for column in columns), jnp.zeros(()))
 
     def log_prob(self, z: Float[Array, "K r"]) -> Float[Array, " K"]:

@@ -37,10 +37,15 @@ def find_modes(target: Target, z: Float[Array, "K r"], log_density: Float[Array,
     """Climb from the best of the prior draws `z`, and from others in case the best all agree."""
     problem, each = target.problem, 16 + 2 * min(z.shape[1], 8)
     hill = Hill(
-        target.gaussian, target.data.flat, problem.unknowns.latent_log_prob, problem.constant_covariance
+        target.gaussian,
+        target.data.flat,
+        problem.unknowns.latent_log_prob,
+        problem.constant_covariance,
     )
     ranks = np.unique(np.geomspace(1, len(z) / 2, 3 * each).astype(int) - 1)
     ranks = ranks[np.linspace(0, len(ranks) - 1, 2 * each).astype(int)]
     starts = z[jnp.argsort(-log_density)[ranks]]
-    ends: Climb = blocked(lambda z: hill.summit(z, 1e-2, 60), starts, target.cost * (z.shape[1] + 1))
+    ends: Climb = blocked(
+        lambda z: hill.summit(z, 1e-2, 60), starts, target.cost * (z.shape[1] + 1)
+    )
     return Modes(ends.z, ends.log_density, ends.information)

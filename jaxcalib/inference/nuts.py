@@ -34,7 +34,14 @@ def _spread_out(white: Array, count: int) -> Array:
     return jax.lax.scan(farthest, jnp.full(len(white), jnp.inf), length=count)[1]
 
 
-def _blackjax(key: PRNGKeyArray, density: jax.tree_util.Partial, start: Array, warmup: int, draws: int, acceptance: Array) -> tuple[Array, Array]:
+def _blackjax(
+    key: PRNGKeyArray,
+    density: jax.tree_util.Partial,
+    start: Array,
+    warmup: int,
+    draws: int,
+    acceptance: Array,
+) -> tuple[Array, Array]:
     # The whitening is the dense mass matrix, so only the step size adapts, and warm-up and
     # sampling share one compiled loop.
     kernel, unit_mass = blackjax.nuts.build_kernel(), jnp.ones(len(start))
@@ -45,16 +52,27 @@ def _blackjax(key: PRNGKeyArray, density: jax.tree_util.Partial, start: Array, w
         warming = index < warmup
         size = jnp.exp(jnp.where(warming, tuning.log_step_size, tuning.log_step_size_avg))
         state, info = kernel(jax.random.fold_in(key, index), state, density, size, unit_mass)
-        tuning = optax.tree.where(warming, adapt(tuning, jnp.nan_to_num(info.acceptance_rate)), tuning)
+        tuning = optax.tree.where(
+            warming, adapt(tuning, jnp.nan_to_num(info.acceptance_rate)), tuning
+        )
         return (state, tuning), (state.position, info.is_divergent)
 
     first = blackjax.nuts.init(start, density), begin(0.25)
     return jax.lax.scan(step, first, np.arange(warmup + draws))[1]
 
 
-def _numpyro(key: PRNGKeyArray, density: jax.tree_util.Partial, start: Array, warmup: int, draws: int, acceptance: Array) -> tuple[Array, Array]:
+def _numpyro(
+    key: PRNGKeyArray,
+    density: jax.tree_util.Partial,
+    start: Array,
+    warmup: int,
+    draws: int,
+    acceptance: Array,
+) -> tuple[Array, Array]:
     begin, advance = hmc(lambda white: -density(white), algo="NUTS")
-    first = begin(start, warmup, adapt_mass_matrix=False, target_accept_prob=acceptance, rng_key=key)
+    first = begin(
+        start, warmup, adapt_mass_matrix=False, target_accept_prob=acceptance, rng_key=key
+    )
 
     def step(state: tuple, _: None) -> tuple[tuple, tuple[Array, Array]]:
         after = advance(state)

@@ -18,6 +18,7 @@ from jaxcalib.inference.findings import findings, sampler_verdict, undefined_par
 from jaxcalib.inference.laplace import Hill
 from jaxcalib.inference.prediction import Predictive, predict
 from jaxcalib.inference.summary import Summary
+from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 
 
@@ -98,7 +99,7 @@ class Posterior:
         """
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
-        return predict(key, self.problem, self.problem.points(x), self.pooled, noise)
+        return predict(quick(key), self.problem, self.problem.points(x), self.pooled, noise)
 
 
 @jax.jit

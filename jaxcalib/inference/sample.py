@@ -15,6 +15,7 @@ from jaxcalib.inference.findings import sampler_verdict, undefined_part
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.smc import FORGOTTEN, PARTICLES, Particles, temper
+from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
@@ -48,7 +49,13 @@ def _posterior(
     undefined = np.mean([float(each.undefined) for each in used])
     values = _values(target.problem, z)
     return Posterior(
-        target.problem, target.data, values, sampler, divergences, float(log_evidence), float(undefined)
+        target.problem,
+        target.data,
+        values,
+        sampler,
+        divergences,
+        float(log_evidence),
+        float(undefined),
     )
 
 
@@ -108,11 +115,15 @@ def sample_posterior(
     if sampler not in SAMPLERS:
         raise ValueError(f"sampler= takes one of {SAMPLERS}; got {sampler!r}.")
     if is_traced((key, problem, data)):
-        raise TypeError("sample_posterior adapts on the host. Under jit, use jc.posterior_particles.")
+        raise TypeError(
+            "sample_posterior adapts on the host. Under jit, use jc.posterior_particles."
+        )
     chains, draws = check_count(chains, "chains"), check_count(draws, "draws", 8)
     check_count(chains * draws, "chains × draws", most=MAX_DRAWS)
     problem.check(data)
-    return sample_checked(key, problem, data, sampler, chains, draws, check_count(warmup, "warmup", 10))
+    return sample_checked(
+        quick(key), problem, data, sampler, chains, draws, check_count(warmup, "warmup", 10)
+    )
 
 
 def sample_checked(
@@ -161,6 +172,6 @@ def posterior_particles(
     (1024, 1)
     """
     problem.check(data)
-    particles = temper(key, Target(problem, data), 1.0, check_count(count, "count", 64))
+    particles = temper(quick(key), Target(problem, data), 1.0, check_count(count, "count", 64))
     failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)
     return _values(problem, particles.z[None])[0] + failure, particles.log_evidence + failure

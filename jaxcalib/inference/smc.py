@@ -67,7 +67,9 @@ def _reweigh(key: PRNGKeyArray, state: Particles, goal: Array) -> Particles:
         lambda s: log_ess(log_weights(s)) - jnp.log(possible.sum() / 2), -690.0, most, eps=0.02
     )
     weights = log_weights(log_step)
-    gain = logsumexp(weights) - np.log(len(weights)) + jnp.exp(log_step) * state.log_likelihood.max()
+    gain = (
+        logsumexp(weights) - np.log(len(weights)) + jnp.exp(log_step) * state.log_likelihood.max()
+    )
     rows = systematic(key, jax.nn.softmax(weights), len(weights))
     power = jnp.where(log_step >= most, goal, state.power + jnp.exp(log_step))
     state = state._replace(z=state.z[rows], log_parts=state.log_parts[rows])
@@ -83,7 +85,9 @@ def _proposal(state: Particles, modes: Modes) -> Mixture:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), modes.mixture(state.power), whole)
 
 
-def _move(key: PRNGKeyArray, target: Target, state: Particles, modes: Modes, last: Array) -> Particles:
+def _move(
+    key: PRNGKeyArray, target: Target, state: Particles, modes: Modes, last: Array
+) -> Particles:
     """Take Metropolis steps until the particles forget where they were."""
     count, r = state.z.shape
     mixture, origin = _proposal(state, modes), state.z
@@ -123,7 +127,9 @@ def _move(key: PRNGKeyArray, target: Target, state: Particles, modes: Modes, las
 
 
 @partial(jax.jit, static_argnames="count")
-def temper(key: PRNGKeyArray, target: Target, power: float = 1.0, count: int = PARTICLES) -> Particles:
+def temper(
+    key: PRNGKeyArray, target: Target, power: float = 1.0, count: int = PARTICLES
+) -> Particles:
     """Draw `count` particles from the prior times the likelihood to the `power`. Pure.
 
     If the result's own `power` is lower, the tempering failed to arrive.
@@ -137,7 +143,7 @@ def temper(key: PRNGKeyArray, target: Target, power: float = 1.0, count: int = P
         index, state = carry
         keys = jax.random.split(jax.random.fold_in(key, index + 1000))
         state = _reweigh(keys[0], state, goal)
-        return index + 1, _move(keys[1], target, state, modes, state.power >= goal)
+        return index + 1, _move(keys[1], target, state, modes, state.power >= 1)
 
     def going(carry: tuple[Array, Particles]) -> Array:
         return (carry[0] < _MAX_STAGES) & (carry[1].power < goal) & (carry[1].undefined < 1)

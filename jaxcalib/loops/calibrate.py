@@ -16,6 +16,7 @@ from jaxcalib.data import Observations, Runs
 from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.sample import sample_checked
+from jaxcalib.keys import quick
 from jaxcalib.loops.ledger import Ledger, Run
 from jaxcalib.loops.loop import Loop, Progress
 from jaxcalib.loops.progress import progress_bar
@@ -118,7 +119,9 @@ def calibrate(
     if initial is None:
         initial = max(min(budget // 2, 15 * inputs), inputs + 2)
     initial = check_count(initial, "initial", 2)
-    workers = check_count(workers or (getattr(executor, "_max_workers", 4) if executor else 1), "workers")
+    workers = check_count(
+        workers or (getattr(executor, "_max_workers", 4) if executor else 1), "workers"
+    )
     check_rule(rule)
     outputs = _rehearse(domain, prior, data, noise_sd)
     ledger = Ledger(simulator, executor, (len(domain), len(prior), outputs))
@@ -129,15 +132,21 @@ def calibrate(
 
     def next_runs(key: PRNGKeyArray, surrogate: Surrogate, count: int) -> list[Run]:
         pending, failed = ledger.inputs(list(ledger.open)), ledger.inputs(ledger.failed)
-        proposal = propose(key, Problem(surrogate, prior, noise_sd), data, count, rule, pending, failed)
+        proposal = propose(
+            key, Problem(surrogate, prior, noise_sd), data, count, rule, pending, failed
+        )
         left.append(proposal.left)
         if len(left) >= _CONFIRMATIONS and max(left[-_CONFIRMATIONS:]) < tolerance:
             return []
-        rows = zip(*jax.device_get((proposal.x, proposal.theta)), proposal.gain.tolist(), strict=True)
+        rows = zip(
+            *jax.device_get((proposal.x, proposal.theta)), proposal.gain.tolist(), strict=True
+        )
         return [Run(x, theta, "targeted", gain) for x, theta, gain in rows]
 
-    loop_key, sample_key = jax.random.split(key)
-    loop = Loop(loop_key, ledger, frame, (domain, prior), budget, workers, [callback] if callback else [])
+    loop_key, sample_key = jax.random.split(quick(key))
+    loop = Loop(
+        loop_key, ledger, frame, (domain, prior), budget, workers, [callback] if callback else []
+    )
     try:
         with progress_bar(budget, len(ledger.entries), progress) as advance:
             loop.callbacks.append(advance)
@@ -167,5 +176,7 @@ def _rehearse(domain: Box, prior: Prior, data: Observations, noise_sd: Any) -> i
         raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
     outputs = data.y.size // len(data)
     stand_in = Problem(lambda x, theta: np.ones(data.y.shape[1:]), prior, noise_sd, domain=domain)
-    jax.eval_shape(lambda values: log_posterior(stand_in, data, values), np.zeros(len(stand_in.names)))
+    jax.eval_shape(
+        lambda values: log_posterior(stand_in, data, values), np.zeros(len(stand_in.names))
+    )
     return outputs

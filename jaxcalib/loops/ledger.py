@@ -54,7 +54,9 @@ class Ledger:
     def start(self, run: Run) -> None:
         """Hand `run` to the executor. The simulator gets copies, which it is free to change."""
         executor = self.executor
-        self.open[run] = executor and executor.submit(self.simulator, run.x.copy(), run.theta.copy())
+        self.open[run] = executor and executor.submit(
+            self.simulator, run.x.copy(), run.theta.copy()
+        )
         self.entries.append(run)
 
     def _record(self, run: Run, output: Any) -> None:
@@ -91,13 +93,17 @@ class Ledger:
         if self.executor is None:
             yield self._settle(next(iter(self.open)))
             return
-        done = wait([future for future in self.open.values() if future], return_when=FIRST_COMPLETED).done
+        done = wait(
+            [future for future in self.open.values() if future], return_when=FIRST_COMPLETED
+        ).done
         for run in [run for run, future in self.open.items() if future in done]:
             yield self._settle(run)
 
     def close(self) -> None:
         """Cancel the runs that have not begun, wait for the others, and keep what they give."""
-        begun = [(run, future) for run, future in self.open.items() if future and not future.cancel()]
+        begun = [
+            (run, future) for run, future in self.open.items() if future and not future.cancel()
+        ]
         try:
             # Those already finished come first, in case the wait is interrupted too.
             for run, future in sorted(begun, key=lambda pair: not pair[1].done()):

@@ -82,8 +82,16 @@ class Loop:
         # Few sizes, so few compilations: one for a budget up to 128, and one more for each doubling.
         room = min(capacity_for(self.budget), max(128, 2 ** len(self.ledger.entries).bit_length()))
         # Among many runs, one more hardly moves the length scales, and a search is dear.
-        starts = 12 if final or self.surrogate is None else 3 if len(runs) > 1.02 * self.searched or len(runs) <= 128 else 0
-        self.surrogate = fit(self._key(1), runs, self.frame, starts=starts, capacity=room, previous=self.surrogate)
+        starts = (
+            12
+            if final or self.surrogate is None
+            else 3
+            if len(runs) > 1.02 * self.searched or len(runs) <= 128
+            else 0
+        )
+        self.surrogate = fit(
+            self._key(1), runs, self.frame, starts=starts, capacity=room, previous=self.surrogate
+        )
         self.searched = len(runs) if starts else self.searched
         return self.surrogate
 
@@ -114,4 +122,7 @@ class Loop:
         """Whether a free parameter has one value in all runs, so that a surrogate would ignore it."""
         prior, theta = self.spaces[1], self.ledger.inputs(self.ledger.finished)[1]
         fixed = prior.fixed if isinstance(prior, Prior) else {}
-        return any(np.ptp(column) == 0 and name not in fixed for name, column in zip(prior.names, theta.T, strict=True))
+        return any(
+            np.ptp(column) == 0 and name not in fixed
+            for name, column in zip(prior.names, theta.T, strict=True)
+        )

@@ -20,7 +20,9 @@ def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callable
         rich.progress.MofNCompleteColumn(),
         rich.progress.TimeElapsedColumn(),
     )
-    with rich.progress.Progress(*cells, console=console, disable=not show, redirect_stdout=False) as bar:
+    with rich.progress.Progress(
+        *cells, console=console, disable=not show, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("Simulator runs", total=budget, completed=done)
 
         def advance(progress: Progress) -> None:

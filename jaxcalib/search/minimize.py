@@ -81,4 +81,6 @@ def minimize(
 
     zero, count = jnp.zeros_like(start), jnp.zeros((), int)
     nothing = Minimum(start, jnp.array(jnp.inf, float), count)
-    return jax.lax.while_loop(going, turn, _State(nothing, zero, zero, lbfgs.init(start), count)).best
+    return jax.lax.while_loop(
+        going, turn, _State(nothing, zero, zero, lbfgs.init(start), count)
+    ).best

@@ -19,6 +19,7 @@ from numpyro.distributions import constraints
 
 from jaxcalib.arrays import is_traced, leaf
 from jaxcalib.gaussian import standard_log_prob
+from jaxcalib.keys import seeded
 
 
 class Base(eqx.Module):
@@ -118,7 +119,9 @@ class Normal(Base):
     def directions(self, moving: np.ndarray) -> Array:
         if self.scale.ndim == 1 or moving.all() or not moving.any():
             return super().directions(moving)
-        return jnp.linalg.qr(solve_triangular(self.scale, super().directions(moving), lower=True))[0]
+        return jnp.linalg.qr(solve_triangular(self.scale, super().directions(moving), lower=True))[
+            0
+        ]
 
 
 class General(Base):
@@ -206,7 +209,7 @@ def _unconstrain(source: Any, values: Array) -> Array:
 def _general(source: Any, size: int) -> General:
     """Centre and scale the latent coordinates by a fixed sample. Any choice would be exact."""
     whole = source if source.event_shape else source.expand((size,))
-    sample = whole.sample(jax.random.key(0), (128,))
+    sample = whole.sample(seeded(0), (128,))
     free = jnp.sort(jax.vmap(lambda values: _unconstrain(source, values))(sample), axis=0)
     return General(source, size, free[64], (free[107] - free[20]) / 2)
 
@@ -222,6 +225,11 @@ class Block(eqx.Module):
     def is_log(self) -> bool:
         """Whether the values are declared on a log scale."""
         return any(isinstance(last, dist.transforms.ExpTransform) for last in self.transforms[-1:])
+
+    @property
+    def plain(self) -> bool:
+        """Whether the values are uniform."""
+        return isinstance(self.base, Uniform) and not self.transforms
 
     def transformed(self, values: Array) -> Array:
         """The block's values, from those of its base."""
@@ -250,7 +258,9 @@ class Block(eqx.Module):
     def distribution(self) -> dist.Distribution:
         """The block as a NumPyro distribution over a vector."""
         base = self.base.distribution()
-        return dist.TransformedDistribution(base, list(self.transforms)) if self.transforms else base
+        return (
+            dist.TransformedDistribution(base, list(self.transforms)) if self.transforms else base
+        )
 
 
 def block_of(names: tuple[str, ...], source: Any) -> Block:
@@ -264,7 +274,9 @@ def block_of(names: tuple[str, ...], source: Any) -> Block:
             'Give a tuple with one name for each value, as in {("a", "b"): distribution}.'
         )
     transforms: list[Any] = []
-    while isinstance(source, dist.Independent | dist.ExpandedDistribution | dist.TransformedDistribution):
+    while isinstance(
+        source, dist.Independent | dist.ExpandedDistribution | dist.TransformedDistribution
+    ):
         if isinstance(source, dist.FoldedDistribution):
             break
         transforms[:0] = getattr(source, "transforms", [])

@@ -41,7 +41,9 @@ class Box(eqx.Module):
 
     def __init__(self, ranges: Mapping[str, Any], log: Iterable[str] = ()) -> None:
         if not isinstance(ranges, Mapping):
-            raise TypeError(f'A Box takes named ranges, as in Box({{"x": (0, 1)}}); got {ranges!r}.')
+            raise TypeError(
+                f'A Box takes named ranges, as in Box({{"x": (0, 1)}}); got {ranges!r}.'
+            )
         ends = {name: check_range(name, pair) for name, pair in ranges.items()}
         log = {log} if isinstance(log, str) else set(log)
         for name in log:

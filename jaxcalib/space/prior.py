@@ -14,6 +14,7 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib.keys import quick, seeded
 from jaxcalib.space.blocks import Block, Uniform, block_of
 from jaxcalib.space.box import Box, check_range
 from jaxcalib.space.sobol import normal_points
@@ -76,6 +77,19 @@ class Prior(eqx.Module):
         return tuple(name for name in self.names if name not in self.fixed)
 
     @property
+    def entries(self) -> dict[Any, Any]:
+        """Entries from which `Prior` would build this prior again."""
+        found: dict[Any, Any] = dict(self.fixed)
+        for block in self.blocks:
+            if block.plain:
+                ends = zip(*map(floats, jax.tree.leaves(block.base)), strict=True)
+                found |= dict(zip(block.names, ends, strict=True))
+            else:
+                found[block.names] = block.distribution()
+        first = {label: label if isinstance(label, str) else label[0] for label in found}
+        return dict(sorted(found.items(), key=lambda item: self.names.index(first[item[0]])))
+
+    @property
     def dimension(self) -> int:
         """The number of latent coordinates: unbounded, and about standard normal."""
         return sum(block.base.dimension for block in self.blocks)
@@ -116,7 +130,9 @@ class Prior(eqx.Module):
 
     def to_latent(self, values: Float[Array, " free"]) -> Float[Array, " latent"]:
         """The latent coordinates of the free `values`."""
-        return jnp.concatenate([b.to_latent(_pick(values, self.free, b.names)) for b in self.blocks])
+        return jnp.concatenate(
+            [b.to_latent(_pick(values, self.free, b.names)) for b in self.blocks]
+        )
 
     def latent_log_terms(self, z: Float[Array, " latent"]) -> Float[Array, " latent"]:
         """Terms, one for each coordinate, that sum to the log density of `z`."""
@@ -147,18 +163,23 @@ class Prior(eqx.Module):
     @partial(jax.jit, static_argnames="count")
     def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count p"]:
         """Evenly spread draws of `theta`, fixed parameters included."""
-        return jax.vmap(self.theta)(self.latent_sample(key, count))
+        return jax.vmap(self.theta)(self.latent_sample(quick(key), count))
 
     @jax.jit
     def sd(self) -> Float[Array, " free"]:
         """Each free parameter's standard deviation, to about three digits."""
-        return jax.vmap(self.from_latent)(self.latent_sample(jax.random.key(0), 4096)).std(axis=0)
+        return jax.vmap(self.from_latent)(self.latent_sample(seeded(0), 4096)).std(axis=0)
 
     def widths(self) -> Float[Array, " free"]:
         """A rough, cheap measure of each free parameter's spread."""
         steps = jax.vmap(self.from_latent)(np.eye(self.dimension) / 2)
         centre = self.from_latent(jnp.zeros(self.dimension))
         return jax.lax.stop_gradient(2 * jnp.linalg.norm(steps - centre[None], axis=0))
+
+    @property
+    def plain(self) -> bool:
+        """Whether every free parameter is uniform."""
+        return all(block.plain for block in self.blocks)
 
     @property
     def bounded(self) -> tuple[str, ...]:
@@ -172,6 +193,8 @@ class Prior(eqx.Module):
 
     def box(self) -> Box:
         """The declared ranges; where there is none, the range that holds about 99.8% of the mass."""
+        if self.plain and not self.fixed:
+            return Box({name: self.entries[name] for name in self.names})
         low, high = floats(_extent(self))
         log = [name for block in self.blocks if block.is_log for name in block.names]
         return Box({name: (low[i], high[i]) for i, name in enumerate(self.names)}, log)
@@ -180,7 +203,7 @@ class Prior(eqx.Module):
 @jax.jit
 def _extent(prior: Prior) -> Float[Array, "2 p"]:
     reach = np.concatenate([np.full(b.base.dimension, b.base.reach) for b in prior.blocks])
-    z = jnp.concatenate([prior.latent_sample(jax.random.key(0), 512), np.stack([-reach, reach])])
+    z = jnp.concatenate([prior.latent_sample(seeded(0), 512), np.stack([-reach, reach])])
     theta = jax.vmap(prior.theta)(z)
     low, high = theta.min(axis=0), theta.max(axis=0)
     margin = jnp.where(low < high, 0.0, jnp.where(low == 0, 1.0, jnp.abs(low)) / 2)

@@ -10,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxcalib.arrays import check_count, is_traced, leaf, table, warn
 from jaxcalib.callables import Carried
 from jaxcalib.data import Runs
+from jaxcalib.keys import quick
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.surrogate.frame import TRENDS, Frame
@@ -66,8 +67,10 @@ def fit_surrogate(
     check_runs(runs, frame)
     if not is_traced(runs) and not runs.finished.all():
         failed = np.flatnonzero(~runs.finished)
-        warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
-    return fit(key, runs, frame, starts=check_count(starts, "starts", most=MAX_STARTS))
+        warn(
+            f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}."
+        )
+    return fit(quick(key), runs, frame, starts=check_count(starts, "starts", most=MAX_STARTS))
 
 
 def check_runs(runs: Runs, frame: Frame) -> None:

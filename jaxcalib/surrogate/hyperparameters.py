@@ -53,10 +53,17 @@ def _refine(frame: Frame, sites: Sites, y: Array, start: Array) -> tuple[Array, 
         # the factorisation. The last term is zero, with that slope.
         slope = solved.precision - jnp.outer(solved.weights, solved.weights) / solved.variance
         linear = 0.5 * jnp.vdot(slope, matrix)
-        return _penalty(position, count) - solved.log_likelihood + linear - jax.lax.stop_gradient(linear)
+        return (
+            _penalty(position, count)
+            - solved.log_likelihood
+            + linear
+            - jax.lax.stop_gradient(linear)
+        )
 
     inputs = len(start) - 1
-    low = jnp.append(jnp.full(inputs, -jnp.log(4 * count)), jnp.log(least_nugget(sites)) / _NUGGET_STRIDE)
+    low = jnp.append(
+        jnp.full(inputs, -jnp.log(4 * count)), jnp.log(least_nugget(sites)) / _NUGGET_STRIDE
+    )
     high = np.append(np.full(inputs, np.log(1e5)), np.log(10) / _NUGGET_STRIDE)
     best = minimize(loss, start, low, high, evaluations=120, tolerance=1e-4 * count, first_step=1.0)
     return best.x, best.value

@@ -58,7 +58,9 @@ def _invert(lower: Array) -> Array:
         return solve_triangular(lower, jnp.eye(len(lower)), lower=True)
     h = len(lower) // 2
     top, bottom = _invert(lower[:h, :h]), _invert(lower[h:, h:])
-    return jnp.block([[top, jnp.zeros((h, len(bottom)))], [-bottom @ (lower[h:, :h] @ top), bottom]])
+    return jnp.block(
+        [[top, jnp.zeros((h, len(bottom)))], [-bottom @ (lower[h:, :h] @ top), bottom]]
+    )
 
 
 def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, " M"]) -> Solved:
@@ -164,7 +166,9 @@ class Process(eqx.Module):
     ) -> Float[Array, "k m"]:
         """`mix` times the covariance of rows `(x[i], theta)` with `rows`, projected as `other`."""
         seen = jax.tree.map(lambda part: mix @ part, self.at_theta(frame, x, theta)[0])
-        by_row, by_run = frame.along(*self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None])
+        by_row, by_run = frame.along(
+            *self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None]
+        )
         # One product for both terms, so that the large result is written once.
         left = jnp.concatenate([seen.trend, -seen.explained], axis=1)
         change = left @ jnp.concatenate([other.trend, other.explained], axis=1).T

@@ -163,7 +163,9 @@ class Surrogate(AbstractModel):
         grown = Table.of(self.runs + runs, len(self.table.mask))
         rates, nugget = self.process.rates, np.asarray(self.process.nugget)
         for factor in 100.0 ** np.arange(7):
-            updated = condition(self.frame, self.outputs, grown, rates, nugget * factor, self.scalar)
+            updated = condition(
+                self.frame, self.outputs, grown, rates, nugget * factor, self.scalar
+            )
             if np.isfinite(np.asarray(updated.process.solved.log_likelihood)).all():
                 if factor > 1:
                     warn(f"The new runs needed a nugget {factor:g} times larger; fit afresh.")
@@ -172,7 +174,10 @@ class Surrogate(AbstractModel):
 
     def expecting(self, x: Float[Array, "n d"], theta: Float[Array, "n p"]) -> "Surrogate":
         """The surrogate as certain as it will be once these runs are made, with the same mean."""
-        means = [_predict(self, *row).mean for row in zip(floats(x)[:, None], floats(theta)[:, None], strict=True)]
+        means = [
+            _predict(self, *row).mean
+            for row in zip(floats(x)[:, None], floats(theta)[:, None], strict=True)
+        ]
         updated = self.update(Runs(x, theta, np.concatenate(means)))
         return eqx.tree_at(_sizes, updated, _sizes(self))
 

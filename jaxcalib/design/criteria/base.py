@@ -69,7 +69,9 @@ class ParameterCriterion(Criterion):
     parameters: tuple[str, ...] | None = eqx.field(static=True)
     scale: str | None = eqx.field(static=True)
 
-    def __init__(self, *, parameters: Iterable[str] | None = None, scale: str | None = None) -> None:
+    def __init__(
+        self, *, parameters: Iterable[str] | None = None, scale: str | None = None
+    ) -> None:
         if scale not in (None, "prior"):
             raise ValueError(f'scale= takes "prior", or None for your own units; got {scale!r}.')
         parameters = [parameters] if isinstance(parameters, str) else parameters

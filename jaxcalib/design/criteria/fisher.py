@@ -18,7 +18,6 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize
-from jaxcalib.space.blocks import Uniform
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
 
@@ -32,7 +31,7 @@ def _jacobian(fn: Callable[[Array], Array], point: Array) -> Array:
 
 def _prior_precision(prior: Prior, values: Array, widths: Array) -> Array:
     """`−∇² log prior`, with negative eigenvalues set to zero in units of the prior's widths."""
-    if all(isinstance(block.base, Uniform) and not block.transforms for block in prior.blocks):
+    if prior.plain:
         return jnp.zeros((len(values),) * 2)
     units = jnp.outer(widths, widths)
     curvature = jnp.nan_to_num(-jax.hessian(prior.log_prob)(values) * units, posinf=0, neginf=0)
@@ -159,7 +158,9 @@ def _with_typical_nuisance(problem: Problem, theta: Array) -> Array:
     return jnp.append(theta, typical[len(theta) :])
 
 
-def _worst_points(criterion: Fisher, experiment: Experiment, samples: Samples, budget: Budget) -> Array:
+def _worst_points(
+    criterion: Fisher, experiment: Experiment, samples: Samples, budget: Budget
+) -> Array:
     """Points of the prior's box, corners among them, with the worst few moved to be worse still."""
     problem, sign = experiment.problem, 1 if criterion.maximize else -1
     box, count = problem.prior.box(), max(budget.draws // 2, 4)
@@ -171,14 +172,20 @@ def _worst_points(criterion: Fisher, experiment: Experiment, samples: Samples, b
         return sign * criterion._at(experiment, values(unit), None)
 
     inside = unit_points(samples.key, count, len(box))
-    corners = np.array(list(np.ndindex((2,) * len(box))), float) if 2 ** len(box) <= count else inside.round()
+    corners = (
+        np.array(list(np.ndindex((2,) * len(box))), float)
+        if 2 ** len(box) <= count
+        else inside.round()
+    )
     unit = jnp.concatenate([inside, corners])
     if budget.draws >= 64:
         merits = jax.vmap(merit)(unit)
         size = criterion.size(merits.min())
 
         def descend(start: Array) -> Array:
-            return minimize(lambda u: merit(u) / size, start, 0.0, 1.0, evaluations=25, tolerance=1e-7).x
+            return minimize(
+                lambda u: merit(u) / size, start, 0.0, 1.0, evaluations=25, tolerance=1e-7
+            ).x
 
         unit = jnp.concatenate([unit, jax.vmap(descend)(unit[jnp.argsort(merits)[:6]])])
     return jax.vmap(values)(unit)

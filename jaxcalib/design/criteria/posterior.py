@@ -47,7 +47,9 @@ class KL(ParameterCriterion):
         self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
     ) -> Estimate:
         if not self.needs_local_nodes(experiment.problem):
-            return expected_utility(lambda o, _: (o.information(budget.nested), 1.0), experiment, samples, budget)
+            return expected_utility(
+                lambda o, _: (o.information(budget.nested), 1.0), experiment, samples, budget
+            )
         problem, count = experiment.problem, marginal_nodes(budget)
         held = self.chosen(problem)
 
@@ -161,7 +163,9 @@ class PosteriorLoss(PosteriorCriterion):
 
     def utility(self, outcome: Outcome, measure: Measure) -> Array:
         truth = measure(outcome.truth)
-        return outcome.expect(lambda z: jnp.asarray(self.loss(measure(z), truth), float).reshape(()))
+        return outcome.expect(
+            lambda z: jnp.asarray(self.loss(measure(z), truth), float).reshape(())
+        )
 
 
 class PosteriorCovariance(PosteriorCriterion):

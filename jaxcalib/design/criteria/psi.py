@@ -27,7 +27,9 @@ class Psi(eqx.Module):
     maximize: bool = eqx.field(static=True)
     fn: Carried | None
 
-    def __init__(self, psi: str | Callable[[Array], Any], maximize: bool | None, larger: bool) -> None:
+    def __init__(
+        self, psi: str | Callable[[Array], Any], maximize: bool | None, larger: bool
+    ) -> None:
         """`larger` says whether a larger matrix is the better one."""
         if callable(psi):
             if maximize is None:

@@ -38,7 +38,9 @@ def anneal(
     def move(chain: _Chain, index: Array) -> tuple[_Chain, Array]:
         chance = jax.random.uniform(jax.random.fold_in(key, index), (3 + d,), minval=1e-12)
         row, stride = (chance[0] * n).astype(int), 0.5 * 0.01 ** chance[1]
-        point = region.place((region.domain.to_unit(chain.x[row]) + stride * ndtri(chance[3:]))[None])
+        point = region.place(
+            (region.domain.to_unit(chain.x[row]) + stride * ndtri(chance[3:]))[None]
+        )
         trial = jnp.where(index == 0, chain.x, chain.x.at[row].set(point[0]))
         cost = rank(landscape.cost(trial), region.violation(trial))
         worse = cost - chain.cost
@@ -51,5 +53,7 @@ def anneal(
         return _Chain(now[0], now[1], best[0], best[1], worsening, counted), best[1]
 
     unknown, zero = jnp.array(jnp.inf, float), jnp.zeros(())
-    chain, history = jax.lax.scan(move, _Chain(x, unknown, x, unknown, zero, zero), np.arange(steps + 1))
+    chain, history = jax.lax.scan(
+        move, _Chain(x, unknown, x, unknown, zero, zero), np.arange(steps + 1)
+    )
     return chain.best_x, history[1:]

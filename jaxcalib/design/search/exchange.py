@@ -21,13 +21,19 @@ def _proposals(
     index, normal = np.arange(size)[:, None], ndtri(chance[:, 3:])
     # Consecutive points of the pool are evenly spread; a user's candidates may be in any order.
     offsets = (chance[:, 0] * len(region.pool)).astype(int)
-    anywhere = region.pool[offsets if region.discrete else (offsets[0] + index[:, 0]) % len(region.pool)]
+    anywhere = region.pool[
+        offsets if region.discrete else (offsets[0] + index[:, 0]) % len(region.pool)
+    ]
     beside = x[(offsets[0] + index[:, 0] // 4) % n]
     if region.min_distance is not None:
-        beside += 1.001 * region.min_distance * normal / jnp.linalg.norm(normal, axis=1, keepdims=True)
+        beside += (
+            1.001 * region.min_distance * normal / jnp.linalg.norm(normal, axis=1, keepdims=True)
+        )
     anywhere, beside, best = map(region.domain.to_unit, (anywhere, beside, best[None]))
     near = best + 0.15 * 0.03 ** chance[:, 1:2] * normal
-    one_coordinate = jnp.where(np.arange(d)[None] == (chance[:, 2:3] * d).astype(int), anywhere, best)
+    one_coordinate = jnp.where(
+        np.arange(d)[None] == (chance[:, 2:3] * d).astype(int), anywhere, best
+    )
     wide = jnp.where(index % 4 == 0, jnp.nan_to_num(beside), anywhere)
     points = region.place(jnp.where(zoom, jnp.where(index % 2 == 0, near, one_coordinate), wide))
     if not region.constrained:
@@ -36,14 +42,22 @@ def _proposals(
 
 
 def _place_row(
-    key: PRNGKeyArray, landscape: Landscape, rough: Landscape, region: Region, x: Array, used: Array, row: Array
+    key: PRNGKeyArray,
+    landscape: Landscape,
+    rough: Landscape,
+    region: Region,
+    x: Array,
+    used: Array,
+    row: Array,
 ) -> tuple[Array, Array]:
     """Screen many points on the `rough` landscape, and try the best few on the true one."""
     weight, others = used.at[row].set(1.0), used.at[row].set(0.0)
     count = min(16 + 8 * x.shape[1], 64) if landscape.budget.nodes else 128
 
     def ranks(landscape: Landscape, points: Array) -> Array:
-        return rank(landscape.costs(x, weight, row, points), region.row_violation(points, x, others))
+        return rank(
+            landscape.costs(x, weight, row, points), region.row_violation(points, x, others)
+        )
 
     def screen(best: Array, zoom: Array) -> tuple[Array, tuple[Array, Array]]:
         points = _proposals(jax.random.fold_in(key, zoom), region, x, others, best, zoom, count)

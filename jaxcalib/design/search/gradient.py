@@ -13,7 +13,9 @@ def polish(landscape: Landscape, region: Region, x: Array, cost: Array) -> Array
     """The nearby local optimum of a design whose `cost` is about known; it may need repair."""
     criterion, domain = landscape.question.criterion, region.domain
     # Each stage stiffens the constraints and sharpens the criterion's corners.
-    stages = 1 if criterion.smooth and not region.constrained else 4 if landscape.budget.nodes else 6
+    stages = (
+        1 if criterion.smooth and not region.constrained else 4 if landscape.budget.nodes else 6
+    )
     evaluations, tolerance = (40 + len(x)) // min(stages, 2), 2e-4
     if not landscape.budget.nodes:
         evaluations, tolerance = (150, 1e-9) if criterion.smooth else (40, 1e-7)
@@ -30,7 +32,9 @@ def polish(landscape: Landscape, region: Region, x: Array, cost: Array) -> Array
             scaled = landscape.cost(x, None, softness) / criterion.size(cost)
             return scaled + (forces(x) ** 2).sum() / (2 * stiffness)
 
-        found = minimize(merit, unit, 0.0, 1.0, evaluations=evaluations, tolerance=tolerance, first_step=0.02)
+        found = minimize(
+            merit, unit, 0.0, 1.0, evaluations=evaluations, tolerance=tolerance, first_step=0.02
+        )
         return found.x, forces(domain.from_unit(found.x))
 
     first = domain.to_unit(x), jnp.zeros_like(region.excess(x))

@@ -21,14 +21,18 @@ class Landscape(eqx.Module):
     samples: Samples
     budget: Budget = eqx.field(static=True)
 
-    def cost(self, x: Array, weight: Array | None = None, softness: float | Array | None = None) -> Array:
+    def cost(
+        self, x: Array, weight: Array | None = None, softness: float | Array | None = None
+    ) -> Array:
         """The criterion, with its sign changed if higher is better."""
         criterion = self.question.criterion
         soft = None if criterion.smooth or softness is None else jnp.asarray(softness)
         value = self.question.estimate(self.samples, self.budget, x, weight, soft).value
         return -value if criterion.maximize else value
 
-    def costs(self, x: Array, weight: Array, row: Array, points: Float[Array, "C d"]) -> Float[Array, " C"]:
+    def costs(
+        self, x: Array, weight: Array, row: Array, points: Float[Array, "C d"]
+    ) -> Float[Array, " C"]:
         """The cost with each of the `points` as that `row`."""
 
         def one(point: Array) -> Array:
@@ -43,8 +47,12 @@ class Landscape(eqx.Module):
         """A cheaper landscape on a part of the draws, another part for each `turn`."""
         budget = self.budget.rough()
         shift = -turn * budget.draws
-        draws, normal = (jnp.roll(part, shift, axis=0) for part in (self.samples.draws, self.samples.normal))
-        return Landscape(self.question, self.samples._replace(draws=draws, normal=normal).first(budget), budget)
+        draws, normal = (
+            jnp.roll(part, shift, axis=0) for part in (self.samples.draws, self.samples.normal)
+        )
+        return Landscape(
+            self.question, self.samples._replace(draws=draws, normal=normal).first(budget), budget
+        )
 
 
 def rank(cost: Array, violation: Array) -> Array:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcalib.arrays import check_count, floats, leaf
 from jaxcalib.callables import Carried
 from jaxcalib.design.criteria.geometric import distances
+from jaxcalib.keys import numpy_generator
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import unit_points
@@ -53,13 +54,17 @@ class Region(eqx.Module):
         excess = self.point_excess(x).ravel()
         if self.min_distance is None:
             return excess
-        return jnp.append(excess, 1 - distances(x, x)[np.triu_indices(len(x), 1)] / self.min_distance)
+        return jnp.append(
+            excess, 1 - distances(x, x)[np.triu_indices(len(x), 1)] / self.min_distance
+        )
 
     def violation(self, x: Float[Array, "n d"]) -> Float[Array, ""]:
         """Zero for a feasible design, else positive."""
         return jnp.maximum(self.excess(x) - _ROUNDING, 0.0).sum()
 
-    def row_violation(self, points: Float[Array, "C d"], x: Array, others: Array) -> Float[Array, " C"]:
+    def row_violation(
+        self, points: Float[Array, "C d"], x: Array, others: Array
+    ) -> Float[Array, " C"]:
         """The violation of each point, were it added to the rows of `x` that `others` marks."""
         excess = self.point_excess(points)
         if self.min_distance is not None:
@@ -90,12 +95,16 @@ class Region(eqx.Module):
     def feasible_design(self, key: PRNGKeyArray, n: int) -> Array:
         """Some feasible design, well spread if possible."""
         pool = np.asarray(self.pool)
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        rng = numpy_generator(key)
         spread = np.resize(rng.permutation(len(pool)) if self.discrete else np.arange(len(pool)), n)
         if self.min_distance is None:
             return leaf(pool[spread])
         # Taken in sorted order, points pack as tightly as they can on a line.
-        orders = [np.arange(len(pool)), np.lexsort(pool.T), *(rng.permutation(len(pool)) for _ in range(20))]
+        orders = [
+            np.arange(len(pool)),
+            np.lexsort(pool.T),
+            *(rng.permutation(len(pool)) for _ in range(20)),
+        ]
         for order in orders[self.discrete :]:
             if len(x := _first_fit(pool[order], float(self.min_distance), n)) == n:
                 return leaf(x)
@@ -138,7 +147,10 @@ def region_for(
         check_count(len(pool), "The number of candidates", most=MAX_CANDIDATES)
     else:
         pool = floats(_spread(key, domain))
-    gap, rule = leaf(min_distance) if min_distance else None, None if constraint is None else Carried(constraint)
+    gap, rule = (
+        leaf(min_distance) if min_distance else None,
+        None if constraint is None else Carried(constraint),
+    )
     region = Region(domain, leaf(pool), gap, rule, leaf(1.0), discrete)
     if rule is None:
         return region

@@ -33,7 +33,9 @@ def run_rounds(
     def improved(index: Array, x: Array, cost: Array) -> Array:
         if exchanges:
             dropped, visits = plan[index]
-            x, found = exchange(jax.random.fold_in(key, index), landscape, region, x, dropped, visits)
+            x, found = exchange(
+                jax.random.fold_in(key, index), landscape, region, x, dropped, visits
+            )
             cost = jnp.where(jnp.abs(found) < 1e280, jnp.where(visits > 0, found, cost), cost)
         return region.repair(polish(landscape, region, x, cost) if gradients else x)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxcalib.keys import seeded
 from jaxcalib.model import AbstractModel
 from jaxcalib.space.prior import Prior
 
@@ -51,7 +52,7 @@ class BlackBox(AbstractModel):
         """Learn the output's shape from one call. A simulator that always raises does so here."""
         if self.caller.shape is not None:
             return
-        thetas = np.array(prior.sample(jax.random.key(0), 16))
+        thetas = np.array(prior.sample(seeded(0), 16))
         for left, theta in reversed(list(enumerate(thetas))):
             try:
                 with np.errstate(all="ignore"):

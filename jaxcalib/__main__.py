@@ -1,0 +1,5 @@
+"""`python -m jaxcalib`."""
+
+from jaxcalib.cli import main
+
+main()

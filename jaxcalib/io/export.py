@@ -1,0 +1,27 @@
+"""Hand a posterior to other libraries."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcalib.inference.posterior import Posterior
+
+
+def to_arviz(posterior: Posterior) -> Any:
+    """The draws and the observations, as ArviZ's own container. Needs the `arviz` extra.
+
+    >>> jc.to_arviz(posterior).posterior["a"].shape
+    (4, 1000)
+    """
+    try:
+        import arviz
+    except ImportError as error:
+        raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
+    groups = {
+        "posterior": {name: np.asarray(draws) for name, draws in posterior.samples.items()},
+        "observed_data": {"y": np.asarray(posterior.data.y)},
+    }
+    # Python 3.11 gets ArviZ 0.x, which takes each group as a keyword.
+    return (
+        arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+    )

@@ -1,0 +1,44 @@
+"""Describe NumPyro distributions and tinygp kernels by their constructors' arguments.
+
+Only classes that those libraries export can be named, so that loading a file runs no other code.
+"""
+
+import inspect
+from typing import Any
+
+import numpyro.distributions as dist
+import tinygp
+from numpyro.distributions.transforms import Transform
+from tinygp.kernels import Distance, Kernel
+
+_HOMES = {
+    "numpyro.distributions": dist,
+    "numpyro.transforms": dist.transforms,
+    "tinygp.kernels": tinygp.kernels,
+    "tinygp.transforms": tinygp.transforms,
+}
+_FAMILIES = dist.Distribution, Transform, Kernel, Distance
+_ATTRIBUTES = {"base_distribution": "base_dist"}
+_UNUSED = "validate_args", "domain"
+
+
+def find_class(name: str) -> type:
+    """The class that a stored `name` stands for."""
+    home, _, short = name.rpartition(".")
+    found = getattr(_HOMES.get(home), short, None)
+    if not (isinstance(found, type) and issubclass(found, _FAMILIES)):
+        raise ValueError(f"{name!r} is not a distribution or kernel of the installed libraries")
+    return found
+
+
+def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The name of a library object's class and its arguments; `None` for any other object."""
+    kind = type(value)
+    homes = [
+        name for name, module in _HOMES.items() if getattr(module, kind.__name__, None) is kind
+    ]
+    if not homes or not isinstance(value, _FAMILIES):
+        return None
+    attributes = {name: _ATTRIBUTES.get(name, name) for name in inspect.signature(kind).parameters}
+    kept = (name for name, own in attributes.items() if name not in _UNUSED and hasattr(value, own))
+    return f"{homes[0]}.{kind.__name__}", {name: getattr(value, attributes[name]) for name in kept}

@@ -1,0 +1,148 @@
+"""What is stored of each kind of object, and how it is rebuilt.
+
+The kinds' and fields' names are the file format: they stay when the classes behind them change.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from jaxcalib.arrays import leaf
+from jaxcalib.black_box_model import BlackBox
+from jaxcalib.callables import Carried
+from jaxcalib.data import Observations, Runs
+from jaxcalib.design.optimize import Design, GainCurve
+from jaxcalib.design.relax import Relaxation
+from jaxcalib.design.score import Comparison, Score
+from jaxcalib.inference.examination import Examination
+from jaxcalib.inference.posterior import Posterior
+from jaxcalib.loops.calibrate import Calibration
+from jaxcalib.loops.ledger import Run
+from jaxcalib.model import Model
+from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.outputs import Outputs
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, condition
+from jaxcalib.surrogate.table import Table
+
+
+class Code(NamedTuple):
+    """A user's own `value`, which if it is code is not stored, but given to `load` as `role=`."""
+
+    role: str
+    value: Any
+
+
+class Kind(NamedTuple):
+    """A class, the fields that are stored of it, and the function of those that rebuilds it."""
+
+    cls: type
+    fields: Callable[[Any], dict[str, Any]]
+    build: Callable[..., Any]
+
+
+def _attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda value: {name: getattr(value, name) for name in names}
+
+
+def _plain(cls: type, *names: str) -> Kind:
+    return Kind(cls, _attributes(*names), cls)
+
+
+def _box_fields(box: Box) -> dict[str, Any]:
+    ranges = dict(zip(box.names, np.column_stack([box.low, box.high]), strict=True))
+    return {
+        "ranges": ranges,
+        "log": [name for name, log in zip(box.names, box.log, strict=True) if log],
+    }
+
+
+def _surrogate_fields(surrogate: Surrogate) -> dict[str, Any]:
+    frame, process = surrogate.frame, surrogate.process
+    return {
+        **_attributes("runs", "domain", "parameters")(surrogate),
+        **_attributes("spread", "projection")(frame),
+        **_attributes("centre", "scale", "axes")(surrogate.outputs),
+        **_attributes("rates", "nugget")(process),
+        "kernel": Code("kernel", frame.kernel and frame.kernel.tree),
+        "trend": Code(
+            "trend", frame.basis.tree if isinstance(frame.basis, Carried) else frame.trend
+        ),
+        "capacity": len(surrogate.table.mask),
+    }
+
+
+def _surrogate(
+    runs: Runs, domain: Box, parameters: Box, kernel: Any, trend: Any, capacity: int, **arrays: Any
+) -> Surrogate:
+    own = {name: leaf(array) for name, array in arrays.items()}
+    frame = eqx.tree_at(
+        lambda frame: (frame.spread, frame.projection),
+        frame_for(domain, parameters, kernel, trend),
+        (own["spread"], own["projection"]),
+        is_leaf=lambda value: value is None,
+    )
+    outputs = Outputs(own["centre"], own["scale"], own["axes"], leaf(0 * arrays["scale"]))
+    return condition(
+        frame, outputs, Table.of(runs, capacity), own["rates"], own["nugget"], runs.y.ndim == 1
+    )
+
+
+def _problem_fields(problem: Problem) -> dict[str, Any]:
+    model = (
+        Code("model", problem.model)
+        if isinstance(problem.model, Model | BlackBox)
+        else problem.model
+    )
+    noise_sd = Code("noise_sd", problem.noise and problem.noise.given)
+    return {"model": model, "noise_sd": noise_sd, **_attributes("prior", "domain")(problem)}
+
+
+def _posterior(examination: Examination, values: np.ndarray, **fields: Any) -> Posterior:
+    posterior = Posterior(values=leaf(values), **fields)
+    # Stored, so that the summary needs no model.
+    vars(posterior)["examination"] = examination
+    return posterior
+
+
+def _with_leaves(cls: type, *names: str) -> Callable[..., Any]:
+    return lambda **fields: cls(**(fields | {name: leaf(fields[name]) for name in names}))
+
+
+_POSTERIOR = "problem", "data", "values", "sampler", "divergences", "log_evidence", "undefined"
+_RELAXATION = "candidates", "weights", "x", "score", "efficiency", "weights_efficiency"
+_EXAMINATION = (
+    "residuals", "misfit_p", "pattern_z", "width_ratio", "unidentified", "surrogate_share",
+    "surrogate_variance",
+)  # fmt: skip
+
+KINDS = {
+    "box": Kind(Box, _box_fields, Box),
+    "prior": _plain(Prior, "entries"),
+    "runs": _plain(Runs, "x", "theta", "y"),
+    "observations": _plain(Observations, "x", "y", "sd", "cov"),
+    "surrogate": Kind(Surrogate, _surrogate_fields, _surrogate),
+    "surrogate mean": _plain(SurrogateMean, "surrogate"),
+    "problem": Kind(Problem, _problem_fields, Problem),
+    "examination": _plain(Examination, *_EXAMINATION),
+    "posterior": Kind(Posterior, _attributes(*_POSTERIOR, "examination"), _posterior),
+    "run": _plain(Run, "x", "theta", "kind", "gain", "y", "error"),
+    "calibration": _plain(Calibration, "posterior", "history", "stopped"),
+    "score": _plain(Score, "criterion", "replicates", "bias", "ess", "method"),
+    "design": Kind(
+        Design, _attributes("names", "x", "score", "history"), _with_leaves(Design, "x")
+    ),
+    "relaxation": Kind(
+        Relaxation, _attributes(*_RELAXATION), _with_leaves(Relaxation, *_RELAXATION[:3])
+    ),
+    "comparison": Kind(
+        Comparison, lambda c: {"scores": dict(c), "maximize": c.maximize}, Comparison
+    ),
+    "gain curve": Kind(
+        GainCurve, lambda c: {"scores": dict(c), **_attributes("maximize", "designs")(c)}, GainCurve
+    ),
+}

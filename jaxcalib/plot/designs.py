@@ -1,0 +1,117 @@
+"""Plots of a design, of the search that found it, and of gain against size."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
+
+from jaxcalib.arrays import floats
+from jaxcalib.data import Observations
+from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.posterior import KL
+from jaxcalib.design.objective import Question
+from jaxcalib.design.optimize import Design, GainCurve, landscapes, with_domain
+from jaxcalib.design.search.landscape import Landscape
+from jaxcalib.keys import quick
+from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
+from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
+
+
+@jax.jit
+def _with_one_more(landscape: Landscape, x: Array, points: Array) -> Array:
+    return landscape.costs(x, np.ones(len(x)), -1, points)  # type: ignore[arg-type]
+
+
+def design(
+    key: PRNGKeyArray,
+    problem: Problem,
+    domain: Box,
+    x: Design | Array,
+    criterion: Criterion = KL(),  # noqa: B008
+    *,
+    given: Observations | None = None,
+    controls: tuple[str, ...] | None = None,
+) -> Figure:
+    """The design over a map of the criterion that one more point would bring it to.
+
+    The map shows one or two `controls`, by default the first; others stay at the design's median.
+
+    >>> figure = jc.plot.design(key, problem, domain, [0.5, 1.0], jc.criteria.Fisher())
+    """
+    question = Question.checked(with_domain(problem, domain), criterion, given)
+    points, controls = (
+        floats(question.problem.points(getattr(x, "x", x))),
+        controls or domain.names[:2],
+    )
+    if len(controls) > 2 or set(controls) - set(domain.names):
+        raise ValueError(f"controls= takes one or two of {domain.names}; got {controls}.")
+    shown, steps = (
+        [domain.names.index(name) for name in controls],
+        201 if len(controls) == 1 else 49,
+    )
+    lines = floats(domain.from_unit(np.tile(np.linspace(0, 1, steps)[:, None], len(domain))))[
+        :, shown
+    ].T  # type: ignore[arg-type]
+    grid = np.tile(np.median(points, axis=0), (steps ** len(shown), 1))
+    grid[:, shown] = np.stack(np.meshgrid(*lines), axis=-1).reshape(len(grid), -1)
+    longer = np.concatenate([points, points[:1]])
+    costs = floats(
+        _with_one_more(next(landscapes(quick(key), question, longer, 1.0)), longer, grid)
+    )  # type: ignore[arg-type]
+    values = np.ma.masked_invalid(-costs if criterion.maximize else costs)
+    label = f"{criterion.label} with one more point"
+    marks, counts = np.unique(points[:, shown], axis=0, return_counts=True)
+
+    with canvas() as (figure, [[axes]]):
+        if len(shown) == 1:
+            marks = np.column_stack([marks, np.interp(marks[:, 0], lines[0], values)])
+            axes.plot(lines[0], values, color=MAIN)
+        else:
+            shades = "Blues" if criterion.maximize else "Blues_r"
+            figure.colorbar(
+                axes.contourf(*lines, values.reshape(steps, steps), 14, cmap=shades), label=label
+            )
+        axes.scatter(*marks.T, color=ACCENT, edgecolor="white", s=55, zorder=3, clip_on=False)
+        for mark, count in zip(marks[counts > 1], counts[counts > 1], strict=True):
+            axes.annotate(
+                f"×{count}", mark, xytext=(5, 5), textcoords="offset points", color=ACCENT
+            )
+        axes.set(xlabel=controls[0], ylabel=controls[1] if len(shown) > 1 else label)
+        for name, index in zip("xy", shown, strict=False):
+            if domain.log[index]:
+                axes.set(**{f"{name}scale": "log"})
+                getattr(axes, f"{name}axis").set(
+                    major_formatter=ScalarFormatter(), minor_formatter=""
+                )
+    return figure
+
+
+def search(design: Design) -> Figure:
+    """The best value after each round or step of the search, beside the score on fresh draws.
+
+    >>> figure = jc.plot.search(jc.optimize_design(key, problem, domain, n=2))
+    """
+    with canvas() as (figure, [[axes]]):
+        axes.plot(design.history, drawstyle="steps-post", color=MAIN, label="on the search's draws")
+        axes.axhline(
+            design.score.value, color=ACCENT, linestyle="--", label="result, on fresh draws"
+        )
+        axes.set(xlabel="round or step", ylabel=design.score.criterion)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
+    return figure
+
+
+def gain_curve(curve: GainCurve) -> Figure:
+    """The best design's criterion against its size, with bars of two standard errors.
+
+    >>> figure = jc.plot.gain_curve(jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace")))
+    """
+    values, errors = np.array([(score.value, 2 * score.stderr) for score in curve.values()]).T
+    with canvas() as (figure, [[axes]]):
+        axes.errorbar(list(curve), values, errors, marker="o", color=MAIN)
+        axes.set(xlabel="measurements", ylabel=curve[curve.best].criterion)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure

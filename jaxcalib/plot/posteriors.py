@@ -1,0 +1,114 @@
+"""Plots of a posterior and of what it predicts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from matplotlib.figure import Figure
+
+from jaxcalib.inference.posterior import Posterior
+from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
+
+
+def pairs(
+    posterior: Posterior,
+    names: Sequence[str] | None = None,
+    truth: Mapping[str, float] | None = None,
+) -> Figure:
+    """Each value's histogram, and the draws of each pair; `truth` marks known values.
+
+    >>> figure = jc.plot.pairs(posterior, truth={"a": 1.5})
+    """
+    names, truth = names or posterior.names, truth or {}
+    draws = [np.asarray(posterior.samples[name]).ravel() for name in names]
+    side = max(4.0 / len(names), 2.2)
+    with canvas(len(names), len(names), (side, side), sharex="col") as (figure, grid):
+        for (row, column), axes in np.ndenumerate(grid):
+            if column > row:
+                axes.remove()
+                continue
+            if row == column:
+                axes.hist(draws[row], 40, color=MAIN)
+                axes.set_yticks([])
+                axes.spines["left"].set_visible(False)
+            else:
+                axes.plot(
+                    draws[column],
+                    draws[row],
+                    ".",
+                    color=MAIN,
+                    markersize=2,
+                    alpha=0.25,
+                    rasterized=True,
+                )
+                axes.set_ylabel(names[row] if column == 0 else "")
+                axes.tick_params(labelleft=column == 0)
+                if names[row] in truth:
+                    axes.axhline(truth[names[row]], color=ACCENT, linewidth=1)
+            if names[column] in truth:
+                axes.axvline(truth[names[column]], color=ACCENT, linewidth=1)
+            axes.set_xlabel(names[column] if row == len(names) - 1 else "")
+    return figure
+
+
+def trace(posterior: Posterior) -> Figure:
+    """Each chain's draws in order, and its own histogram: chains that agree look alike.
+
+    >>> figure = jc.plot.trace(posterior)
+    """
+    with canvas(len(posterior.names), 2, (4.0, 2.0), sharey="row", width_ratios=[4, 1]) as (
+        figure,
+        grid,
+    ):
+        for (line, histogram), (name, chains) in zip(grid, posterior.samples.items(), strict=True):
+            line.plot(np.asarray(chains).T, linewidth=0.4, alpha=0.7)
+            line.set_ylabel(name)
+            for chain in np.asarray(chains):
+                histogram.hist(chain, 25, histtype="step", orientation="horizontal")
+            histogram.set_xticks([])
+        grid[-1, 0].set_xlabel("draw")
+    return figure
+
+
+def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figure:
+    """Measurements of one `output` against the 95% bands, and their standardised residuals.
+
+    With one control the bands are curves along it. Otherwise the measurements are numbered.
+
+    >>> figure = jc.plot.predictive(key, posterior)
+    """
+    x, domain = np.asarray(posterior.data.x), posterior.problem.domain
+    curve = x.shape[1] == 1 and np.ptp(x) > 0
+    points = np.linspace(x.min(), x.max(), 120)[:, None] if curve else x
+
+    def chosen(values: np.ndarray, rows: int) -> np.ndarray:
+        values = np.asarray(values).reshape(rows, -1)
+        return values[:, output] if x.shape[1] else values[0]
+
+    y, residuals = (
+        chosen(np.asarray(posterior.data.y), len(x)),
+        chosen(posterior.examination.residuals, len(x)),
+    )
+    at = x[:, 0] if curve else np.arange(1, len(y) + 1)
+    bands = {"a new measurement, 95%": (True, 0.15), "the model, 95%": (False, 0.45)}
+    with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
+        for label, (noise, alpha) in list(bands.items())[posterior.problem.noise is None :]:
+            low, high = (
+                chosen(end, len(points))
+                for end in posterior.predict(key, points, noise=noise).band()
+            )
+            if curve:
+                top.fill_between(
+                    points[:, 0], low, high, color=MAIN, alpha=alpha, linewidth=0, label=label
+                )
+            else:
+                top.bar(at, high - low, 0.5, low, color=MAIN, alpha=alpha, label=label)
+        top.plot(at, y, "o", color=ACCENT, markersize=4, label="measured")
+        top.use_sticky_edges = False
+        top.set_ylabel("output")
+        top.legend()
+        bottom.axhspan(-2, 2, color=MUTED, alpha=0.12, linewidth=0)
+        bottom.plot(at, residuals, "o", color=ACCENT, markersize=4)
+        name = "measurement" if not curve else "x" if domain is None else domain.names[0]
+        bottom.set(xlabel=name, ylabel="residual (sd)")
+    return figure

@@ -1,0 +1,103 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.spatial.distance import pdist
+
+import jaxcalib as jc
+from tests.cases import KEY, at, kriging
+
+RULES = jc.rules
+GRID = 5 + (np.arange(200) + 0.5) / 20
+
+
+def look_ahead(wave, runs):
+    """For each run, by quadrature over its unknown output: the variance that it would remove from
+    the likelihood, integrated over theta; and the posterior mean of the nats that it reveals."""
+    outputs, chances = np.polynomial.hermite_e.hermegauss(60)
+    removed, nats, mass = np.zeros(len(runs)), np.zeros(len(runs)), 0.0
+    for theta in GRID:
+        mean, covariance = kriging(wave.surrogate, np.concatenate([at(wave.data.x, [theta]), runs]))
+        before, residual = covariance[:9, :9] + 0.09 * np.eye(9), np.asarray(wave.data.y) - mean[:9]
+        now = stats.multivariate_normal(cov=before).pdf(residual)
+        mass += now
+        for index, link in enumerate(covariance[9:, :9] / np.sqrt(np.diag(covariance)[9:, None])):
+            after = before - np.outer(link, link)
+            later = stats.multivariate_normal(cov=after).pdf(residual - np.outer(outputs, link))
+            removed[index] += chances @ later**2 / chances.sum() - now**2
+            nats[index] += now * 0.5 * (np.linalg.slogdet(before)[1] - np.linalg.slogdet(after)[1])
+    return removed, nats / mass
+
+
+@pytest.mark.parametrize(
+    ("rule", "measure"), [(RULES.EIVAR(caution=1), 0), (RULES.Information(), 1)]
+)
+def test_the_proposal_is_as_good_as_the_best_by_brute_force(wave, rule, measure):
+    proposal = jc.propose_runs(KEY, wave.problem, wave.data, rule=rule)
+    rivals = np.concatenate([at(wave.data.x, [theta]) for theta in np.linspace(11, 13, 7)])
+    merits = look_ahead(wave, np.concatenate([np.column_stack(tuple(proposal)), rivals]))
+    assert merits[measure][0] > 0.9 * merits[measure].max()
+    assert_allclose(proposal.gain, merits[1][0], rtol=0.15)
+
+
+def test_a_batch_spreads_out_and_pending_and_failed_runs_are_avoided(wave):
+    def distances(first, second):
+        return np.abs(np.column_stack(tuple(first)) - np.column_stack(tuple(second))).max()
+
+    x, theta = jc.propose_runs(KEY, wave.problem, wave.data, count=4)
+    assert np.isin(x, wave.data.x).all() and pdist(np.column_stack([x, theta])).min() > 0.05
+    first = x[:1], theta[:1]
+    for option in "pending", "failed":
+        assert (
+            distances(jc.propose_runs(KEY, wave.problem, wave.data, **{option: first}), first)
+            > 0.05
+        )
+
+
+def test_largest_variance_needs_no_data(wave):
+    x, theta = jc.propose_runs(KEY, wave.problem, None, rule=RULES.MaxVariance())
+    others = wave.surrogate.predict(*jc.plan_runs(KEY, wave.domain, wave.prior, 500)).variance
+    assert wave.surrogate.predict(x, theta).variance.max() > 0.9 * others.max()
+
+
+@pytest.mark.parametrize("points", ["variance", "tradeoff"])
+def test_expected_improvement_against_plain_sampling(wave, points):
+    def squares(theta):
+        mean, covariance = kriging(wave.surrogate, at(wave.data.x, [theta]))
+        draws = np.random.default_rng(0).multivariate_normal(mean, covariance, 4000, method="eigh")
+        return ((draws - np.asarray(wave.data.y)) ** 2).sum(axis=1)
+
+    least = min(squares(theta).mean() for theta in wave.surrogate.runs.theta[:, 0].tolist())
+    x, theta = jc.propose_runs(KEY, wave.problem, wave.data, rule=RULES.ExpectedImprovement(points))
+    gains = [np.maximum(least - squares(t), 0).mean() for t in [theta.item(), *GRID[::2]]]
+    assert gains[0] > 0.9 * max(gains)
+    merit = np.asarray(wave.surrogate.predict(wave.data.x, theta[0]).variance)
+    if points == "tradeoff":
+        merit = merit * np.var(
+            [kriging(wave.surrogate, at(wave.data.x, [t]))[0] for t in GRID], axis=0
+        )
+    assert x.item() == wave.data.x[merit.argmax(), 0]
+
+
+def test_expected_improvement_at_all_points_finishes_one_theta_first(wave):
+    data = wave.example.measure(KEY, [0.1, 0.3, 0.8])
+    x, theta = jc.propose_runs(KEY, wave.problem, data, 4, rule=RULES.ExpectedImprovement("all"))
+    assert x[:3, 0].tolist() == [0.1, 0.3, 0.8] and len(set(theta[:3, 0].tolist())) == 1
+    assert theta[3] != theta[0]
+
+
+def test_an_unbeatable_incumbent_still_leads_to_its_neighbourhood(wave):
+    # The data equal runs that were made, and the noise is tiny: nothing is likely to improve.
+    y = jax.vmap(wave.code, (0, None))(wave.data.x, np.array([12.0]))
+    surrogate = wave.surrogate.update(jc.Runs(wave.data.x, np.full(9, 12.0), y))
+    problem, data = jc.Problem(surrogate, wave.prior, 1e-3), jc.Observations(wave.data.x, y)
+    assert (
+        abs(jc.propose_runs(KEY, problem, data, rule=RULES.ExpectedImprovement()).theta.item() - 12)
+        < 0.01
+    )
+
+
+def test_an_exact_model_has_nothing_to_propose(wave):
+    with pytest.raises(TypeError, match="surrogate"):
+        jc.propose_runs(KEY, wave.example.problem, wave.data)

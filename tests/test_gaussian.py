@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.stats import multivariate_normal
+
+from jaxcalib.gaussian import Dense, Diagonal, LowRank
+
+
+def build(structure, rng):
+    mean, diagonal, factor = rng.normal(size=6), rng.uniform(0.1, 2, 6), rng.normal(size=(6, 2))
+    if structure is Diagonal:
+        return Diagonal(mean, diagonal), np.diag(diagonal)
+    covariance = np.diag(diagonal) + factor @ factor.T
+    gaussian = Dense(mean, covariance) if structure is Dense else LowRank(mean, diagonal, factor)
+    return gaussian, covariance
+
+
+@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank])
+@given(seed=st.integers(0, 2**32))
+def test_every_structure_agrees_with_dense_algebra(structure, seed):
+    rng = np.random.default_rng(seed)
+    gaussian, covariance = build(structure, rng)
+    mean, y, gain = np.asarray(gaussian.mean), rng.normal(size=6), rng.uniform(size=6)
+    assert_allclose(gaussian.variance, np.diag(covariance))
+    assert_allclose(gaussian.log_prob(y), multivariate_normal(mean, covariance).logpdf(y))
+
+    root = (np.asarray(jax.vmap(gaussian.sample)(np.eye(6))) - mean).T
+    assert_allclose(root @ root.T, covariance, atol=1e-12)
+    assert_allclose(gaussian.whiten(root), np.eye(6), atol=1e-12)
+
+    measured = gaussian.measured(gain, y**2)
+    assert_allclose(measured.covariance, np.outer(gain, gain) * covariance + np.diag(y**2))
+
+    first, rest = gaussian.split(y[:2])
+    assert_allclose(first.log_prob(y[:2]) + rest.log_prob(y[2:]), gaussian.log_prob(y))
+    assert_allclose(rest.covariance, np.linalg.inv(np.linalg.inv(covariance)[2:, 2:]), atol=1e-12)

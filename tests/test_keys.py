@@ -1,0 +1,28 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxcalib.keys import quick
+
+
+@pytest.mark.parametrize(
+    "make", [jax.random.key, jax.random.PRNGKey, lambda s: jax.random.key(s, impl="rbg")]
+)
+def test_neighbouring_seeds_splits_and_folds_are_independent_and_uniform(make):
+    first, second = quick(make(0)), quick(make(1))
+    keys = [
+        first,
+        second,
+        *jax.random.split(first),
+        *(jax.random.fold_in(first, i) for i in range(2)),
+    ]
+    streams = np.array([jax.random.uniform(key, (20_000,)) for key in keys])
+    assert len(np.unique(streams)) == streams.size
+    assert stats.kstest(streams.ravel(), "uniform").pvalue > 0.01
+    assert np.abs(np.corrcoef(streams[:, 1:], streams[:, :-1]) - np.eye(12)).max() < 0.03
+
+
+def test_a_seed_is_not_mistaken_for_a_key():
+    with pytest.raises(TypeError, match=r"jax\.random\.key\(0\)"):
+        quick(0)

@@ -1,0 +1,62 @@
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imread
+
+import jaxcalib as jc
+
+ROOT = Path(jc.__file__).parent
+FLOORS = [
+    "arrays keys callables text space data gaussian search",
+    "model black_box_model noise surrogate problem",
+    "inference",
+    "design acquisition",
+    "loops io",
+    "examples plot demo cli __main__ __init__",
+]
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+def test_imports_run_downwards():
+    floor = {name: level for level, names in enumerate(FLOORS) for name in names.split()}
+    for path in ROOT.rglob("*.py"):
+        own = floor[path.relative_to(ROOT).parts[0].removesuffix(".py")]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxcalib."):
+                assert floor[node.module.split(".")[1]] <= own, f"{path} imports {node.module}"
+
+
+def test_importing_changes_no_setting_and_single_precision_is_refused():
+    program = "import jax; from jaxcalib import *; assert not jax.config.jax_enable_x64; Box({'x': (0, 1)})"
+    assert 'jax.config.update("jax_enable_x64", True)' in python("-c", program).stderr
+
+
+def test_the_demo_beats_the_plain_plan_and_saves_its_figure(tmp_path):
+    done = python("-m", "jaxcalib", "demo", "--json", cwd=tmp_path, check=True)
+    found = json.loads(done.stdout)
+    ours, plain = found["jaxcalib"], found["space-filling"]
+    assert ours["parameters"]["a"]["sd"] < plain["parameters"]["a"]["sd"]
+    assert abs(ours["parameters"]["a"]["mean"] - 2) < 0.25
+    assert ours["divergence"] < 0.05
+    assert imread(tmp_path / found["figure"]).std() > 0.05
+
+
+def test_a_figure_that_cannot_be_saved_is_refused_at_once(tmp_path):
+    done = python("-m", "jaxcalib", "demo", "--figure", tmp_path / "absent" / "a.png")
+    assert done.returncode == 2 and "writable" in done.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT.parent / page).read_text(), re.S), {}
+    exec("\n".join(blocks), names)
+    assert names["result"].posterior.converged
