@@ -27,14 +27,13 @@ class Grid:
         density = np.asarray(_log_density(problem, data, self.points))
         return density - logsumexp(density)
 
-    def covers(self, log_mass, truth):
-        """Whether each parameter's central 95% interval holds the truth."""
-        mass = np.exp(log_mass).reshape([len(axis) for axis in self.axes])
-        below = []
+    def intervals(self, log_mass):
+        """The lower and the upper ends of each parameter's central 95% interval."""
+        mass, ends = np.exp(log_mass).reshape([len(axis) for axis in self.axes]), []
         for index, axis in enumerate(self.axes):
             marginal = np.moveaxis(mass, index, 0).reshape(len(axis), -1).sum(axis=1)
-            below.append(np.interp(truth[index], axis, marginal.cumsum() - marginal / 2))
-        return np.abs(np.array(below) - 0.5) < 0.475
+            ends.append(np.interp([0.025, 0.975], marginal.cumsum() - marginal / 2, axis))
+        return np.transpose(ends)
 
 
 def divergence(exact, other):

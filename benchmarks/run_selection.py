@@ -55,7 +55,8 @@ def study(name, plans, problems):
             surrogate = surrogate_by(plan, run_key, example, data, *CASES[name])
             mass = grid.log_mass(jc.Problem(surrogate, example.prior, example.noise_sd), data)
             gaps.append(divergence(grid.log_mass(example.problem, data), mass))
-            covered.append(grid.covers(mass, truth))
+            low, high = grid.intervals(mass)
+            covered.append((low < truth) & (truth < high))
             used.append(len(surrogate.runs))
         figures = (f"{f(gaps):.2g}" for f in (np.median, np.mean, np.max))
         seconds = (time.perf_counter() - start) / problems

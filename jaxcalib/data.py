@@ -116,7 +116,7 @@ class Observations(eqx.Module):
         return jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
 
     def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
-        """The log density of what was measured, under a `gaussian` whose gaps are standard normal."""
+        """The log density of what was measured; `gaussian` is standard normal in the gaps."""
         return gaussian.log_prob(self.flat) + (1 - self.seen).sum() * 0.5 * np.log(2 * np.pi)
 
 

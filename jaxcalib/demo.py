@@ -25,7 +25,7 @@ _CELLS = 100
 
 
 class Plan(NamedTuple):
-    """One way to spend the budget: its posterior, and the true simulator's own for the same data."""
+    """One way to spend the budget: its posterior, and the exact one for the same data."""
 
     posterior: Posterior
     a: np.ndarray
@@ -68,9 +68,7 @@ def _designed(example: Example, keys: list, say: Callable[[str], None]) -> Plan:
     say(f"2/3 Choosing {MEASUREMENTS} places to measure")
     data = example.measure(keys[2], optimize_design(keys[3], problem, domain, MEASUREMENTS).x)
 
-    say(
-        f"3/3 Spending {BUDGET - FIRST_RUNS} more runs where they matter, and sampling the posterior"
-    )
+    say(f"3/3 Spending {BUDGET - FIRST_RUNS} more runs where they matter, and sampling")
     result = calibrate(
         keys[4], code, domain, prior, data, noise_sd, budget=BUDGET, runs=runs, tolerance=0
     )
@@ -104,7 +102,8 @@ def table(plans: dict[str, Plan]) -> str:
         )
     rows.append(["error from the surrogate*", "", *(f"{each['divergence']:.2g}" for each in found)])
     return (
-        f"Two parameters, from {MEASUREMENTS} measurements and {BUDGET} simulator runs:\n\n{columns(rows)}\n\n"
+        f"Two parameters, from {MEASUREMENTS} measurements and {BUDGET} simulator runs:\n\n"
+        f"{columns(rows)}\n\n"
         "Beforehand, a was only known to lie in 2 to 4, and b in 0 to 8. The simulator hardly\n"
         "depends on b, so no plan can learn it.\n"
         "* How far the answer is from the one that unlimited runs would give (Kullback-Leibler\n"

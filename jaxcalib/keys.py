@@ -39,14 +39,28 @@ def _counter(shape: Sequence[int]) -> Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint64).reshape(shape)
 
 
+def _seed(seed: Array) -> Array:
+    return _words(_mix(seed.astype(jnp.uint64) + _GOLDEN))
+
+
+def _split(words: Array, shape: Sequence[int]) -> Array:
+    return _words(_stream(words, 1, _counter(shape)))
+
+
+def _fold_in(words: Array, data: Array) -> Array:
+    return _words(_stream(words, 2, data))
+
+
+def _bits(words: Array, width: int, shape: Sequence[int]) -> Array:
+    return (_stream(words, 0, _counter(shape)) >> (64 - width)).astype(f"uint{width}")
+
+
 _SPLITMIX = define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: _words(_mix(seed.astype(jnp.uint64) + _GOLDEN)),
-    split=lambda words, shape: _words(_stream(words, 1, _counter(shape))),
-    fold_in=lambda words, data: _words(_stream(words, 2, data)),
-    random_bits=lambda words, width, shape: (
-        _stream(words, 0, _counter(shape)) >> (64 - width)
-    ).astype(f"uint{width}"),
+    seed=jax.jit(_seed),
+    split=jax.jit(_split, static_argnums=1),
+    fold_in=jax.jit(_fold_in),
+    random_bits=_bits,
     name="jaxcalib_splitmix",
     tag="splitmix",
 )
@@ -68,10 +82,9 @@ def quick(key: PRNGKeyArray) -> PRNGKeyArray:
         raise TypeError(
             f"The first argument is a random key, such as jax.random.key(0); got {key!r}."
         )
-    return jax.random.wrap_key_data(
-        words if len(words) == 2 else words[-2:] ^ _words(_stream(words, 3, words[0])),
-        impl=_SPLITMIX,
-    )
+    if len(words) > 2:
+        words = _fold_in(_fold_in(words[:2], words[2]), words[3])
+    return jax.random.wrap_key_data(words, impl=_SPLITMIX)
 
 
 def numpy_generator(key: PRNGKeyArray) -> np.random.Generator:

@@ -12,6 +12,9 @@ import jaxcalib as jc
 
 KEY = jax.random.key(0)
 FIVE = np.linspace(0.1, 1, 5)
+# The best published design for the pharmacokinetic example, from the acebayes package.
+PUBLISHED_TIMES = [0.185, 0.439, 0.692, 0.942, 1.216, 4.513, 4.764, 5.015, 5.89, 12.769, 20.566]
+PUBLISHED_TIMES += [22.067, 23.248, 23.498, 23.949]
 
 
 def outside_data(name):

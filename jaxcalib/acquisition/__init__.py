@@ -1,1 +1,5 @@
 """Which simulation to run next."""
+
+from jaxcalib.acquisition import rules
+
+__all__ = ["rules"]

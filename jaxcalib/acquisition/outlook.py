@@ -56,7 +56,7 @@ class Outlook(eqx.Module):
         return jnp.tile(self.x, (len(self.theta), 1)), jnp.repeat(self.theta, len(self.x), axis=0)
 
     def likely_to_fail(self, rows: Rows) -> Array:
-        """Whether failed runs outweigh finished ones near each row. A failed run's own place does."""
+        """Whether failed runs outweigh finished ones near each row, as they do at their own."""
         frame = self.surrogate.frame
 
         def nearness(runs: Table) -> Array:

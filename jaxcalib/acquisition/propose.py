@@ -101,12 +101,13 @@ def _inputs(runs: Any, name: str, surrogate: Surrogate) -> tuple[np.ndarray, np.
 def _failures(x: np.ndarray, theta: np.ndarray, surrogate: Surrogate) -> Table:
     """Failed runs, padded like the surrogate's own so that a first failure recompiles nothing."""
     own = surrogate.table
-    count, size = len(x), max(len(own.mask), capacity_for(len(x)))
-    x, theta = (
-        leaf(np.concatenate([part, np.repeat(np.asarray(filler)[:1], size - len(part), axis=0)]))
-        for part, filler in ((x, own.x), (theta, own.theta))
-    )
-    return Table(x, theta, leaf(np.zeros((size, 0))), leaf(np.arange(size) < count))
+    size = max(len(own.mask), capacity_for(len(x)))
+
+    def padded(part: np.ndarray, filler: Array) -> Array:
+        return leaf(np.concatenate([part, np.repeat(floats(filler)[:1], size - len(part), axis=0)]))
+
+    nothing, mask = leaf(np.zeros((size, 0))), leaf(np.arange(size) < len(x))
+    return Table(padded(x, own.x), padded(theta, own.theta), nothing, mask)
 
 
 def propose_runs(
@@ -176,7 +177,7 @@ def propose(
     for index in range(count):
         own = jax.random.fold_in(key, index)
         surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
-        doubt = rule.doubt(surrogate.table.count + len(failed[0]))
+        doubt = rule.doubt(surrogate.table.size + len(failed[0]))
         current = eqx.tree_at(lambda p: p.model, problem, surrogate.doubted(doubt))
         particles = None if data is None else next(populations(own, Target(current, data), _POWER))
         x = numpy_generator(own).permutation(field)

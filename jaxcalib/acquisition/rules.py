@@ -48,7 +48,8 @@ def _relative_variance(outlook: Outlook, rows: Rows) -> Float[Array, " C"]:
 class MaxVariance(Rule):
     """Run where the surrogate is least certain, anywhere in the domain. It needs no data.
 
-    >>> jc.propose_runs(key, jc.Problem(surrogate, prior), None, rule=jc.rules.MaxVariance()).x.shape
+    >>> rule = jc.rules.MaxVariance()
+    >>> jc.propose_runs(key, jc.Problem(surrogate, prior), None, rule=rule).x.shape
     (1, 1)
     """
 

@@ -54,8 +54,7 @@ LOCAL = (
 )
 PURE = Budget(1024, 4096, 8, 64, 7, on_demand=True)
 SEARCH = (
-    Budget(256, 512),
-    Budget(256, 2048),
+    *(Budget(256, nodes) for nodes in (512, 2048, 8192)),
     Budget(128, 256, 3, 24, 4),
     Budget(128, 4096, 8, 64, 6),
 )

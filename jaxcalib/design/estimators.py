@@ -24,6 +24,7 @@ class Estimate(NamedTuple):
     """A criterion's value, each draw's effective number of nodes, and the strain on the nodes.
 
     The strain is about the largest bias, relative or in nats, that too few nodes could cause.
+    For a Fisher criterion it is the share of singular matrices.
     """
 
     value: Float[Array, ""]
@@ -32,7 +33,7 @@ class Estimate(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What a utility may use beside the outcome: the experiment, its result, and spare randomness."""
+    """What a utility may use beside the outcome: the experiment, its result, spare randomness."""
 
     experiment: Experiment
     y: Float[Array, " m"]

@@ -56,7 +56,7 @@ class Experiment(eqx.Module):
         return self.problem.gaussian(self.all_x, values, weight, self.given)
 
     def forecast(self, z: Float[Array, " latent"]) -> tuple[Float[Array, ""], Gaussian]:
-        """At latent `z`: the given data's log likelihood, and the outcome's distribution after them."""
+        """The given data's log likelihood at `z`, and the outcome's distribution after them."""
         joint = self.joint(self.problem.unknowns.from_latent(z))
         if self.given is None:
             return jnp.zeros(()), joint

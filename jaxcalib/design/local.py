@@ -1,7 +1,7 @@
 """Add nodes where one outcome's posterior is, and join them to nodes from the prior.
 
 Laplace fits start at the truth and at the best prior nodes. The balance heuristic weighs every node
-against all the ways in which it could have been drawn, so a poor fit costs efficiency, not accuracy.
+against every way that it could have been drawn, so a poor fit costs efficiency, not accuracy.
 """
 
 from collections.abc import Callable

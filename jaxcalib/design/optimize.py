@@ -66,7 +66,7 @@ def landscapes(
     budgets = [Budget(256 if criterion.random else 1)]
     if criterion.simulates:
         budgets = [question.within_means(b, n, _SHARE) for b in SEARCH if b.starts]
-        shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, 10 * _SHARE)]
+        shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, _SHARE)]
         if shared:
             try:
                 load = float(estimates(key, question, SHARED[0], [x], weight)[0].strain)
@@ -101,8 +101,8 @@ def search(
     """Improve the feasible design `x`; returns it, sorted, and the history of the best value."""
     differentiable = question.problem.model.differentiable
     gradients = method in ("auto", "gradient") and differentiable and not region.discrete
-    # An optimised design is worth about three space-filling ones, and the nodes must cope with it.
-    for landscape in landscapes(draw_key, question, x, weight=3.0):
+    # An optimised design is worth about two space-filling ones, and the nodes must cope with it.
+    for landscape in landscapes(draw_key, question, x, weight=2.0):
         # Where a surrogate is so large that even the draws had to be cut, exchanges take hours.
         exchanges = not (gradients and landscape.budget.held and landscape.budget.draws <= 32)
         plan = _plan(method if exchanges else "gradient", landscape, region, len(x), afresh)

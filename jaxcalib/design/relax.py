@@ -139,7 +139,7 @@ def relax_design(
     check_count(len(candidates), "The number of candidates", most=most)
     draw_key, search_key, score_key = jax.random.split(quick(key), 3)
 
-    for landscape in landscapes(draw_key, question, candidates, weight=3.0 * n / len(candidates)):
+    for landscape in landscapes(draw_key, question, candidates, weight=2.0 * n / len(candidates)):
         weights, cost, gap, strain = jax.device_get(_weigh(landscape, candidates, np.float64(n)))
         if not np.isfinite(cost):
             raise explain_undefined(question, candidates)

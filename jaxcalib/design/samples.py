@@ -1,4 +1,4 @@
-"""The random numbers that are held fixed, so that a criterion is a smooth function of the design."""
+"""Random numbers that are held fixed, so that a criterion is a smooth function of the design."""
 
 from itertools import islice
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Samples(NamedTuple):
 
     @property
     def key(self) -> PRNGKeyArray:
-        """The `seed` as a key. JAX cannot differentiate a `cond` whose branch holds a key itself."""
+        """The `seed` as a key. JAX cannot differentiate a `cond` whose branch holds a key."""
         return seeded(self.seed)
 
     def first(self, budget: Budget) -> "Samples":

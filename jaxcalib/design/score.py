@@ -213,13 +213,7 @@ def scores(
         if not budget.starts:
             load = strain * budget.nodes if strain < 0.3 else np.inf
     if strain > 6 * TRUSTED:
-        mend = (
-            "Use the default estimator." if estimator != "auto" else "A Fisher criterion may suit."
-        )
-        warn(
-            f"This {question.criterion.label} may be off by more than its standard error: the "
-            f"posteriors are too narrow or too scattered for {budget}. {mend}"
-        )
+        warn(question.criterion.caveat(budget))
     return found
 
 

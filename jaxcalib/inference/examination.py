@@ -53,6 +53,7 @@ def _linearise(
         return (
             residual / jnp.sqrt(full.variance),
             white[:, 0],
+            full.log_prob_of_sample(white[:, 0]),
             white[:, 1:].T @ white[:, 1:],
             exact_white.T @ exact_white,
             (1 - exact.variance / full.variance).sum() / data.seen.sum(),
@@ -62,18 +63,22 @@ def _linearise(
 
 
 def _pattern(x: np.ndarray, residuals: np.ndarray) -> float:
-    """Moran's statistic over each point's nearest neighbours, for the most patterned output."""
+    """Moran's statistic over each point's nearest neighbours, at the scale where it is largest."""
     from scipy.spatial import KDTree  # Slow to import, and not every program needs it.
 
     if len(x) < 8 or not x.shape[1]:
         return 0.0
     scaled = x / np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1.0)
-    near = KDTree(scaled).query(scaled, k=min(7, len(x) // 3 + 1))[1]
-    pairs = np.stack([np.repeat(np.arange(len(x)), near.shape[1]), near.ravel()], axis=1)
-    a, b = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0).T
-    products = residuals[a] * residuals[b]
-    size = np.maximum((residuals**2).mean(axis=0), 1.0)
-    return float((products.sum(axis=0) / size).sum() / np.sqrt(products.size))
+    tree, size = KDTree(scaled), np.maximum((residuals**2).mean(axis=0), 1.0)
+
+    def statistic(neighbours: int) -> float:
+        near = tree.query(scaled, k=neighbours + 1)[1]
+        pairs = np.stack([np.repeat(np.arange(len(x)), neighbours + 1), near.ravel()], axis=1)
+        a, b = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0).T
+        products = residuals[a] * residuals[b]
+        return float((products.sum(axis=0) / size).sum() / np.sqrt(products.size))
+
+    return max(statistic(min(neighbours, len(x) // 3)) for neighbours in (3, 8, 24))
 
 
 def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examination:
@@ -84,8 +89,8 @@ def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examinat
     parts = [
         np.asarray(part) for part in _linearise(problem, data, chosen, 1e-4 * sd + 1e-9 * prior_sd)
     ]
-    residuals, white, full, exact, variance = parts
-    best = np.nanargmin((white**2).sum(axis=1))
+    residuals, white, log_likelihood, full, exact, variance = parts
+    best = np.nanargmax(log_likelihood)
 
     # The information, in units where the prior's is about 1.
     scale = np.outer(*[np.maximum(prior_sd, sd)] * 2)

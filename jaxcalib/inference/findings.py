@@ -38,7 +38,8 @@ def undefined_part(share: float) -> str:
 
 
 def _fit(seen: Examination) -> Iterator[str]:
-    advice = "The estimates are likely biased and too narrow: check the model and the noise."
+    suspect = "make more runs" if seen.surrogate_variance > 0.5 else "check the model and the noise"
+    advice = f"The estimates are likely biased and too narrow: {suspect}."
     if seen.misfit_p < 1e-3:
         size = np.sqrt(np.nanmean(seen.residuals**2))
         yield f"The model cannot match the data: the misfit is {size:.1f} times the noise. {advice}"
@@ -50,11 +51,10 @@ def _surrogate(problem: Problem, seen: Examination) -> Iterator[str]:
     if not isinstance(problem.model, Surrogate):
         return
     q2, share = np.median(problem.model.validate().q2), seen.surrogate_share.max()
-    if seen.surrogate_variance > 0.5 and seen.width_ratio.min() > 0.8:
+    if seen.surrogate_variance > 0.5 and (seen.width_ratio.min() > 0.8 or q2 < 0.5):
         yield (
-            "The posterior is little more than the prior because the surrogate cannot predict the "
-            f"simulator here (leave-one-out Q² {q2:.2f}); its length scales may have collapsed. "
-            "Make more runs."
+            "The surrogate cannot predict the simulator well enough for the data to count "
+            f"(leave-one-out Q² {q2:.2f}); its length scales may have collapsed. Make more runs."
         )
     elif share > 0.2 or seen.surrogate_variance > 0.5:
         yield (

@@ -52,7 +52,7 @@ class Mixture(NamedTuple):
         columns = (
             sum(self.root[:, j, i, None] * offsets[j] for j in range(i, r)) for i in range(r)
         )
-        return sum((column**2 for column in columns), jnp.zeros(()))
+        return jnp.asarray(sum(column**2 for column in columns))
 
     def log_prob(self, z: Float[Array, "K r"]) -> Float[Array, " K"]:
         """The log of the weighted sum of the components' densities at each row."""

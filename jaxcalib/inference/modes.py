@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import blocked
@@ -34,7 +33,7 @@ class Modes(NamedTuple):
 
 
 def find_modes(target: Target, z: Float[Array, "K r"], log_density: Float[Array, " K"]) -> Modes:
-    """Climb from the best of the prior draws `z`, and from others in case the best all agree."""
+    """Climb from the best of the prior draws `z`, and from others: a needle's slopes look bad."""
     problem, each = target.problem, 16 + 2 * min(z.shape[1], 8)
     hill = Hill(
         target.gaussian,
@@ -42,9 +41,7 @@ def find_modes(target: Target, z: Float[Array, "K r"], log_density: Float[Array,
         problem.unknowns.latent_log_prob,
         problem.constant_covariance,
     )
-    ranks = np.unique(np.geomspace(1, len(z) / 2, 3 * each).astype(int) - 1)
-    ranks = ranks[np.linspace(0, len(ranks) - 1, 2 * each).astype(int)]
-    starts = z[jnp.argsort(-log_density)[ranks]]
+    starts = jnp.concatenate([z[jnp.argsort(-log_density)[:each]], z[:each]])
     ends: Climb = blocked(
         lambda z: hill.summit(z, 1e-2, 60), starts, target.cost * (z.shape[1] + 1)
     )

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import blackjax
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from jax.scipy.linalg import solve_triangular
@@ -45,7 +44,7 @@ def _blackjax(
     # The whitening is the dense mass matrix, so only the step size adapts, and warm-up and
     # sampling share one compiled loop.
     kernel, unit_mass = blackjax.nuts.build_kernel(), jnp.ones(len(start))
-    begin, adapt, _ = dual_averaging_adaptation(acceptance)  # type: ignore[arg-type]
+    begin, adapt, _ = dual_averaging_adaptation(acceptance)
 
     def step(carry: tuple, index: Array) -> tuple[tuple, tuple[Array, Array]]:
         state, tuning = carry
@@ -58,7 +57,7 @@ def _blackjax(
         return (state, tuning), (state.position, info.is_divergent)
 
     first = blackjax.nuts.init(start, density), begin(0.25)
-    return jax.lax.scan(step, first, np.arange(warmup + draws))[1]
+    return jax.lax.scan(step, first, jnp.arange(warmup + draws))[1]
 
 
 def _numpyro(

@@ -12,20 +12,25 @@ from jaxcalib.arrays import check_count, is_traced, warn
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.findings import sampler_verdict, undefined_part
+from jaxcalib.inference.moves import FORGOTTEN
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.smc import FORGOTTEN, PARTICLES, Particles, temper
+from jaxcalib.inference.smc import PARTICLES, Particles, temper
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
 MAX_DRAWS = 10_000_000
+# How many times more moves SMC makes on a second attempt.
+_GREAT_EFFORT = 6
 
 
-def populations(key: PRNGKeyArray, target: Target, power: float = 1.0) -> Iterator[Particles]:
+def populations(
+    key: PRNGKeyArray, target: Target, power: float = 1.0, effort: int = 1
+) -> Iterator[Particles]:
     """Independent sets of particles, one after another, each checked to have arrived."""
     for index in count():
-        particles = temper(jax.random.fold_in(key, index), target, power)
+        particles = temper(jax.random.fold_in(key, index), target, power, effort)
         if not is_traced(particles) and float(particles.power) < power:
             raise ValueError(
                 "The likelihood is NaN or zero on the whole prior. Check that the model is finite "
@@ -61,6 +66,14 @@ def _posterior(
 
 def _thinned(z: np.ndarray, size: int) -> np.ndarray:
     return z[..., np.linspace(0, z.shape[-2] - 1, size).astype(int), :]
+
+
+def _by_smc(
+    key: PRNGKeyArray, target: Target, effort: int, chains: int, draws: int
+) -> tuple[Posterior, list[Particles]]:
+    used = list(islice(populations(key, target, effort=effort), chains * -(-draws // PARTICLES)))
+    z = np.stack([each.z for each in used]).reshape(chains, -1, target.problem.unknowns.dimension)
+    return _posterior(target, _thinned(z, draws), "smc", 0, used), used
 
 
 def _by_nuts(
@@ -142,16 +155,20 @@ def sample_checked(
         problem.need_gradients(f"sampler={sampler!r}")
         posterior = _by_nuts(nuts_key, target, next(populations(smc_key, target)), sampler, **sizes)
     else:
-        used = list(islice(populations(smc_key, target), chains * -(-draws // PARTICLES)))
-        z = np.stack([each.z for each in used]).reshape(chains, -1, problem.unknowns.dimension)
-        posterior = _posterior(target, _thinned(z, draws), "smc", 0, used)
+        posterior, used = _by_smc(smc_key, target, 1, chains, draws)
         mixed = np.median([each.memory for each in used]) <= FORGOTTEN
-        settled = mixed and posterior.diagnostics.comfortable
-        if sampler == "auto" and problem.model.differentiable and not settled:
+        if not (mixed and posterior.diagnostics.comfortable):
+            better = None
+            if sampler == "auto" and problem.model.differentiable:
+                better = _by_nuts(nuts_key, target, used[0], "blackjax", **sizes)
             # Chains that agree among themselves may still have missed a mode that SMC holds.
-            nuts = _by_nuts(nuts_key, target, used[0], "blackjax", **sizes)
-            if nuts.converged and (not posterior.converged or _agree(nuts, posterior)):
-                posterior = nuts
+            if better and better.diagnostics.comfortable and _agree(better, posterior):
+                posterior = better
+            else:
+                posterior = _by_smc(smc_key, target, _GREAT_EFFORT, chains, draws)[0]
+                posterior = (
+                    better if better and better.converged and not posterior.converged else posterior
+                )
 
     if posterior.undefined:
         warn(undefined_part(posterior.undefined))
@@ -172,6 +189,9 @@ def posterior_particles(
     (1024, 1)
     """
     problem.check(data)
-    particles = temper(quick(key), Target(problem, data), 1.0, check_count(count, "count", 64))
+    count = check_count(count, "count", 256)
+    particles = temper(quick(key), Target(problem, data), 1.0, 1, count + count % 2)
     failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)
-    return _values(problem, particles.z[None])[0] + failure, particles.log_evidence + failure
+    return _values(problem, particles.z[None, :count])[
+        0
+    ] + failure, particles.log_evidence + failure

@@ -1,6 +1,5 @@
 """A posterior in a table."""
 
-import textwrap
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,7 @@ class Summary(dict[str, dict[str, float]]):
             values = (to_precision(row[k], row["sd"]) for k in ("mean", "sd", "q05", "q50", "q95"))
             ratio = f"{row['sd_over_prior']:.2g}" if "sd_over_prior" in row else ""
             rows.append([name, *values, ratio, f"{row['ess']:.0f}", f"{row['rhat']:.3f}"])
-        notes = (textwrap.fill(line, 100, subsequent_indent="  ") for line in self.verdict)
-        return "\n".join([columns(rows), "", *notes])
+        return "\n".join([columns(rows), "", *self.verdict])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))

@@ -17,7 +17,7 @@ def to_arviz(posterior: Posterior) -> Any:
         import arviz
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
-    groups = {
+    groups: Any = {
         "posterior": {name: np.asarray(draws) for name, draws in posterior.samples.items()},
         "observed_data": {"y": np.asarray(posterior.data.y)},
     }

@@ -19,7 +19,8 @@ _HOMES = {
 }
 _FAMILIES = dist.Distribution, Transform, Kernel, Distance
 _ATTRIBUTES = {"base_distribution": "base_dist"}
-_UNUSED = "validate_args", "domain"
+# Arguments that change nothing here, or that repeat another one.
+_UNUSED = "validate_args", "domain", "covariance_matrix", "precision_matrix"
 
 
 def find_class(name: str) -> type:

@@ -108,7 +108,7 @@ def calibrate(
         progress: Whether to draw a progress bar; by default, in a terminal or a notebook.
         kernel, trend: As for `fit_surrogate`.
 
-    >>> result = jc.calibrate(key, lambda x, theta: theta[0] * x[0], domain, prior, data, 0.1, budget=20)
+    >>> result = jc.calibrate(key, np.dot, domain, prior, data, 0.1, budget=20)
     >>> round(result.posterior.summary()["a"]["mean"], 1)
     1.5
     """
@@ -164,7 +164,7 @@ def calibrate(
     except BaseException as error:
         error.runs = ledger.runs()  # type: ignore[attr-defined]
         error.add_note(
-            f"The {len(ledger.finished)} finished runs are kept as this error's .runs (at a prompt, "
+            f"The {len(ledger.finished)} finished runs are in this error's .runs (at a prompt, "
             "sys.last_value.runs). Pass them as runs= to go on."
         )
         raise

@@ -53,10 +53,8 @@ class Ledger:
 
     def start(self, run: Run) -> None:
         """Hand `run` to the executor. The simulator gets copies, which it is free to change."""
-        executor = self.executor
-        self.open[run] = executor and executor.submit(
-            self.simulator, run.x.copy(), run.theta.copy()
-        )
+        executor, inputs = self.executor, (run.x.copy(), run.theta.copy())
+        self.open[run] = None if executor is None else executor.submit(self.simulator, *inputs)
         self.entries.append(run)
 
     def _record(self, run: Run, output: Any) -> None:

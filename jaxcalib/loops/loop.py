@@ -79,7 +79,7 @@ class Loop:
         runs = self.ledger.runs()
         if len(runs) < 2:
             raise self._too_few()
-        # Few sizes, so few compilations: one for a budget up to 128, and one more for each doubling.
+        # Few sizes, so few compilations: one for a budget up to 128, one more for each doubling.
         room = min(capacity_for(self.budget), max(128, 2 ** len(self.ledger.entries).bit_length()))
         # Among many runs, one more hardly moves the length scales, and a search is dear.
         starts = (
@@ -119,7 +119,7 @@ class Loop:
                 self._collect()
 
     def _leaves_a_parameter_unexplored(self) -> bool:
-        """Whether a free parameter has one value in all runs, so that a surrogate would ignore it."""
+        """Whether a free parameter has one value in all runs: a surrogate would ignore it."""
         prior, theta = self.spaces[1], self.ledger.inputs(self.ledger.finished)[1]
         fixed = prior.fixed if isinstance(prior, Prior) else {}
         return any(

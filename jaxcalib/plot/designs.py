@@ -1,12 +1,13 @@
 """Plots of a design, of the search that found it, and of gain against size."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from jaxcalib.arrays import floats
+from jaxcalib.arrays import floats, leaf
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
@@ -21,7 +22,7 @@ from jaxcalib.space.box import Box
 
 @jax.jit
 def _with_one_more(landscape: Landscape, x: Array, points: Array) -> Array:
-    return landscape.costs(x, np.ones(len(x)), -1, points)  # type: ignore[arg-type]
+    return landscape.costs(x, jnp.ones(len(x)), jnp.array(-1), points)
 
 
 def design(
@@ -51,15 +52,14 @@ def design(
         [domain.names.index(name) for name in controls],
         201 if len(controls) == 1 else 49,
     )
-    lines = floats(domain.from_unit(np.tile(np.linspace(0, 1, steps)[:, None], len(domain))))[
-        :, shown
-    ].T  # type: ignore[arg-type]
+    diagonal = leaf(np.tile(np.linspace(0, 1, steps)[:, None], len(domain)))
+    lines = floats(domain.from_unit(diagonal))[:, shown].T
     grid = np.tile(np.median(points, axis=0), (steps ** len(shown), 1))
     grid[:, shown] = np.stack(np.meshgrid(*lines), axis=-1).reshape(len(grid), -1)
-    longer = np.concatenate([points, points[:1]])
+    longer = leaf(np.concatenate([points, points[:1]]))
     costs = floats(
         _with_one_more(next(landscapes(quick(key), question, longer, 1.0)), longer, grid)
-    )  # type: ignore[arg-type]
+    )
     values = np.ma.masked_invalid(-costs if criterion.maximize else costs)
     label = f"{criterion.label} with one more point"
     marks, counts = np.unique(points[:, shown], axis=0, return_counts=True)
@@ -107,7 +107,8 @@ def search(design: Design) -> Figure:
 def gain_curve(curve: GainCurve) -> Figure:
     """The best design's criterion against its size, with bars of two standard errors.
 
-    >>> figure = jc.plot.gain_curve(jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace")))
+    >>> curve = jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace"))
+    >>> figure = jc.plot.gain_curve(curve)
     """
     values, errors = np.array([(score.value, 2 * score.stderr) for score in curve.values()]).T
     with canvas() as (figure, [[axes]]):

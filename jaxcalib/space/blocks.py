@@ -143,7 +143,8 @@ class General(Base):
         return (_unconstrain(self.source, values) - self.centre) / self.spread
 
     def _log_terms(self, values: Array) -> Array:
-        terms = self.source.log_prob(values)
+        with jax.numpy_rank_promotion("allow"):  # Some of NumPyro's own densities rely on it.
+            terms = self.source.log_prob(values)
         return jnp.where(self.source.support(values) & jnp.isfinite(terms), terms, -jnp.inf)
 
     def log_prob(self, values: Array) -> Array:

@@ -172,7 +172,7 @@ class Prior(eqx.Module):
 
     def widths(self) -> Float[Array, " free"]:
         """A rough, cheap measure of each free parameter's spread."""
-        steps = jax.vmap(self.from_latent)(np.eye(self.dimension) / 2)
+        steps = jax.vmap(self.from_latent)(jnp.eye(self.dimension) / 2)
         centre = self.from_latent(jnp.zeros(self.dimension))
         return jax.lax.stop_gradient(2 * jnp.linalg.norm(steps - centre[None], axis=0))
 
@@ -192,7 +192,7 @@ class Prior(eqx.Module):
         return block_diag(*(b.base.directions(m) for b, m in zip(self.blocks, moving, strict=True)))
 
     def box(self) -> Box:
-        """The declared ranges; where there is none, the range that holds about 99.8% of the mass."""
+        """The declared ranges; where there is none, one that holds about 99.8% of the mass."""
         if self.plain and not self.fixed:
             return Box({name: self.entries[name] for name in self.names})
         low, high = floats(_extent(self))

@@ -101,6 +101,12 @@ def fit(
         )
     padded = Table.of(runs, capacity)
     components = count_components(padded.y, padded.mask)
+    if previous is not None and components < runs.outputs:
+        # Each new number of components recompiles everything, so change it seldom.
+        before = len(previous.process.nugget)
+        components = (
+            before if components <= before else min(components + 2, runs.outputs, len(runs))
+        )
     inputs = len(frame.domain) + len(frame.parameters)
     first = leaf(np.full((components, inputs), 2 / np.sqrt(inputs))), leaf([1e-4] * components)
     if previous is not None and len(previous.process.nugget) == components:

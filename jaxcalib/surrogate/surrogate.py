@@ -34,8 +34,18 @@ class Prediction(NamedTuple):
 
 
 def sites_of(frame: Frame, table: Table) -> Sites:
-    """The runs as the processes see them."""
-    return Sites(frame.unit(table.x, table.theta), frame.terms(table.x, table.theta), table.mask)
+    """The runs as the processes see them.
+
+    A run that repeats an earlier one's inputs and outputs is masked. It says nothing new, but would
+    pass for proof that the simulator is smooth and the process variance small.
+    """
+    unit, y = frame.unit(table.x, table.theta), table.y - table.y[:1]
+    digest = (y / (jnp.abs(y).max(axis=0, keepdims=True) + 1e-300)) @ np.cos(np.arange(y.shape[1]))
+    repeats = jnp.tri(len(y), k=-1, dtype=bool) & (jnp.abs(digest[:, None] - digest[None]) < 1e-6)
+    for column in unit.T:
+        repeats &= jnp.abs(column[:, None] - column[None]) < 1e-7
+    mask = jnp.where(repeats.any(axis=1), 0.0, table.mask)
+    return Sites(unit, frame.terms(table.x, table.theta), mask)
 
 
 def each(fn: Callable[..., Any], *stacked: Any) -> Any:
@@ -65,7 +75,7 @@ class Surrogate(AbstractModel):
             return f"Surrogate({names})"
         scales = ", ".join(f"{n} {np.median(s):.3g}" for n, s in self.length_scales.items())
         return (
-            f"Surrogate of {self.table.count} runs and {len(self.outputs.scale)} output(s)\n"
+            f"Surrogate of {self.table.size} runs and {len(self.outputs.scale)} output(s)\n"
             f"  length scales, as shares of each range: {scales}\n"
             f"  nugget sd: {np.median(self.nugget_sd):.3g}\n  {self.validate()}"
         )
@@ -152,10 +162,11 @@ class Surrogate(AbstractModel):
         return SurrogateMean(self)
 
     def validate(self) -> Validation:
-        """Predict each run from the others: Q², standardised residuals and band coverage."""
+        """Predict each distinct run from the others: Q², residuals and band coverage."""
         mean, variance = leave_one_out(self.process, self.outputs, self.table)
         parts = np.asarray(self.table.y), np.asarray(mean), np.sqrt(np.asarray(variance))
-        rows = (slice(self.table.count), 0 if self.scalar else slice(None))
+        distinct = np.asarray(self.process.solved.whitener)[0].any(axis=0)
+        rows = (distinct, 0 if self.scalar else slice(None))
         return Validation(*(part[rows] for part in parts))
 
     def update(self, runs: Runs) -> "Surrogate":
@@ -172,7 +183,7 @@ class Surrogate(AbstractModel):
                 return updated
         raise ValueError("The kernel is not positive definite on these runs; use another kernel.")
 
-    def expecting(self, x: Float[Array, "n d"], theta: Float[Array, "n p"]) -> "Surrogate":
+    def expecting(self, x: Any, theta: Any) -> "Surrogate":
         """The surrogate as certain as it will be once these runs are made, with the same mean."""
         means = [
             _predict(self, *row).mean

@@ -36,11 +36,11 @@ class Table(NamedTuple):
         return cls(*(leaf(part) for part in (x[rows], theta[rows], y[rows], mask)))
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         """The number of runs."""
         return int(np.asarray(self.mask).sum())
 
     def runs(self, scalar: bool) -> Runs:
         """The runs without the padding; `y` is `[M]` if `scalar`."""
-        x, theta, y = (np.asarray(part)[: self.count] for part in (self.x, self.theta, self.y))
+        x, theta, y = (np.asarray(part)[: self.size] for part in (self.x, self.theta, self.y))
         return Runs(x, theta, y[:, 0] if scalar else y)

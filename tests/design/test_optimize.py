@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import pdist
 
 import jaxcalib as jc
-from tests.cases import KEY, known_scores, line
+from tests.cases import KEY, PUBLISHED_TIMES, known_scores, line
 
 Fisher = jc.criteria.Fisher
 UNIT, DAY = jc.Box({"x": (0, 1)}), jc.Box({"t": (0, 24)})
@@ -51,11 +51,11 @@ def test_the_huan_marzouk_pair():
 
 def test_pharmacokinetics_beats_the_published_design():
     example = jc.examples.pharmacokinetics()
-    published = [0.185, 0.439, 0.692, 0.942, 1.216, 4.513, 4.764, 5.015, 5.89, 12.769, 20.566]
-    published += [22.067, 23.248, 23.498, 23.949]
     design = jc.optimize_design(KEY, example.problem, example.domain, 15, min_distance=0.25)
     assert pdist(design.x).min() >= 0.25 and 0 <= design.x.min() <= design.x.max() <= 24
-    comparison = jc.compare_designs(KEY, example.problem, {"ours": design, "published": published})
+    comparison = jc.compare_designs(
+        KEY, example.problem, {"ours": design, "published": PUBLISHED_TIMES}
+    )
     assert comparison.best == "ours"
     assert_allclose(comparison["published"].value, 4.486, atol=0.02)
 
@@ -74,9 +74,7 @@ def test_candidates_with_a_least_distance_match_an_exhaustive_search():
 
 
 def test_a_curved_constraint_from_a_start_that_breaks_it():
-    problem = jc.Problem(
-        lambda x, t: t[0] + t[1:] @ x, jc.Prior(dict.fromkeys("abc", (0, 1))), 1.0
-    )
+    problem = jc.Problem(lambda x, t: t[0] + t[1:] @ x, jc.Prior(dict.fromkeys("abc", (0, 1))), 1.0)
     square, start = jc.Box({"u": (-2, 2), "v": (-2, 2)}), [[2, 2], [2, 2], [-5, 0]]
     options = {"constraint": lambda x: x @ x - 1, "start": start}
     design = jc.optimize_design(KEY, problem, square, 3, Fisher("logdet", [0.5] * 3), **options)

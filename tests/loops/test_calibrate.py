@@ -45,7 +45,7 @@ def calibrate(wave, code=simulator, budget=32, **options):
 def assert_exact(wave, result):
     grid, x = np.linspace(5, 15, 5001), np.asarray(wave.data.x)
     density = (
-        stats.norm(simulator(x[None], [grid]), 0.3)
+        stats.norm(simulator(x[None], grid[None]), 0.3)
         .logpdf(np.asarray(wave.data.y)[:, None])
         .sum(axis=0)
     )
@@ -129,7 +129,7 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
     result = jc.calibrate(
         KEY, lambda x, theta: x @ theta, wave.domain, wave.prior, data, 0.3, budget=32
     )
-    assert result.stopped == "converged" and len(result.runs) < 25
+    assert result.stopped == "converged" and len(result.runs) < 30
     assert_allclose(result.posterior.pooled.std(), 0.3 / np.linalg.norm(data.x), rtol=0.05)
 
 

@@ -34,7 +34,9 @@ def test_an_equal_repeat_needs_no_nugget_and_an_unequal_one_gets_it():
 
 def test_thirty_runs_within_a_billionth():
     x, a = np.append(X, 0.5 + 1e-9 * np.linspace(0, 1, 30)), np.append(A, np.full(30, 10.0))
-    assert error(fit(x, a, smooth(x, a))) < 0.01
+    crowded, single = fit(x, a, smooth(x, a)), fit(x[:25], a[:25], smooth(x, a)[:25])
+    assert error(crowded) < 0.01 and len(crowded.runs) == 54
+    assert_allclose(crowded.predict(FIVE, [9.0]).sd, single.predict(FIVE, [9.0]).sd, rtol=0.1)
 
 
 def test_a_rough_simulator_gets_a_nugget_that_counts_as_error():

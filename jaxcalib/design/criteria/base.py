@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Criterion(eqx.Module):
     def estimate(
         self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
     ) -> Estimate:
-        """The value. A search may pass a `softness`, to round off a minimum's corners by that much."""
+        """The value. A search may pass a `softness`, by which to round off a minimum's corners."""
 
     @property
     def label(self) -> str:
@@ -58,25 +58,33 @@ class Criterion(eqx.Module):
         """Whether shared nodes alone cannot be trusted, however many of them count."""
         return False
 
+    def caveat(self, budget: Budget) -> str:
+        """What to tell the user if an estimate's strain stays high."""
+        mend = "A Fisher criterion may suit." if budget.starts else "Use the default estimator."
+        return (
+            f"This {self.label} may be off by more than its standard error: the posteriors are too "
+            f"narrow or too scattered for {budget}. {mend}"
+        )
+
     def size(self, value: Array) -> Array:
         """The change that counts as large near `value`."""
         return jnp.ones(()) if self.logarithmic else jnp.abs(value) + 1e-300
 
 
+def _names(names: Iterable[str] | None) -> tuple[str, ...] | None:
+    names = [names] if isinstance(names, str) else names
+    return None if names is None else tuple(dict.fromkeys(names))
+
+
 class ParameterCriterion(Criterion):
     """A criterion about some or all of the parameters, in their own units or in prior sds."""
 
-    parameters: tuple[str, ...] | None = eqx.field(static=True)
-    scale: str | None = eqx.field(static=True)
+    parameters: Any = eqx.field(static=True, default=None, kw_only=True, converter=_names)
+    scale: str | None = eqx.field(static=True, default=None, kw_only=True)
 
-    def __init__(
-        self, *, parameters: Iterable[str] | None = None, scale: str | None = None
-    ) -> None:
-        if scale not in (None, "prior"):
-            raise ValueError(f'scale= takes "prior", or None for your own units; got {scale!r}.')
-        parameters = [parameters] if isinstance(parameters, str) else parameters
-        self.parameters = None if parameters is None else tuple(dict.fromkeys(parameters))
-        self.scale = scale
+    def __check_init__(self) -> None:
+        if self.scale not in (None, "prior"):
+            raise ValueError(f'scale= takes "prior", or None for your units; got {self.scale!r}.')
 
     def chosen(self, problem: Problem) -> tuple[str, ...]:
         """The names of the parameters of interest."""

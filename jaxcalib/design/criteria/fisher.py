@@ -16,6 +16,7 @@ from jaxcalib.design.criteria.psi import Psi, inverse_root
 from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
+from jaxcalib.gaussian import cholesky
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.prior import Prior
@@ -83,7 +84,7 @@ class Fisher(ParameterCriterion):
         parameters: Iterable[str] | None = None,
         scale: str | None = None,
     ) -> None:
-        super().__init__(parameters=parameters, scale=scale)
+        self.parameters, self.scale = parameters, scale
         self.psi = Psi(psi, maximize, larger=True)
         if not isinstance(over, str):
             named = isinstance(over, Mapping)
@@ -114,13 +115,21 @@ class Fisher(ParameterCriterion):
     def smooth(self) -> bool:
         return self.over != "worst" and not self.psi.is_one_of("min_eigenvalue")
 
-    def _at(self, experiment: Experiment, values: Array, softness: Array | None) -> Array:
+    def _at(
+        self, experiment: Experiment, values: Array, softness: Array | None
+    ) -> tuple[Array, Array]:
+        """The value, and whether it rests on a singular matrix."""
         problem, matrix = experiment.problem, information(experiment, values)
         if self.chosen(problem) != problem.prior.free:
             root = inverse_root(matrix)[:, self.columns(problem)]
             root = inverse_root(root.T @ root * (1 + 1e-13 * np.eye(root.shape[1])))
             matrix = root.T @ root
-        return self.psi(matrix * jnp.outer(*[self.units(problem)] * 2), softness)
+        pivots = jnp.diag(cholesky(matrix)) ** 2
+        empty = pivots * problem.prior.widths()[self.columns(problem)] ** 2 < 1e-38
+        singular = (empty | (pivots < 1e-12 * len(matrix) * jnp.diag(matrix))).any()
+        units = self.units(problem)
+        matters = not self.psi.is_one_of("trace", "max_eigenvalue")
+        return self.psi(matrix * jnp.outer(units, units), softness), singular & matters
 
     def _local_values(self, prior: Prior) -> Array:
         theta = self.theta
@@ -138,19 +147,24 @@ class Fisher(ParameterCriterion):
         problem.need_gradients("A Fisher criterion")
         cost = problem.cost(experiment.all_x) * len(problem.names)
 
-        def each(values: Array) -> Array:
-            return blocked(lambda row: self._at(experiment, row, softness), values, cost)
-
         if self.over == "mean":
-            return Estimate(each(jax.vmap(problem.unknowns.from_latent)(samples.draws)).mean())
-        if self.over == "local":
-            values = _with_typical_nuisance(problem, self._local_values(problem.prior))
-            return Estimate(self._at(experiment, values, softness))
+            values = jax.vmap(problem.unknowns.from_latent)(samples.draws)
+        elif self.over == "local":
+            values = _with_typical_nuisance(problem, self._local_values(problem.prior))[None]
+        else:
+            values = _worst_points(*jax.lax.stop_gradient((self, experiment)), samples, budget)
+        each, singular = blocked(lambda row: self._at(experiment, row, softness), values, cost)
+        if self.over != "worst":
+            return Estimate(each.mean(), strain=singular.mean(dtype=float))
         sign = 1 if self.maximize else -1
-        held = jax.lax.stop_gradient((self, experiment))
-        merit = sign * each(_worst_points(*held, samples, budget))
-        width = None if softness is None else softness * self.size(merit.min())
-        return Estimate(sign * soft_least(merit, width))
+        width = None if softness is None else softness * self.size((sign * each).min())
+        return Estimate(sign * soft_least(sign * each, width), strain=singular.any() * 1.0)
+
+    def caveat(self, budget: Budget) -> str:
+        return (
+            f"This {self.label} rests on a singular information matrix, so its size is arbitrary. "
+            "The design cannot identify all the parameters: add points, or move them."
+        )
 
 
 def _with_typical_nuisance(problem: Problem, theta: Array) -> Array:
@@ -169,7 +183,7 @@ def _worst_points(
         return _with_typical_nuisance(problem, problem.prior.free_values(box.from_unit(unit)))
 
     def merit(unit: Array) -> Array:
-        return sign * criterion._at(experiment, values(unit), None)
+        return sign * criterion._at(experiment, values(unit), None)[0]
 
     inside = unit_points(samples.key, count, len(box))
     corners = (

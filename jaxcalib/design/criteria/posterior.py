@@ -136,7 +136,9 @@ class MAE(PosteriorCriterion):
 
     def utility(self, outcome: Outcome, measure: Measure) -> Array:
         truth = measure(outcome.truth)
-        return outcome.expect(lambda z: sum(map(jnp.abs, measure(z) - truth)) / len(truth))
+        return outcome.expect(
+            lambda z: sum(map(jnp.abs, measure(z) - truth), jnp.zeros(())) / len(truth)
+        )
 
 
 class PosteriorLoss(PosteriorCriterion):
@@ -158,7 +160,7 @@ class PosteriorLoss(PosteriorCriterion):
     ) -> None:
         if not callable(loss):
             raise TypeError(f"loss must be a function of (theta, truth); got {loss!r}.")
-        super().__init__(parameters=parameters, scale=scale)
+        self.parameters, self.scale = parameters, scale
         self.loss = Carried(loss)
 
     def utility(self, outcome: Outcome, measure: Measure) -> Array:
@@ -188,7 +190,7 @@ class PosteriorCovariance(PosteriorCriterion):
         parameters: Iterable[str] | None = None,
         scale: str | None = None,
     ) -> None:
-        super().__init__(parameters=parameters, scale=scale)
+        self.parameters, self.scale = parameters, scale
         self.psi = Psi(psi, maximize, larger=False)
 
     @property

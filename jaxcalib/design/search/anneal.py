@@ -54,6 +54,6 @@ def anneal(
 
     unknown, zero = jnp.array(jnp.inf, float), jnp.zeros(())
     chain, history = jax.lax.scan(
-        move, _Chain(x, unknown, x, unknown, zero, zero), np.arange(steps + 1)
+        move, _Chain(x, unknown, x, unknown, zero, zero), jnp.arange(steps + 1)
     )
     return chain.best_x, history[1:]

@@ -67,7 +67,7 @@ def _place_row(
     if region.discrete and len(region.pool) <= 2 * count:
         points, order = region.pool, ranks(rough, region.pool)
     else:
-        points, order = jax.lax.scan(screen, x[row], np.arange(2))[1]
+        points, order = jax.lax.scan(screen, x[row], jnp.arange(2))[1]
     shortlist = points.reshape(-1, x.shape[1])[jnp.argsort(order.ravel())[:_SHORTLIST]]
     shortlist = jnp.concatenate([x[row][None], shortlist])
     order = ranks(landscape, shortlist)

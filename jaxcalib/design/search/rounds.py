@@ -1,6 +1,7 @@
 """Alternate row exchanges, which jump between basins, with gradients, which finish the job."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def run_rounds(
             cost = jnp.where(jnp.abs(found) < 1e280, jnp.where(visits > 0, found, cost), cost)
         return region.repair(polish(landscape, region, x, cost) if gradients else x)
 
-    def turn(best: tuple[Array, Array, Array], index: Array) -> tuple[tuple[Array, ...], Array]:
+    def turn(best: Any, index: Array) -> tuple[Any, Array]:
         x = jax.lax.cond(index < 0, lambda: start, lambda: improved(index, *best[:2]))
         estimate = landscape.question.estimate(landscape.samples, landscape.budget, x)
         sign = -1 if landscape.question.criterion.maximize else 1

@@ -1,0 +1,121 @@
+"""The criterion kernel beside PyApprox, Pyro and the plain formula, and its memory.
+
+make benchmark
+"""
+
+import statistics
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+import jaxcalib as jc
+from benchmarks.timing import Timed, peer, seconds, timed
+from jaxcalib.text import columns
+from tests.cases import KEY, information, linear_case
+
+COUNT, ROUNDS, KL = 4096, 3, jc.criteria.KL()
+
+
+def side_by_side(title, contenders, exact=None):
+    """Take turns, so that a drift in the machine's speed falls on all alike. Ours comes first."""
+    rounds = [[measure() for measure in contenders.values()] for _ in range(ROUNDS)]
+    found = [
+        Timed(each[0].value, each[0].first, statistics.median(one.warm for one in each))
+        for each in zip(*rounds, strict=True)
+    ]
+    rows = [["", "value", "error" if exact else "difference", "first call", "warm", "ratio"]]
+    for name, (value, first, warm) in zip(contenders, found, strict=True):
+        error, ratio = value - (exact or found[0].value), warm / found[0].warm
+        rows.append(
+            [name, f"{value:.12f}", f"{error:.1e}", seconds(first), seconds(warm), f"{ratio:.1f}"]
+        )
+    print(f"\n{title}\n{columns(rows)}", flush=True)
+
+
+def exact_model():
+    problem, x, covariance = linear_case(2, 1.0)
+    rng = np.random.default_rng(0)
+    truths, normal, nodes = (rng.normal(size=(COUNT, size)) for size in (2, 10, 2))
+    same = jc.design_objective(
+        KEY, problem, KL, 10, draws=(truths, normal), nodes=nodes, estimator="nested"
+    )
+    own = jc.design_objective(KEY, problem, KL, 10, draws=COUNT, nodes=COUNT, estimator="nested")
+    jitted, linear = jax.jit(same), {"matrix": x, "sd": 1.0}
+    contenders = {
+        "jaxcalib": lambda: timed(lambda: same(x), 21),
+        "jaxcalib, under jit": lambda: timed(lambda: jitted(x), 21),
+        "jaxcalib, its own Sobol draws": lambda: timed(lambda: own(x), 21),
+        "PyApprox with numba, same draws": lambda: peer(
+            "pyapprox_gain", 7, **linear, truths=truths, normal=normal, nodes=nodes
+        ),
+        "Pyro nmc_eig, float64": lambda: peer(
+            "pyro_nested", 1, **linear, count=COUNT, dtype="float64"
+        ),
+        "Pyro nmc_eig, float32": lambda: peer(
+            "pyro_nested", 1, **linear, count=COUNT, dtype="float32"
+        ),
+    }
+    side_by_side(
+        f"Exact linear model, n = 10, N = K = {COUNT}, nested", contenders, information(covariance)
+    )
+
+
+@jax.jit
+def plain_formula(problem, x, truths, normal, nodes):
+    """Weighted nodes, with one triangular solve for each pair of a draw and a node."""
+
+    def factorised(theta):
+        gaussian = problem.gaussian(x, theta)
+        return gaussian.mean, jnp.linalg.cholesky(gaussian.covariance)
+
+    def log_likelihood(y, mean, root):
+        white = solve_triangular(root, y - mean, lower=True)
+        return -0.5 * white @ white - jnp.log(jnp.diag(root)).sum()
+
+    def gain(theta, error):
+        mean, root = factorised(theta)
+        each = jax.vmap(log_likelihood, (None, 0, 0))(mean + root @ error, *at_nodes)
+        log_weights = jax.nn.log_softmax(each)
+        return jnp.exp(log_weights) @ (log_weights + np.log(len(nodes)))
+
+    at_nodes = jax.vmap(factorised)(nodes)
+    return jax.vmap(gain)(truths, normal).mean()
+
+
+def surrogate():
+    example, rng = jc.examples.ripple(), np.random.default_rng(0)
+    fitted = jc.fit_surrogate(KEY, example.runs(KEY, 80), example.domain, example.prior)
+    problem, x = (
+        jc.Problem(fitted, example.prior, example.noise_sd),
+        jc.maximin_lhs(KEY, example.domain, 10),
+    )
+    truths, nodes = rng.uniform([2, 0], [4, 8], (2, COUNT, 2))
+    normal = rng.normal(size=(COUNT, 10))
+    ours = jc.design_objective(
+        KEY, problem, KL, 10, draws=(truths, normal), nodes=nodes, estimator="shared"
+    )
+    contenders = {
+        "jaxcalib": lambda: timed(lambda: ours(x), 15),
+        "plain jit and vmap": lambda: timed(
+            lambda: plain_formula(problem, x, truths, normal, nodes), 3
+        ),
+    }
+    side_by_side(f"Surrogate of 80 runs, n = 10, N = K = {COUNT}, weighted nodes", contenders)
+
+
+def memory():
+    print("\nValue and gradient at N = K = 20,000, the whole process")
+    for model, estimator in ("exact", "shared"), ("surrogate", "shared"), ("surrogate", "auto"):
+        print(f"{model}, {estimator}:", end=" ", flush=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.memory", model, estimator], check=True)
+
+
+if __name__ == "__main__":
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    exact_model()
+    surrogate()
+    memory()
