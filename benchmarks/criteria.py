@@ -76,14 +76,12 @@ def plain_formula(problem, x, truths, normal, nodes):
         white = solve_triangular(root, y - mean, lower=True)
         return -0.5 * white @ white - jnp.log(jnp.diag(root)).sum()
 
-    def gain(theta, error):
-        mean, root = factorised(theta)
-        each = jax.vmap(log_likelihood, (None, 0, 0))(mean + root @ error, *at_nodes)
-        log_weights = jax.nn.log_softmax(each)
-        return jnp.exp(log_weights) @ (log_weights + np.log(len(nodes)))
-
-    at_nodes = jax.vmap(factorised)(nodes)
-    return jax.vmap(gain)(truths, normal).mean()
+    means, roots = jax.vmap(factorised)(truths)
+    y = means + jnp.einsum("nij,nj->ni", roots, normal)
+    at_every_node = jax.vmap(log_likelihood, (None, 0, 0))
+    matrix = jax.vmap(at_every_node, (0, None, None))(y, *jax.vmap(factorised)(nodes))
+    log_weights = jax.nn.log_softmax(matrix, axis=1)
+    return (jnp.exp(log_weights) * (log_weights + np.log(len(nodes)))).sum(axis=1).mean()
 
 
 def surrogate():

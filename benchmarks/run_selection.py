@@ -14,7 +14,9 @@ from benchmarks.quadrature import Grid, divergence
 from jaxcalib.text import columns
 
 RULES = {
-    "default": jc.rules.EIVAR(),
+    "default": jc.rules.ParameterGain(),
+    "no caution": jc.rules.ParameterGain(caution=1),
+    "EIVAR": jc.rules.EIVAR(),
     "EI": jc.rules.ExpectedImprovement(),
     "information": jc.rules.Information(),
     "plain EIVAR": jc.rules.EIVAR(caution=1),

@@ -1,11 +1,11 @@
 """What a rule sees when it chooses a run: the posterior as weighted nodes, and the candidates."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import blocked
@@ -17,6 +17,7 @@ from jaxcalib.surrogate.surrogate import Surrogate, each
 from jaxcalib.surrogate.table import Table
 
 Rows = tuple[Float[Array, "C d"], Float[Array, "C p"]]
+_GROUP = 16
 
 
 class Outlook(eqx.Module):
@@ -80,20 +81,24 @@ class Outlook(eqx.Module):
         return jax.nn.log_softmax(log_likelihood - self.log_drawn), log_likelihood
 
     def look_ahead(
-        self, rows: Rows, fn: Callable[[Array, Array], Array], log_weights: Float[Array, " K"]
-    ) -> Float[Array, " C"]:
-        """`log Σₖ weightₖ · exp(fn(a, b))` for a run at each of the `rows`.
+        self,
+        rows: Rows,
+        fn: Callable[[Array, Array, Array], Any],
+        per_node: Float[Array, " K"],
+        total: Callable[..., Array] = jnp.sum,
+    ) -> Any:
+        """The `total` over the nodes of `fn(a, t, per_node[k])`, for a run at each of the `rows`.
 
         For a run of variance `s²` whose covariance with the field outputs is `g`, and residuals
-        `r`: `a = gᵀV⁻¹g / s²` is the share of the outputs' variance that it explains, and
-        `b = (gᵀV⁻¹r)² / s²`. Both are `[components, C]`, which `fn` reduces to `[C]`. One
+        `r`: `a = gᵀV⁻¹g / s²` is the share of its variance that the data explain, and
+        `t = gᵀV⁻¹r / s` is how many sds they shift it by. Both are `[components, C]`. One
         factorisation for each node serves every row.
         """
         surrogate, target, prior = self.surrogate, self.target, self.problem.prior
         data, frame = target.data, surrogate.frame
         seen, variance = each(lambda process: process.at_rows(frame, *rows), surrogate.process)
 
-        def at_node(z: Array) -> Array:
+        def at_node(z: Array, own: Array) -> Any:
             gaussian, theta = target.gaussian(z), prior.theta(z[: prior.dimension])
             residual = gaussian.whiten(data.flat - gaussian.mean)
 
@@ -111,22 +116,25 @@ class Outlook(eqx.Module):
                     if len(cross) <= 16
                     else (cross[:-1] ** 2).sum(axis=0)
                 )
-                return jnp.clip(explained / variance, 0.0, 1 - 1e-12), cross[-1] ** 2 / variance
+                return jnp.clip(explained / variance, 0.0, 1 - 1e-12), cross[-1] / jnp.sqrt(
+                    variance
+                )
 
-            return fn(
-                *each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance)
-            )
+            a, t = each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance)
+            return fn(a, t, own)
 
-        cost = variance.size * (len(data) + 1) + target.cost
-        return logsumexp(blocked(at_node, self.nodes, cost) + log_weights[:, None], axis=0)
+        def add_up(terms: Any) -> Any:
+            return jax.tree.map(lambda part: total(part, axis=0), terms)
+
+        # Totals of small groups of nodes, so that the terms of all are never held at once.
+        groups = self.nodes.reshape(-1, _GROUP, self.nodes.shape[1]), per_node.reshape(-1, _GROUP)
+        cost = _GROUP * (variance.size * (len(data) + 1) + target.cost)
+        return add_up(blocked(lambda group: add_up(jax.vmap(at_node)(*group)), groups, cost))
 
     def information(self, rows: Rows) -> Float[Array, " C"]:
-        """The log of the nats that each run should reveal about the outputs that were measured."""
-        return self.look_ahead(
-            rows,
-            lambda a, _: jnp.log(-0.5 * jnp.log1p(-a).sum(axis=0) + 1e-300),
-            self.node_log_weights()[0],
-        )
+        """The nats that each run should reveal about the outputs that were measured."""
+        weights = jnp.exp(self.node_log_weights()[0])
+        return self.look_ahead(rows, lambda a, _, w: -0.5 * w * jnp.log1p(-a).sum(axis=0), weights)
 
     def information_left(self) -> Float[Array, ""]:
         """The nats that the simulator itself would reveal, on average over the nodes."""

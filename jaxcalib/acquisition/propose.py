@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.acquisition.rules import EIVAR, Rule
+from jaxcalib.acquisition.rules import ParameterGain, Rule
 from jaxcalib.arrays import check_count, floats, is_traced, leaf, table
 from jaxcalib.data import Observations, Runs
 from jaxcalib.inference.density import Target
@@ -80,7 +80,7 @@ def _choose(
     return (
         x,
         theta,
-        jnp.exp(outlook.information((x[None], theta[None]))[0]),
+        outlook.information((x[None], theta[None]))[0],
         outlook.information_left(),
     )
 
@@ -116,7 +116,7 @@ def propose_runs(
     data: Observations | None,
     count: int = 1,
     *,
-    rule: Rule = EIVAR(),  # noqa: B008
+    rule: Rule = ParameterGain(),  # noqa: B008
     pending: Any = None,
     failed: Any = None,
 ) -> Proposal:

@@ -15,7 +15,7 @@ from jaxcalib.inference.density import Target
 from jaxcalib.space.sobol import normal_points, unit_points
 from jaxcalib.surrogate.table import Table
 
-__all__ = ["EIVAR", "ExpectedImprovement", "Information", "MaxVariance", "Rule"]
+__all__ = ["EIVAR", "ExpectedImprovement", "Information", "MaxVariance", "ParameterGain", "Rule"]
 
 Run = tuple[Float[Array, " d"], Float[Array, " p"]]
 
@@ -66,7 +66,7 @@ class MaxVariance(Rule):
 class Information(Rule):
     """Run what reveals most about the measured outputs, on average over the posterior.
 
-    It maximises `E[−log(1 − a)]`, where `a` is the share of their variance that the run explains.
+    It maximises `E[−log(1 − a)]`; see `Outlook.look_ahead` for `a`, and for `t` below.
 
     >>> rule = jc.rules.Information()
     """
@@ -75,15 +75,8 @@ class Information(Rule):
         return _pick(outlook, outlook.grid, outlook.information(outlook.grid))
 
 
-class EIVAR(Rule):
-    """Run what most lowers the integrated variance of the posterior density (Sürer et al.).
-
-    It maximises `∫ prior² · likelihood² · exp(b / (1 + a)) / √(1 − a²)`. Left alone it can lock
-    onto a wrong mode, so every third run is chosen with the surrogate's variance multiplied by
-    `caution`.
-
-    >>> rule = jc.rules.EIVAR(caution=1)  # The rule as published.
-    """
+class _Cautious(Rule):
+    """A rule that, trusting the surrogate too far, could lock onto a wrong mode."""
 
     caution: float = eqx.field(static=True, default=16.0)
 
@@ -92,7 +85,37 @@ class EIVAR(Rule):
             raise ValueError(f"caution must be 1 or more; got {self.caution!r}.")
 
     def doubt(self, runs: int) -> float:
-        return self.caution if runs % 3 == 0 else 1.0
+        return self.caution if runs % 5 == 0 else 1.0
+
+
+class ParameterGain(_Cautious):
+    """Run what is expected to change the posterior most: the default.
+
+    It maximises the mutual information between the run's output and the parameters,
+    `½ log(E[1 − a] + Var t) − ½ E log(1 − a)`, which is by how much the run should lower the
+    divergence from the exact posterior. Against locking onto a wrong mode, every fifth run is
+    chosen with the surrogate's variance multiplied by `caution`.
+
+    >>> rule = jc.rules.ParameterGain(caution=4)
+    """
+
+    def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
+        def terms(a: Array, t: Array, weight: Array) -> tuple[Array, ...]:
+            return weight * t, weight * (t**2 - a), weight * jnp.log1p(-a)
+
+        weights = jnp.exp(outlook.node_log_weights()[0])
+        shift, growth, log_left = outlook.look_ahead(outlook.grid, terms, weights)
+        return _pick(outlook, outlook.grid, (jnp.log1p(growth - shift**2) - log_left).sum(axis=0))
+
+
+class EIVAR(_Cautious):
+    """Run what most lowers the integrated variance of the posterior density (Sürer et al.).
+
+    It maximises `∫ prior² · likelihood² · exp(t² / (1 + a)) / √(1 − a²)`. `caution` is as for
+    `ParameterGain`.
+
+    >>> rule = jc.rules.EIVAR(caution=1)  # The rule as published.
+    """
 
     def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
         prior, box = outlook.problem.prior, outlook.surrogate.parameters
@@ -103,16 +126,16 @@ class EIVAR(Rule):
             stretch = jnp.log(jnp.where(jnp.array(box.log), theta, 1.0)).sum()
             return prior.log_prob(prior.free_values(theta)) + stretch
 
-        def log_reduction(a: Array, b: Array) -> Array:
-            growth = (b / (1 + a) - 0.5 * jnp.log1p(-(a**2))).sum(axis=0)
-            return growth + jnp.log(-jnp.expm1(-growth) + 1e-300)
+        def log_reduction(a: Array, t: Array, log_weight: Array) -> Array:
+            growth = (t**2 / (1 + a) - 0.5 * jnp.log1p(-(a**2))).sum(axis=0)
+            return log_weight + growth + jnp.log(-jnp.expm1(-growth) + 1e-300)
 
         # Capped, since the square of a density with a pole has no finite integral.
         height = jax.vmap(log_prior)(outlook.nodes)
         height = jnp.minimum(height, jnp.quantile(height, 0.95))
         log_weights, log_likelihood = outlook.node_log_weights()
         merit = outlook.look_ahead(
-            outlook.grid, log_reduction, log_weights + log_likelihood + height
+            outlook.grid, log_reduction, log_weights + log_likelihood + height, logsumexp
         )
         return _pick(outlook, outlook.grid, merit)
 

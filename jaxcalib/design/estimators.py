@@ -91,9 +91,14 @@ def _shifts(likelihoods: Likelihoods, y: Float[Array, "N m"]) -> Float[Array, " 
 
 
 def _shared(
-    utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int
+    utility: Utility,
+    experiment: Experiment,
+    likelihoods: Likelihoods,
+    samples: Samples,
+    budget: Budget,
+    width: int,
 ) -> Estimate:
-    likelihoods, nodes = node_likelihoods(experiment, samples.nodes), samples.nodes
+    nodes = samples.nodes
     y, own = blocked(
         lambda draw: _simulate(experiment, *draw),
         (samples.draws, samples.normal),
@@ -112,10 +117,14 @@ def _shared(
 
 
 def _local(
-    utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int
+    utility: Utility,
+    experiment: Experiment,
+    likelihoods: Likelihoods | None,
+    samples: Samples,
+    budget: Budget,
+    width: int,
 ) -> Estimate:
     unknowns, nodes = experiment.problem.unknowns, samples.nodes
-    likelihoods = None if budget.held else node_likelihoods(experiment, nodes)
 
     def one(row: tuple[Array, ...]) -> tuple[Array, ...]:
         z, normal, student, number = row
@@ -154,13 +163,18 @@ def expected_utility(
     utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int = 0
 ) -> Estimate:
     """The mean of `utility` over the draws. `width` is how many numbers one call of it holds."""
+    if budget.held and not budget.on_demand:
+        return _local(utility, experiment, None, samples, budget, width)
+    likelihoods = node_likelihoods(experiment, samples.nodes)
+
+    def local() -> Estimate:
+        return _local(
+            utility, experiment, None if budget.held else likelihoods, samples, budget, width
+        )
+
     if budget.starts and not budget.on_demand:
-        return _local(utility, experiment, samples, budget, width)
-    shared = _shared(utility, experiment, samples, budget, width)
-    if not budget.on_demand:
-        return shared
-    return jax.lax.cond(
-        shared.strain > TRUSTED,
-        jax.checkpoint(lambda: _local(utility, experiment, samples, budget, width)),
-        lambda: shared,
+        return local()
+    shared = _shared(utility, experiment, likelihoods, samples, budget, width)
+    return (
+        jax.lax.cond(shared.strain > TRUSTED, local, lambda: shared) if budget.on_demand else shared
     )

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.propose import check_rule, propose
-from jaxcalib.acquisition.rules import EIVAR, Rule
+from jaxcalib.acquisition.rules import ParameterGain, Rule
 from jaxcalib.arrays import check_count
 from jaxcalib.data import Observations, Runs
 from jaxcalib.inference.density import log_posterior
@@ -27,7 +27,7 @@ from jaxcalib.surrogate.fit import MAX_RUNS, check_runs, frame_for
 from jaxcalib.surrogate.surrogate import Surrogate
 
 # The loop stops early only after this many proposals in a row found nothing left to learn.
-_CONFIRMATIONS = 4
+_CONFIRMATIONS = 5
 _ENDINGS = {
     "budget": "the budget was spent",
     "converged": "the surrogate's error no longer mattered",
@@ -78,7 +78,7 @@ def calibrate(
     noise_sd: Any = None,
     *,
     budget: int,
-    rule: Rule = EIVAR(),  # noqa: B008
+    rule: Rule = ParameterGain(),  # noqa: B008
     runs: Runs | None = None,
     initial: int | None = None,
     tolerance: float = 1e-3,

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 from scipy.spatial.distance import pdist
 
 import jaxcalib as jc
@@ -39,6 +39,26 @@ def test_the_proposal_is_as_good_as_the_best_by_brute_force(wave, rule, measure)
     merits = look_ahead(wave, np.concatenate([np.column_stack(tuple(proposal)), rivals]))
     assert merits[measure][0] > 0.9 * merits[measure].max()
     assert_allclose(proposal.gain, merits[1][0], rtol=0.15)
+
+
+def test_the_default_is_near_the_greatest_mutual_information_by_quadrature(wave):
+    proposal = jc.propose_runs(KEY, wave.problem, wave.data)
+    rivals = [at(wave.data.x, [theta]) for theta in np.linspace(11, 13, 7)]
+    runs, parts = np.concatenate([np.column_stack(tuple(proposal)), *rivals]), []
+    for theta in GRID:
+        mean, covariance = kriging(wave.surrogate, np.concatenate([at(wave.data.x, [theta]), runs]))
+        before, residual = covariance[:9, :9] + 0.09 * np.eye(9), np.asarray(wave.data.y) - mean[:9]
+        pull = np.linalg.solve(before, covariance[:9, 9:])
+        sd = np.sqrt(np.diag(covariance)[9:] - (pull * covariance[:9, 9:]).sum(axis=0))
+        parts.append(
+            (stats.multivariate_normal(cov=before).pdf(residual), mean[9:] + residual @ pull, sd)
+        )
+    mass, means, sds = map(np.array, zip(*parts, strict=True))
+    mass, y = mass / mass.sum(), np.linspace(-30, 30, 3001)[:, None]
+    mixtures = (stats.norm(m, s).pdf(y) @ mass for m, s in zip(means.T, sds.T, strict=True))
+    entropies = np.array([0.02 * special.entr(density).sum() for density in mixtures])
+    gains = entropies - mass @ stats.norm(means, sds).entropy()
+    assert gains[0] > 0.85 * gains.max()
 
 
 def test_a_batch_spreads_out_and_pending_and_failed_runs_are_avoided(wave):
