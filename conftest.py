@@ -4,6 +4,8 @@ import os
 from functools import cache
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compiling is most of the tests' time, and this takes a quarter off it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ["MPLBACKEND"] = "agg"
 
 import jax

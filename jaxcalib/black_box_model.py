@@ -52,7 +52,8 @@ class BlackBox(AbstractModel):
         """Learn the output's shape from one call. A simulator that always raises does so here."""
         if self.caller.shape is not None:
             return
-        thetas = np.array(prior.sample(seeded(0), 16))
+        with jax.ensure_compile_time_eval():
+            thetas = np.array(prior.sample(seeded(0), 16))
         for left, theta in reversed(list(enumerate(thetas))):
             try:
                 with np.errstate(all="ignore"):

@@ -54,3 +54,13 @@ class Carried(eqx.Module):
 
     def __call__(self, *arguments: Any) -> Any:
         return self.tree(*arguments)
+
+
+class Jittable(eqx.Module):
+    """A pytree that, like a function, hashes by identity: `jax.jit` takes it and its methods."""
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other

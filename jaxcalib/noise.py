@@ -36,7 +36,8 @@ class Noise(eqx.Module):
             else:
                 entries.append(Carried(entry) if callable(entry) else _known(entry))
         self.entries, self.prior = tuple(entries), Prior(unknown)
-        if unknown and not is_traced(self.prior) and (np.asarray(self.prior.box().low) < 0).any():
+        least = self.prior.box().low if unknown else np.zeros(0)
+        if not is_traced(least) and (np.asarray(least) < 0).any():
             raise ValueError(
                 "The prior of noise_sd allows negative values; use one such as dist.HalfNormal."
             )

@@ -54,7 +54,9 @@ class Problem(eqx.Module):
             check_names("parameters", fitted.parameters.names, self.prior.names)
             check_names("controls", fitted.domain.names, domain.names)
         self.domain = domain
-        if not self.unknowns.free:
+        if self.noise is not None:
+            self.prior.join(self.noise.prior)  # Refuses a parameter named as a nuisance is.
+        if not self.prior.free:
             raise ValueError("Every parameter is fixed; give at least one a range or distribution.")
 
     def __repr__(self) -> str:

@@ -72,6 +72,20 @@ def test_surrogates_of_other_runs_share_one_compiled_prediction(wave):
         assert_allclose(slopes(surrogate, X, theta)[:, 0], (ahead - behind) / 2e-5, rtol=1e-4)
 
 
+def test_predict_and_an_objective_can_be_handed_to_jit_as_they_are(wave):
+    assert_allclose(jax.jit(wave.surrogate.predict)(X, 5 + X), wave.surrogate.predict(X, 5 + X))
+    objective = jc.design_objective(KEY, wave.example.problem, jc.criteria.Maximin(), 5)
+    assert_allclose(jax.jit(objective)(X), 0.225)
+
+
+def test_a_problem_with_an_unknown_noise_can_be_built_under_jit():
+    def build_and_evaluate(x):
+        problem = jc.Problem(Decay(0.5), jc.Prior({"a": (0, 2), "b": (0, 1)}), dist.LogNormal(0, 1))
+        return jc.log_posterior(problem, jc.Observations(x, FIVE), [1.0, 0.5, 0.3])
+
+    assert_allclose(jax.jit(build_and_evaluate)(X), build_and_evaluate(X))
+
+
 def test_a_surrogate_can_be_fitted_under_jit(wave):
     def prediction(y):
         runs = jc.Runs(wave.surrogate.runs.x, wave.surrogate.runs.theta, y)

@@ -1,5 +1,6 @@
 """A criterion with its draws held fixed: a pure, differentiable function of the design."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import check_count, table
+from jaxcalib.callables import Jittable
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import MOST_OPERATIONS, PURE, Budget
 from jaxcalib.design.criteria.base import Criterion
@@ -72,12 +74,17 @@ class Question(eqx.Module):
             self.problem
         )
 
-    def within_means(self, budget: Budget, n: int, share: float = 1.0) -> Budget:
-        """A local `budget`, holding the covariance and then taking fewer draws if it must."""
-        budget = budget._replace(held=not self._affordable(budget, n, share))
-        while budget.draws > 32 and not self._affordable(budget, n, share / 8) and budget.held:
-            budget = budget._replace(draws=budget.draws // 2)
-        return budget
+    def must_hold(self, budget: Budget, n: int, share: float = 1.0) -> bool:
+        """Whether a local `budget` is too dear unless it holds the surrogate's covariance."""
+        return not self._affordable(budget, n, share)
+
+    def within_means(self, budgets: Sequence[Budget], n: int, share: float = 1.0) -> list[Budget]:
+        """Local `budgets`, cheapest first, cut down to what a large surrogate allows."""
+        budgets = [budget._replace(held=self.must_hold(budget, n, share)) for budget in budgets]
+        first = budgets[0]
+        while first.held and first.draws > 32 and not self._affordable(first, n, share / 8):
+            first = first._replace(draws=first.draws // 2)
+        return [first] if first != budgets[0] else budgets[:2] if first.held else budgets
 
 
 @jax.jit(static_argnames="budget")
@@ -93,20 +100,13 @@ def _value(question: Question, source: Source, budget: Budget, x: Array) -> Arra
     return evaluate(question, source, budget, x).value
 
 
-class Objective(eqx.Module):
+class Objective(Jittable):
     """A callable pytree from a design `x[n, d]` to its criterion; made by `design_objective`."""
 
     question: Question
     source: Source
     budget: Budget = eqx.field(static=True)
     n: int = eqx.field(static=True)
-
-    # `jax.jit(objective)` hashes and compares it, as it would a function.
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
 
     def __repr__(self) -> str:
         return f"Objective({self.question.criterion.label} of {self.n} points; {self.budget})"
@@ -167,5 +167,5 @@ def design_objective(
         budget = Budget(budget.draws if criterion.random else 1)
     elif budget.starts:
         shared_first = question.may_share(Budget(*budget[:2]), n)
-        budget = budget._replace(held=question.within_means(budget, n).held, on_demand=shared_first)
+        budget = budget._replace(held=question.must_hold(budget, n), on_demand=shared_first)
     return Objective(question, question.source(quick(key), budget)._replace(**own), budget, n)

@@ -65,7 +65,7 @@ def landscapes(
     criterion, n = question.criterion, len(x)
     budgets = [Budget(256 if criterion.random else 1)]
     if criterion.simulates:
-        budgets = [question.within_means(b, n, _SHARE) for b in SEARCH if b.starts]
+        budgets = question.within_means([b for b in SEARCH if b.starts], n, _SHARE)
         shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, _SHARE)]
         if shared:
             try:

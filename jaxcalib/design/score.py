@@ -125,7 +125,7 @@ def explain_undefined(question: Question, x: Array) -> ValueError:
                 f"x = {np.asarray(x)[row]}. Narrow the prior or the domain, or {mend}."
             )
     return ValueError(
-        f"The criterion is NaN at x = {np.asarray(x).tolist()}. The model may overflow far out in "
+        f"The criterion is not finite at x = {np.asarray(x).tolist()}. The model may overflow far out in "
         "the prior, or its derivative, or your own psi or loss, may not be finite there."
     )
 
@@ -148,7 +148,7 @@ def estimates(
         [evaluate(question, source, budget, x, np.full(len(x), weight)) for x in designs]
     )
     for x, estimate in zip(designs, found, strict=True):
-        if np.isnan(estimate.value):
+        if not np.isfinite(estimate.value):
             raise explain_undefined(question, x)
     return found
 
@@ -161,7 +161,7 @@ def _ladder(question: Question, n: int, estimator: str, sizes: dict[str, Any]) -
     if estimator != "auto":
         return [fixed._replace(**sizes)]
     shared = [b for b in SHARED[: 3 if question.given is None else 1] if question.may_share(b, n)]
-    local = [question.within_means(budget, n) for budget in LOCAL]
+    local = question.within_means(LOCAL, n)
     ladder = shared[:2] + local[:1] + shared[2:] + local[1:]
     return list(dict.fromkeys(budget._replace(**sizes) for budget in ladder))
 
@@ -171,7 +171,7 @@ def _replicate(
 ) -> tuple[list[Score], float]:
     """Score until the errors are small, or until the strain is seen to exceed the `limit`."""
     criterion, rounds = question.criterion, []
-    most = 1 if not criterion.random else _BATCH if budget.draws < 128 else _MOST_REPLICATES
+    most = 1 if not criterion.random else _BATCH if budget.held else _MOST_REPLICATES
     for count in range(1, most + 1):
         rounds.append(estimates(jax.random.fold_in(key, count), question, budget, designs))
         values, strains = np.array([[(e.value, e.strain) for e in each] for each in rounds]).T

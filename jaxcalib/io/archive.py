@@ -37,7 +37,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         try:
             return _encode(value.value, arrays)
         except _NotStorable:
-            return {"code": value.role}
+            return {"code": value.role, "optional": value.optional}
     if name := _NAMES.get(type(value)):
         return {"kind": name, "fields": fields(KINDS[name].fields(value))}
     if foreign := describe(value):
@@ -59,13 +59,13 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _absent(role: str) -> Any:
+def _absent(role: str, optional: bool) -> Any:
     """A stand-in for a function that the file lacks, which says so only when it is called."""
 
     def function(*arguments: Any) -> NoReturn:
         raise _CodeNeeded(role)
 
-    if role in ("model", "noise_sd"):
+    if optional:
         return function
     raise _CodeNeeded(role)
 
@@ -75,8 +75,8 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray], code: Mapping[str, Any]
         return _decode(node, arrays, code)
 
     match node:
-        case {"code": role}:
-            return _absent(role) if code[role] is None else code[role]
+        case {"code": role, "optional": optional}:
+            return _absent(role, optional) if code[role] is None else code[role]
         case {"kind": name, "fields": fields}:
             return KINDS[name].build(**{key: inner(part) for key, part in fields.items()})
         case {"library": name, "fields": fields}:

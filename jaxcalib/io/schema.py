@@ -31,10 +31,14 @@ from jaxcalib.surrogate.table import Table
 
 
 class Code(NamedTuple):
-    """A user's own `value`, which if it is code is not stored, but given to `load` as `role=`."""
+    """A user's own `value`, which if it is code is not stored, but given to `load` as `role=`.
+
+    If it is `optional`, the object can be rebuilt without it.
+    """
 
     role: str
     value: Any
+    optional: bool = False
 
 
 class Kind(NamedTuple):
@@ -93,13 +97,12 @@ def _surrogate(
 
 
 def _problem_fields(problem: Problem) -> dict[str, Any]:
-    model = (
-        Code("model", problem.model)
-        if isinstance(problem.model, Model | BlackBox)
-        else problem.model
-    )
-    noise_sd = Code("noise_sd", problem.noise and problem.noise.given)
-    return {"model": model, "noise_sd": noise_sd, **_attributes("prior", "domain")(problem)}
+    model, noise = problem.model, problem.noise
+    return {
+        "model": Code("model", model, True) if isinstance(model, Model | BlackBox) else model,
+        "noise_sd": noise and Code("noise_sd", noise.given, not noise.prior.names),
+        **_attributes("prior", "domain")(problem),
+    }
 
 
 def _posterior(examination: Examination, values: np.ndarray, **fields: Any) -> Posterior:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib.arrays import is_traced
 from jaxcalib.gaussian import Dense, Diagonal, Gaussian, LowRank, cholesky
 
 # Up to this many outputs each get their own process; more are reduced to principal components.
@@ -35,9 +36,9 @@ def count_components(y: Float[Array, "M q"], mask: Float[Array, " M"]) -> int:
     if y.shape[1] <= FEW_OUTPUTS:
         return y.shape[1]
     most = min(MAX_COMPONENTS, *y.shape)
-    if isinstance(y, jax.core.Tracer):
+    if is_traced(shares := _left_over(y, mask)):
         return most
-    left = np.asarray(_left_over(y, mask))
+    left = np.asarray(shares)
     return 1 if left[0] == 1 else min(most, int((left > _TRUNCATION).sum()) + 1)
 
 

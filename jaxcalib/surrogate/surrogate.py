@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import blocked, floats, is_traced, leaf, table, warn
+from jaxcalib.callables import Jittable
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.model import AbstractModel
@@ -56,7 +57,7 @@ def each(fn: Callable[..., Any], *stacked: Any) -> Any:
     return jax.tree.map(lambda part: part[None], fn(*jax.tree.map(lambda a: a[0], stacked)))
 
 
-class Surrogate(AbstractModel):
+class Surrogate(Jittable, AbstractModel):
     """A Gaussian process fitted to runs of a simulator; made by `fit_surrogate`.
 
     >>> surrogate.predict([0.3, 0.7], [1.5]).mean.round(2).tolist()
