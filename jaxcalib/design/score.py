@@ -125,8 +125,8 @@ def explain_undefined(question: Question, x: Array) -> ValueError:
                 f"x = {np.asarray(x)[row]}. Narrow the prior or the domain, or {mend}."
             )
     return ValueError(
-        f"The criterion is not finite at x = {np.asarray(x).tolist()}. The model may overflow far out in "
-        "the prior, or its derivative, or your own psi or loss, may not be finite there."
+        f"The criterion is not finite at x = {np.asarray(x).tolist()}. The model may overflow far "
+        "out in the prior, or its derivative or your own psi or loss may not be finite there."
     )
 
 
