@@ -51,7 +51,7 @@ def test_gradients_reach_the_model_the_noise_and_the_prior(fn):
 @pytest.mark.parametrize("fn", [gain, density])
 def test_new_values_of_the_same_shape_do_not_recompile(fn):
     chex.clear_trace_counter()
-    each = jax.jit(chex.assert_max_traces(jax.vmap(fn, (None, 0)), n=1))
+    each = jax.jit(jax.vmap(chex.assert_max_traces(fn, n=1), (None, 0)))
     first = each(problem_of([0.7, 0.5, 0.8, 3.0]), np.stack([X, X / 2]))
     second = each(problem_of([0.2, 1, 2, 4]), np.stack([X, X / 2]))
     assert len({*first.tolist(), *second.tolist()}) == 4

@@ -80,6 +80,9 @@ class Question(eqx.Module):
 
     def within_means(self, budgets: Sequence[Budget], n: int, share: float = 1.0) -> list[Budget]:
         """Local `budgets`, cheapest first, cut down to what a large surrogate allows."""
+        if self.problem.unknowns.dimension > 4:
+            # Prior nodes no longer land in a narrow posterior, and each costs more to weigh.
+            budgets = [budget._replace(nodes=min(budget.nodes, 512)) for budget in budgets]
         budgets = [budget._replace(held=self.must_hold(budget, n, share)) for budget in budgets]
         first = budgets[0]
         while first.held and first.draws > 32 and not self._affordable(first, n, share / 8):

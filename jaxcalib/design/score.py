@@ -171,7 +171,13 @@ def _replicate(
 ) -> tuple[list[Score], float]:
     """Score until the errors are small, or until the strain is seen to exceed the `limit`."""
     criterion, rounds = question.criterion, []
-    most = 1 if not criterion.random else _BATCH if budget.held else _MOST_REPLICATES
+    most = (
+        1
+        if not criterion.random
+        else _BATCH
+        if budget.held or budget.starts > 4
+        else _MOST_REPLICATES
+    )
     for count in range(1, most + 1):
         rounds.append(estimates(jax.random.fold_in(key, count), question, budget, designs))
         values, strains = np.array([[(e.value, e.strain) for e in each] for each in rounds]).T
@@ -204,8 +210,8 @@ def scores(
     for budget in ladder:
         if not budget.starts and load > TRUSTED * budget.nodes:
             continue
-        dear = budget.nodes * max(budget.starts, 1) > 100_000
-        limit = np.inf if budget == ladder[-1] else TRUSTED * (2 if dear else 1)
+        dear = budget.nodes > 100_000 or budget.starts > 4
+        limit = np.inf if budget == ladder[-1] else TRUSTED * (3 if dear else 1)
         found, strain = _replicate(key, question, budget, designs, limit)
         if strain <= limit:
             break

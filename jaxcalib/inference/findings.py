@@ -51,7 +51,8 @@ def _surrogate(problem: Problem, seen: Examination) -> Iterator[str]:
     if not isinstance(problem.model, Surrogate):
         return
     q2, share = np.median(problem.model.validate().q2), seen.surrogate_share.max()
-    if seen.surrogate_variance > 0.5 and (seen.width_ratio.min() > 0.8 or q2 < 0.5):
+    fruitless = seen.width_ratio.min() > 0.8 or (q2 < 0.5 and seen.misfit_p < 1e-3)
+    if seen.surrogate_variance > 0.5 and fruitless:
         yield (
             "The surrogate cannot predict the simulator well enough for the data to count "
             f"(leave-one-out Q² {q2:.2f}); its length scales may have collapsed. Make more runs."

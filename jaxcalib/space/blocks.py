@@ -167,8 +167,12 @@ class General(Base):
         # in the bulk and reaches a million spreads out, for heavy tails.
         grid = np.linspace(-14.0, 14.0, 8193)
         middles = (grid[1:] + grid[:-1]) / 2
-        log_density = jax.vmap(lambda z: self.latent_log_prob(jnp.full(self.size, z)))
-        mass = jnp.exp(log_density(np.sinh(middles))) * np.cosh(middles)[:, None]
+        log_density = jax.vmap(self.latent_log_prob)
+        # Where there is no mass the density may overflow, which would spoil its gradient.
+        z = np.tile(np.sinh(middles)[:, None], self.size)
+        holds = jax.lax.stop_gradient(log_density(z)) > -200
+        density = jnp.where(holds, jnp.exp(log_density(jnp.where(holds, z, 0.0))), 0.0)
+        mass = density * np.cosh(middles)[:, None]
         below = jnp.cumsum(jnp.pad(mass, [(1, 0), (0, 0)]), axis=0)
         quantile = jax.vmap(lambda u, cdf: jnp.interp(u * cdf[-1], cdf, grid), 1, 1)
         return jnp.sinh(quantile(ndtr(normal), below))

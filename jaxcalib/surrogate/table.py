@@ -33,7 +33,8 @@ class Table(NamedTuple):
         mask = xp.arange(max(capacity, capacity_for(len(runs)))) < finished.sum()
         order = xp.argsort(~finished, stable=True)
         rows = order[xp.where(mask, xp.arange(len(mask)), 0)]
-        return cls(*(leaf(part) for part in (x[rows], theta[rows], y[rows], mask)))
+        x, theta, y = (leaf(xp.asarray(part)[rows]) for part in (x, theta, y))
+        return cls(x, theta, y, leaf(mask))
 
     @property
     def size(self) -> int:
