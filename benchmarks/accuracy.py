@@ -17,7 +17,8 @@ SEEDS = 20
 
 
 def own():
-    rows = [["", "", "mean error", "worst error", "real / stated", "warm"]]
+    header = [" " * 24, "   ", "mean error", "worst error", "real / stated", "   warm"]
+    print(f"Errors over {SEEDS} seeds: nats for KL, relative for SOV\n{columns([header])}")
     for name, (problem, x, gain, variance) in known_scores().items():
         for criterion, exact, unit in (
             (jc.criteria.KL(), gain, 1),
@@ -30,10 +31,8 @@ def own():
             errors, stated = np.array([(s.value - exact, s.stderr) for s, _ in runs]).T / unit
             ratio = np.sqrt(np.mean(errors**2) / np.mean(stated**2))
             figures = f"{errors.mean():+.4f}", f"{np.abs(errors).max():.4f}", f"{ratio:.1f}"
-            rows.append([name, criterion.label, *figures, seconds(np.median([t for _, t in runs]))])
-    print(
-        f"Errors over {SEEDS} seeds: nats for KL, relative for SOV\n{columns(rows)}\n", flush=True
-    )
+            row = [name, criterion.label, *figures, seconds(np.median([t for _, t in runs]))]
+            print(columns([header, row]).splitlines()[1], flush=True)
 
 
 def against_peers(p, sd):
