@@ -169,7 +169,7 @@ class General(Base):
         middles = (grid[1:] + grid[:-1]) / 2
         log_density = jax.vmap(self.latent_log_prob)
         # Where there is no mass the density may overflow, which would spoil its gradient.
-        z = np.tile(np.sinh(middles)[:, None], self.size)
+        z = jnp.tile(np.sinh(middles)[:, None], self.size)
         holds = jax.lax.stop_gradient(log_density(z)) > -200
         density = jnp.where(holds, jnp.exp(log_density(jnp.where(holds, z, 0.0))), 0.0)
         mass = density * np.cosh(middles)[:, None]
