@@ -104,6 +104,96 @@ def emcee_ess(x, theta, outputs, field, y, sd, start):
     return call
 
 
+def _scored(predict, test_y):
+    """The error of predictions, and the coverage of their 95% bands."""
+    mean, variance = (np.ravel(part) for part in predict())
+    errors = mean - test_y
+    return [np.sqrt(np.mean(errors**2)), np.mean(np.abs(errors) <= 1.96 * np.sqrt(variance))]
+
+
+def sklearn_fit(x, y, test_x, test_y):
+    from sklearn.gaussian_process import GaussianProcessRegressor
+    from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+
+    def predict():
+        shape = Matern(np.ones(x.shape[1]), (1e-2, 1e5), nu=2.5)
+        kernel = ConstantKernel(1, (1e-3, 1e8)) * shape + WhiteKernel(1e-6, (1e-10, 1))
+        process = GaussianProcessRegressor(kernel, normalize_y=True).fit(x, y)
+        mean, sd = process.predict(test_x, return_std=True)
+        return mean, sd**2
+
+    return lambda: _scored(predict, test_y)
+
+
+def smt_fit(x, y, test_x, test_y):
+    from smt.surrogate_models import KRG
+
+    def predict():
+        model = KRG(corr="matern52", print_global=False, n_start=1)
+        model.set_training_values(x, y)
+        model.train()
+        return model.predict_values(test_x), model.predict_variances(test_x)
+
+    return lambda: _scored(predict, test_y)
+
+
+def openturns_fit(x, y, test_x, test_y):
+    import openturns as ot
+
+    def predict():
+        kernel, basis = ot.MaternModel([1.0] * x.shape[1], 2.5), ot.ConstantBasisFactory(x.shape[1])
+        fitter = ot.GaussianProcessFitter(x, y[:, None], kernel, basis.build())
+        fitter.run()
+        regression = ot.GaussianProcessRegression(fitter.getResult())
+        regression.run()
+        result, points = regression.getResult(), ot.Sample(test_x)
+        spread = ot.GaussianProcessConditionalCovariance(result)
+        return result.getMetaModel()(points), spread.getConditionalMarginalVariance(points)
+
+    return lambda: _scored(predict, test_y)
+
+
+def botorch_fit(x, y, test_x, test_y):
+    import torch
+    from botorch.fit import fit_gpytorch_mll
+    from botorch.models import SingleTaskGP
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    def predict():
+        model = SingleTaskGP(torch.tensor(x), torch.tensor(y[:, None]))
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        with torch.no_grad():
+            found = model.posterior(torch.tensor(test_x), observation_noise=True)
+            return found.mean.numpy(), found.variance.numpy()
+
+    return lambda: _scored(predict, test_y)
+
+
+def surmise_ess(theta, outputs, y, variance):
+    """The draws of surmise's tempered sampler on its principal-component process, fit included."""
+    from surmise.calibration import calibrator
+    from surmise.emulation import emulator
+
+    low, high, x = theta.min(axis=0), theta.max(axis=0), np.arange(len(y))[:, None]
+
+    class Uniform:
+        @staticmethod
+        def lpdf(rows):
+            inside = ((rows >= low) & (rows <= high)).all(axis=1, keepdims=True)
+            return np.where(inside, 0.0, -np.inf)
+
+        @staticmethod
+        def rnd(count):
+            return np.random.default_rng(0).uniform(low, high, (count, len(low)))
+
+    def call():
+        fitted = emulator(x=x, theta=theta, f=outputs.T, method="PCGP")
+        options = {"method": "directbayes", "yvar": variance, "args": {"sampler": "PTLMC"}}
+        return calibrator(fitted, y, x, Uniform, **options).info["thetarnd"].tolist()
+
+    return call
+
+
 if __name__ == "__main__":
     task, inputs, repeats = sys.argv[1:]
     call, times = globals()[task](**np.load(inputs)), []

@@ -32,14 +32,16 @@ def timed(fn, repeats=5):
     return Timed(float(value), first, statistics.median(clock(fn)[1] for _ in range(repeats)))
 
 
-def peer(task, repeats=3, **arrays):
+def peer(task, repeats=3, limit=None, **arrays):
     python = HERE.parent / ".venv-peers" / "bin" / "python"
     if not python.exists():
         raise SystemExit("The peers are not installed. Run: make peers")
     with tempfile.TemporaryDirectory() as folder:
         np.savez(inputs := Path(folder) / "inputs.npz", **arrays)
         command = [python, HERE / "peer_tasks.py", task, inputs, str(repeats)]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        output = subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, text=True, timeout=limit
+        ).stdout
     return Timed(*json.loads(output.splitlines()[-1]))
 
 

@@ -1,8 +1,12 @@
 from . import examples as examples
 from . import plot as plot
+from . import robust as robust
 from .acquisition import rules as rules
 from .acquisition.propose import Proposal as Proposal
 from .acquisition.propose import propose_runs as propose_runs
+from .analysis.history import history_match as history_match
+from .analysis.history import implausibility as implausibility
+from .analysis.sensitivity import sobol_indices as sobol_indices
 from .arrays import CalibrationWarning as CalibrationWarning
 from .black_box_model import black_box as black_box
 from .data import Observations as Observations
@@ -17,6 +21,7 @@ from .design.relax import relax_design as relax_design
 from .design.score import Score as Score
 from .design.score import compare_designs as compare_designs
 from .design.score import score_design as score_design
+from .discrepancy import Discrepancy as Discrepancy
 from .inference.density import log_posterior as log_posterior
 from .inference.density import numpyro_model as numpyro_model
 from .inference.posterior import Posterior as Posterior

@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from jaxcalib.arrays import leaf
 
@@ -54,6 +55,23 @@ class Carried(eqx.Module):
 
     def __call__(self, *arguments: Any) -> Any:
         return self.tree(*arguments)
+
+    def check_indexing(self, role: str, **shapes: tuple[int, ...]) -> None:
+        """Refuse a function that reads past the end of inputs of these `shapes`.
+
+        JAX would quietly give it the last element instead; NumPy arrays raise.
+        """
+        try:
+            with np.errstate(all="ignore"):
+                jax.eval_shape(lambda: self(*map(np.ones, shapes.values())))
+        except IndexError as error:
+            given = " and ".join(f"{shape[-1]} value(s) in {n}" for n, shape in shapes.items())
+            raise IndexError(
+                f"The {role} reads past its inputs ({error}): it gets {given}. Check the shapes, "
+                "and the variables that you declared."
+            ) from error
+        except Exception:  # It needs JAX arrays, which the real call gives it.
+            return
 
 
 class Jittable(eqx.Module):

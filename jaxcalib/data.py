@@ -84,6 +84,8 @@ class Observations(eqx.Module):
     y: Float[Array, "n *q"]
     sd: Float[Array, "n *q"] | None
     cov: Float[Array, "m m"] | None
+    # Where most points are replicates: for each row, the first that has its `x`.
+    originals: tuple[int, ...] | None = eqx.field(static=True)
 
     def __init__(self, x: Any, y: Any, *, sd: Any = None, cov: Any = None) -> None:
         y = floats(y)
@@ -98,6 +100,7 @@ class Observations(eqx.Module):
             raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
         self.sd = None if sd is None else _own_sd(floats(sd), y)
         self.cov = None if cov is None else _own_covariance(floats(cov), y)
+        self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -118,6 +121,13 @@ class Observations(eqx.Module):
     def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
         """The log density of what was measured; `gaussian` is standard normal in the gaps."""
         return gaussian.log_prob(self.flat) + (1 - self.seen).sum() * 0.5 * np.log(2 * np.pi)
+
+
+def _originals(x: np.ndarray) -> tuple[int, ...] | None:
+    firsts: dict[bytes, int] = {}
+    originals = tuple(firsts.setdefault(row.tobytes(), index) for index, row in enumerate(x))
+    # Among few points there is little to gain, and each pattern of replicates compiles anew.
+    return originals if len(x) >= max(2 * len(firsts), 16) else None
 
 
 def _own_sd(sd: Any, y: Any) -> Array:

@@ -1,6 +1,8 @@
-"""The Gaussian that every method sees, in three structures, each with its own cheap algebra."""
+"""The Gaussian that every method sees, in four structures, each with its own cheap algebra."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -62,11 +64,17 @@ class Gaussian(eqx.Module):
 
     @abstractmethod
     def split(self, head: Float[Array, " h"]) -> tuple["Gaussian", "Gaussian"]:
-        """The distribution of the first `h` numbers, and of the rest once those equal `head`."""
+        """The distribution of the first points' numbers, and of the rest once those are `head`."""
 
     def plus(self, covariance: Float[Array, "m m"]) -> "Dense":
         """The distribution after adding an independent error with this covariance."""
         return Dense(self.mean, self.covariance + covariance)
+
+    def repeated(self, rows: np.ndarray) -> "LowRank":
+        """The distribution of these `rows`, some of which are the same number again."""
+        jitter = jnp.diag(1e-10 * self.variance + 1e-200)
+        root = cholesky(self.covariance + jitter)
+        return LowRank(self.mean[rows], jnp.zeros(len(rows)), root[rows])
 
     def log_prob(self, y: Float[Array, " m"]) -> Float[Array, ""]:
         """The log density of `y`."""
@@ -145,6 +153,51 @@ class Dense(Gaussian):
         return first, Dense(mean, self.matrix[h:, h:] - link.T @ link)
 
 
+class Blocks(Gaussian):
+    """Outputs that are independent of each other, each with its own covariance over the points."""
+
+    matrices: Float[Array, "q n n"]
+
+    def _each(self, fn: Callable[..., Any], *arrays: Array) -> Any:
+        """`fn` of each output's Gaussian and its part of the `arrays`, with outputs second."""
+        q = len(self.matrices)
+        mean, *parts = (a.reshape(-1, q, *a.shape[1:]) for a in (self.mean, *arrays))
+        mapped = jax.vmap(
+            lambda matrix, mean, *own: fn(Dense(mean, matrix), *own), (0, *[1] * (1 + len(parts)))
+        )
+        return mapped(self.matrices, mean, *parts)
+
+    @staticmethod
+    def _joined(each: Dense) -> "Blocks":
+        return Blocks(each.mean.T.ravel(), each.matrix)
+
+    @property
+    def variance(self) -> Array:
+        return jnp.diagonal(self.matrices, axis1=1, axis2=2).T.ravel()
+
+    @property
+    def covariance(self) -> Array:
+        spread = jnp.einsum("aij,ab->iajb", self.matrices, np.eye(len(self.matrices)))
+        return spread.reshape(len(self.mean), -1)
+
+    @property
+    def half_log_det(self) -> Array:
+        return self._each(lambda own: own.half_log_det).sum()
+
+    def whiten(self, residual: Array) -> Array:
+        return self._each(Dense.whiten, residual).swapaxes(0, 1).reshape(residual.shape)
+
+    def sample(self, normal: Array) -> Array:
+        return self._each(Dense.sample, normal).T.ravel()
+
+    def measured(self, gain: Array, variance: Array) -> "Blocks":
+        return self._joined(self._each(Dense.measured, gain, variance))
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        first, rest = self._each(Dense.split, head)
+        return self._joined(first), self._joined(rest)
+
+
 class LowRank(Gaussian):
     """`V = D + U Uᵀ`, at a cost linear in `m`.
 
@@ -196,3 +249,20 @@ class LowRank(Gaussian):
         pull = scaled.T @ ((head - first.mean) / jnp.sqrt(first.diagonal))
         mean = self.mean[h:] + factor @ solve_triangular(lower, pull, lower=True)
         return first, LowRank(mean, self.diagonal[h:], factor)
+
+    def repeated(self, rows: np.ndarray) -> "LowRank":
+        return LowRank(self.mean[rows], self.diagonal[rows], self.factor[rows])
+
+
+def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:
+    """The distribution of `a + b`, in the cheapest structure that holds it."""
+    mean = a.mean + b.mean
+    if isinstance(a, Diagonal):
+        return eqx.tree_at(lambda g: g.mean, b.measured(jnp.ones(len(mean)), a.diagonal), mean)
+    if isinstance(a, Blocks) and isinstance(b, Blocks):
+        return Blocks(mean, a.matrices + b.matrices)
+    if isinstance(b, Blocks) and b.matrices.shape[1] == 1:
+        return independent_sum(Diagonal(b.mean, b.variance), a)
+    if isinstance(a, LowRank) and isinstance(b, LowRank):
+        return LowRank(mean, a.diagonal + b.diagonal, jnp.concatenate([a.factor, b.factor], axis=1))
+    return Dense(mean, a.covariance + b.covariance)

@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.callables import Carried
@@ -87,20 +86,3 @@ class Model(AbstractModel):
             wanted = f"({len(x)},) or ({len(x)}, q)" if self.batched else "a scalar or (q,)"
             raise ValueError(f"The model returned shape {got}; it must return {wanted}.")
         return outputs
-
-    def check_indexing(self, x: Array, theta: Array) -> None:
-        """Refuse a function that reads past the end of its inputs.
-
-        JAX would quietly give it the last element instead; NumPy arrays raise.
-        """
-        inputs = np.ones(x.shape if self.batched else x.shape[1:]), np.ones(theta.shape)
-        try:
-            with np.errstate(all="ignore"):
-                jax.eval_shape(lambda: self.fn(*inputs))
-        except IndexError as error:
-            raise IndexError(
-                f"The model reads past its inputs ({error}): it gets {x.shape[1]} control(s) and "
-                f"{len(theta)} parameter(s). Check the shape of x, and the prior's entries."
-            ) from error
-        except Exception:  # It needs JAX arrays, which the real call gives it.
-            return

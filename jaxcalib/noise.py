@@ -1,5 +1,6 @@
 """Measurement noise: known, a function of the prediction, or unknown."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -22,8 +23,10 @@ class Noise(eqx.Module):
 
     entries: tuple[Array | Carried | None, ...]
     prior: Prior
+    name: str = eqx.field(static=True)
 
-    def __init__(self, noise_sd: Any) -> None:
+    def __init__(self, noise_sd: Any, name: str = "noise_sd") -> None:
+        self.name = name
         listed = isinstance(noise_sd, list | tuple)
         if listed and all(isinstance(entry, int | float) for entry in noise_sd):
             listed = False
@@ -31,15 +34,15 @@ class Noise(eqx.Module):
         unknown = {}
         for index, entry in enumerate(noise_sd if listed else [noise_sd]):
             if isinstance(entry, dist.Distribution):
-                unknown[f"noise_sd[{index}]" if listed else "noise_sd"] = entry
+                unknown[f"{name}[{index}]" if listed else name] = entry
                 entries.append(None)
             else:
-                entries.append(Carried(entry) if callable(entry) else _known(entry))
+                entries.append(Carried(entry) if callable(entry) else _known(entry, name))
         self.entries, self.prior = tuple(entries), Prior(unknown)
         least = self.prior.box().low if unknown else np.zeros(0)
         if not is_traced(least) and (np.asarray(least) < 0).any():
             raise ValueError(
-                "The prior of noise_sd allows negative values; use one such as dist.HalfNormal."
+                f"The prior of {name} allows negative values; use one such as dist.HalfNormal."
             )
 
     @property
@@ -51,7 +54,7 @@ class Noise(eqx.Module):
             next(unknown) if e is None else e.tree if isinstance(e, Carried) else e
             for e in self.entries
         ]
-        return parts if len(parts) > 1 or "noise_sd[0]" in self.prior.names else parts[0]
+        return parts if len(parts) > 1 or f"{self.name}[0]" in self.prior.names else parts[0]
 
     @property
     def constant(self) -> bool:
@@ -66,39 +69,39 @@ class Noise(eqx.Module):
         unknown: Float[Array, " unknown"],
     ) -> Float[Array, "n *q"]:
         """The noise sd of each output at each point."""
-        values = iter(unknown)
+        values, fitted = iter(unknown), partial(_fitted, self.name)
 
         def one(entry: Array | Carried | None, mean: Array) -> Array:
             if isinstance(entry, Carried):
-                return jax.vmap(lambda x, row: _fitted(entry(x, row, theta), row.shape))(x, mean)
-            sd = _fitted(next(values) if entry is None else entry, mean.shape[1:])
+                return jax.vmap(lambda x, row: fitted(entry(x, row, theta), row.shape))(x, mean)
+            sd = fitted(next(values) if entry is None else entry, mean.shape[1:])
             return jnp.broadcast_to(sd, mean.shape)
 
         if len(self.entries) == 1:
             return one(self.entries[0], mean)
         if mean.shape[1:] != (len(self.entries),):
-            _fitted(np.ones(len(self.entries)), mean.shape[1:])
+            fitted(np.ones(len(self.entries)), mean.shape[1:])
         return jnp.stack([one(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)
 
 
-def _known(entry: Any) -> Array:
+def _known(entry: Any, name: str) -> Array:
     try:
         sd = floats(entry)
     except (TypeError, ValueError):
         sd = floats(np.nan)
     if not is_traced(sd) and not (sd.size and np.isfinite(sd).all() and (sd > 0).all()):
         raise ValueError(
-            "noise_sd must be a positive number, a function (x, mean, theta) -> sd, a NumPyro "
+            f"{name} must be a positive number, a function (x, mean, theta) -> sd, a NumPyro "
             f"distribution, or a list of these with one for each output; got {entry!r}."
         )
     return leaf(sd)
 
 
-def _fitted(sd: Any, outputs: tuple[int, ...]) -> Array:
+def _fitted(name: str, sd: Any, outputs: tuple[int, ...]) -> Array:
     sd = jnp.asarray(sd, dtype=float)
     if sd.size != 1 and sd.shape != outputs:
         raise ValueError(
-            f"noise_sd has shape {sd.shape}, but the model's output has shape {outputs}. For an sd "
+            f"{name} has shape {sd.shape}, but the model's output has shape {outputs}. For an sd "
             "that differs between points, use Observations(x, y, sd=...) or a function."
         )
     return jnp.broadcast_to(sd.reshape(()) if sd.size == 1 else sd, outputs)

@@ -11,11 +11,14 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import is_traced, require_float64, table
 from jaxcalib.black_box_model import BlackBox
 from jaxcalib.data import Observations
-from jaxcalib.gaussian import Gaussian
+from jaxcalib.discrepancy import Discrepancy, Yardstick
+from jaxcalib.gaussian import Gaussian, independent_sum
+from jaxcalib.keys import seeded
 from jaxcalib.model import AbstractModel, Model
 from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
 
 
@@ -30,6 +33,8 @@ class Problem(eqx.Module):
             it unknown; or a list of these, one for each output. It may be left out if the
             observations carry their own errors.
         domain: The controls' ranges, to check points against. A surrogate brings its own.
+        discrepancy: A `Discrepancy`, if the model may be biased.
+        output_coordinates: As for `Discrepancy`, for one that has none of its own.
 
     >>> problem = jc.Problem(lambda x, theta: theta[0] * x[0], prior, noise_sd=dist.HalfNormal(1))
     >>> problem.names
@@ -40,9 +45,17 @@ class Problem(eqx.Module):
     prior: Prior
     noise: Noise | None
     domain: Box | None
+    discrepancy: Discrepancy | None
 
     def __init__(
-        self, model: Any, prior: Prior | Box, noise_sd: Any = None, *, domain: Box | None = None
+        self,
+        model: Any,
+        prior: Prior | Box,
+        noise_sd: Any = None,
+        *,
+        domain: Box | None = None,
+        discrepancy: Discrepancy | None = None,
+        output_coordinates: Any = None,
     ) -> None:
         require_float64()
         self.model = model if isinstance(model, AbstractModel) else Model(model)
@@ -54,8 +67,13 @@ class Problem(eqx.Module):
             check_names("parameters", fitted.parameters.names, self.prior.names)
             check_names("controls", fitted.domain.names, domain.names)
         self.domain = domain
-        if self.noise is not None:
-            self.prior.join(self.noise.prior)  # Refuses a parameter named as a nuisance is.
+        if not isinstance(discrepancy, Discrepancy | None):
+            raise TypeError(f"discrepancy= takes jc.Discrepancy() or None; got {discrepancy!r}.")
+        if discrepancy is not None and output_coordinates is not None:
+            given = discrepancy.given | {"output_coordinates": output_coordinates}
+            discrepancy = Discrepancy(**given)
+        self.discrepancy = discrepancy and discrepancy.over(domain)
+        _joined(self.prior, self.noise, self.discrepancy)  # Refuses a name that a nuisance has.
         if not self.prior.free:
             raise ValueError("Every parameter is fixed; give at least one a range or distribution.")
 
@@ -65,7 +83,7 @@ class Problem(eqx.Module):
     @property
     def unknowns(self) -> Prior:
         """The joint prior of the parameters and then the nuisances, such as an unknown noise."""
-        return self.prior if self.noise is None else self.prior.join(self.noise.prior)
+        return _joined(self.prior, self.noise, self.discrepancy)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -75,7 +93,12 @@ class Problem(eqx.Module):
     @property
     def constant_covariance(self) -> bool:
         """Whether the observations' covariance is the same for all `values`."""
-        return self.model.exact and (self.noise is None or self.noise.constant)
+        return self.independent and (self.noise is None or self.noise.constant)
+
+    @property
+    def independent(self) -> bool:
+        """Whether the noise is the only error."""
+        return self.model.exact and self.discrepancy is None
 
     def points(self, x: Any, name: str = "x") -> Float[Array, "n d"]:
         """`x` as checked rows of controls; `None` is the one point of a model without controls."""
@@ -115,7 +138,7 @@ class Problem(eqx.Module):
     def cost(self, x: Float[Array, "n d"]) -> int:
         """About how many numbers one Gaussian at `x` holds, which sets block sizes."""
         size = self.size(x)
-        width = 1 if self.model.exact else min(size, 32 * len(x))
+        width = 1 if self.independent else min(size, 32 * len(x))
         return len(x) * self.model.cost + size * width
 
     def check(self, data: Observations) -> None:
@@ -132,6 +155,46 @@ class Problem(eqx.Module):
                 "every measurement with Observations(..., sd=...)."
             )
 
+    def theta(self, values: Float[Array, " unknowns"]) -> Float[Array, " p"]:
+        """What the model receives."""
+        return self.prior.complete(values[: len(self.prior.free)])
+
+    def noise_sd(self, x: Array, mean: Float[Array, "n *q"], values: Array) -> Float[Array, "n *q"]:
+        """The sd of a measurement of each output, where the model predicts `mean`."""
+        if self.noise is None:
+            return jnp.zeros(mean.shape)
+        return self.noise.sd(x, mean, self.theta(values), values[len(self.prior.free) :])
+
+    def _yardstick(self, x: Array, data: Observations | None) -> Yardstick:
+        """The data, or before there are any, the model over the domain and the prior."""
+        if data is not None:
+            return Yardstick(self.domain, data.x, data.y.reshape(len(data), -1))
+        if self.domain is not None:
+            x = self.domain.from_unit(unit_points(seeded(0), 16, len(self.domain)))
+            x = x[jnp.argsort(x[:, 0])] if len(self.domain) else x[:1]
+        outputs = jax.vmap(self.model.mean, (None, 0))(x, self.prior.sample(seeded(0), 8))
+        found = Yardstick(self.domain, x, outputs.reshape(8 * len(x), -1))
+        return jax.lax.stop_gradient(found)
+
+    def _outputs(self, x: Array, values: Array, data: Observations | None) -> Gaussian:
+        """Reality at `x`, before it is measured. Replicates are computed once."""
+        if data is not None and data.originals and not self.independent:
+            originals = np.append(data.originals, np.arange(len(data), len(x))).astype(int)
+            distinct, places = np.unique(originals, return_inverse=True)
+            outputs = self._distinct_outputs(x[distinct], values, data)
+            return outputs.repeated(
+                np.arange(len(outputs.mean)).reshape(len(distinct), -1)[places].ravel()
+            )
+        return self._distinct_outputs(x, values, data)
+
+    def _distinct_outputs(self, x: Array, values: Array, data: Observations | None) -> Gaussian:
+        outputs = self.model.gaussian(x, theta := self.theta(values))
+        if self.discrepancy is None:
+            return outputs
+        own = values[len(values) - len(self.discrepancy.prior.free) :]
+        mean, yardstick = outputs.mean.reshape(self.output_shape(x)), self._yardstick(x, data)
+        return independent_sum(outputs, self.discrepancy.gaussian(x, mean, theta, own, yardstick))
+
     def gaussian(
         self,
         x: Float[Array, "n d"],
@@ -145,14 +208,9 @@ class Problem(eqx.Module):
         √w, so that one of weight 0 is standard normal whatever the `values`. The first rows of `x`
         may be those of `data`, whose own errors then apply.
         """
-        free = len(self.prior.free)
-        theta = self.prior.complete(values[:free])
-        outputs = self.model.gaussian(x, theta)
-        size = len(outputs.mean)
-        sd = jnp.zeros(size)
-        if self.noise is not None:
-            mean = outputs.mean.reshape(self.output_shape(x))
-            sd = self.noise.sd(x, mean, theta, values[free:]).ravel()
+        outputs = self._outputs(x, values, data)
+        size, mean = len(outputs.mean), outputs.mean.reshape(self.output_shape(x))
+        sd = self.noise_sd(x, mean, values).ravel()
         if data is not None and (data.sd is not None or data.cov is not None):
             own = jnp.zeros(data.y.size) if data.sd is None else data.sd.ravel()
             sd = jnp.concatenate([jnp.where(jnp.isnan(own), sd[: len(own)], own), sd[len(own) :]])
@@ -173,10 +231,17 @@ class Problem(eqx.Module):
         return self.gaussian(data.x, values, data.seen, data)
 
 
+def _joined(prior: Prior, *nuisances: Noise | Discrepancy | None) -> Prior:
+    for part in nuisances:
+        prior = prior if part is None else prior.join(part.prior)
+    return prior
+
+
 @jax.jit
 def _model_mean(model: AbstractModel, x: Array, theta: Array) -> Array:
     if isinstance(model, Model):
-        model.check_indexing(x, theta)
+        shape = x.shape if model.batched else x.shape[1:]
+        model.fn.check_indexing("model", x=shape, theta=theta.shape)
     return model.mean(x, theta)
 
 

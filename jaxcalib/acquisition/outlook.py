@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcalib.acquisition.failures import Rows, best_row
 from jaxcalib.arrays import blocked
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
@@ -16,7 +17,6 @@ from jaxcalib.surrogate.process import Process, Projection
 from jaxcalib.surrogate.surrogate import Surrogate, each
 from jaxcalib.surrogate.table import Table
 
-Rows = tuple[Float[Array, "C d"], Float[Array, "C p"]]
 _GROUP = 16
 
 
@@ -56,24 +56,9 @@ class Outlook(eqx.Module):
         """Every candidate theta at every field point; `x` varies fastest."""
         return jnp.tile(self.x, (len(self.theta), 1)), jnp.repeat(self.theta, len(self.x), axis=0)
 
-    def likely_to_fail(self, rows: Rows) -> Array:
-        """Whether failed runs outweigh finished ones near each row, as they do at their own."""
-        frame = self.surrogate.frame
-
-        def nearness(runs: Table) -> Array:
-            offsets = frame.unit(*rows)[:, None] - frame.unit(runs.x, runs.theta)[None]
-            return ((offsets**2).sum(axis=2) + 1e-30) ** -3 @ runs.mask
-
-        return jax.lax.cond(
-            self.failed.mask.any(),
-            lambda: nearness(self.failed) > nearness(self.surrogate.table),
-            lambda: jnp.zeros(len(rows[0]), bool),
-        )
-
-    def best(self, rows: Rows, merit: Float[Array, " C"]) -> Array:
-        """The index of the row of highest `merit` among those that should not fail."""
-        merit = jnp.clip(jnp.nan_to_num(merit, nan=-1e200), -1e200, 1e200)
-        return jnp.where(self.likely_to_fail(rows), -1e300, merit).argmax()
+    def best(self, rows: Rows, merit: Float[Array, " C"]) -> tuple[Array, Array]:
+        """The row of highest `merit` among those that should not fail."""
+        return best_row(self.surrogate, self.failed, rows, merit)
 
     def node_log_weights(self) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
         """Each node's normalised log weight under the posterior, and its log likelihood."""

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.acquisition.rules import ParameterGain, Rule
-from jaxcalib.arrays import check_count, floats, is_traced, leaf, table
-from jaxcalib.data import Observations, Runs
+from jaxcalib.arrays import check_count, is_traced, leaf
+from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import Table, capacity_for
+from jaxcalib.surrogate.table import Table
 from jaxcalib.text import columns
 
 MAX_BATCH = 1000
@@ -85,31 +86,6 @@ def _choose(
     )
 
 
-def _inputs(runs: Any, name: str, surrogate: Surrogate) -> tuple[np.ndarray, np.ndarray]:
-    """The `(x, theta)` of pending or failed runs."""
-    d, p = len(surrogate.domain), len(surrogate.parameters)
-    if runs is None:
-        return np.zeros((0, d)), np.zeros((0, p))
-    x, theta = (runs.x, runs.theta) if isinstance(runs, Runs) else runs
-    theta = floats(table(theta, f"{name}'s theta", p))
-    x = floats(table(np.zeros((len(theta), 0)) if x is None else x, f"{name}'s x", d))
-    if len(x) != len(theta):
-        raise ValueError(f"{name} has x of shape {x.shape} and theta of shape {theta.shape}.")
-    return x, theta
-
-
-def _failures(x: np.ndarray, theta: np.ndarray, surrogate: Surrogate) -> Table:
-    """Failed runs, padded like the surrogate's own so that a first failure recompiles nothing."""
-    own = surrogate.table
-    size = max(len(own.mask), capacity_for(len(x)))
-
-    def padded(part: np.ndarray, filler: Array) -> Array:
-        return leaf(np.concatenate([part, np.repeat(floats(filler)[:1], size - len(part), axis=0)]))
-
-    nothing, mask = leaf(np.zeros((size, 0))), leaf(np.arange(size) < len(x))
-    return Table(padded(x, own.x), padded(theta, own.theta), nothing, mask)
-
-
 def propose_runs(
     key: PRNGKeyArray,
     problem: Problem,
@@ -146,7 +122,7 @@ def propose_runs(
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)
     pending, failed = (
-        _inputs(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
+        inputs_of(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
     )
     return propose(quick(key), problem, data, count, rule, pending, failed)
 
@@ -163,13 +139,13 @@ def propose(
     data: Observations | None,
     count: int,
     rule: Rule,
-    pending: tuple[np.ndarray, np.ndarray],
-    failed: tuple[np.ndarray, np.ndarray],
+    pending: Inputs,
+    failed: Inputs,
 ) -> Proposal:
     """`propose_runs` on checked input."""
     surrogate = problem.model
     assert isinstance(surrogate, Surrogate)
-    failures, chosen = _failures(*failed, surrogate), []
+    failures, chosen = failure_table(*failed, surrogate), []
     field = np.zeros((1, len(surrogate.domain)))
     if data is not None and field.size:
         measured = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1).all(axis=1)

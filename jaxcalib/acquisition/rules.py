@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.acquisition.outlook import Outlook, Rows
+from jaxcalib.acquisition.failures import Rows
+from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.arrays import blocked
 from jaxcalib.inference.density import Target
 from jaxcalib.space.sobol import normal_points, unit_points
@@ -34,11 +35,6 @@ class Rule(eqx.Module):
         return 1.0
 
 
-def _pick(outlook: Outlook, rows: Rows, merit: Array) -> Run:
-    best = outlook.best(rows, merit)
-    return rows[0][best], rows[1][best]
-
-
 def _relative_variance(outlook: Outlook, rows: Rows) -> Float[Array, " C"]:
     surrogate = outlook.surrogate
     variance = surrogate.marginals(*rows)[1].reshape(len(rows[0]), -1)
@@ -60,7 +56,7 @@ class MaxVariance(Rule):
         unit = unit_points(key, 4096, len(domain) + prior.dimension)
         z = prior.latent_draws(key, jax.scipy.special.ndtri(unit[:, len(domain) :]))
         rows = domain.from_unit(unit[:, : len(domain)]), jax.vmap(prior.theta)(z)
-        return _pick(outlook, rows, _relative_variance(outlook, rows))
+        return outlook.best(rows, _relative_variance(outlook, rows))
 
 
 class Information(Rule):
@@ -72,7 +68,7 @@ class Information(Rule):
     """
 
     def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
-        return _pick(outlook, outlook.grid, outlook.information(outlook.grid))
+        return outlook.best(outlook.grid, outlook.information(outlook.grid))
 
 
 class _Cautious(Rule):
@@ -105,7 +101,7 @@ class ParameterGain(_Cautious):
 
         weights = jnp.exp(outlook.node_log_weights()[0])
         shift, growth, log_left = outlook.look_ahead(outlook.grid, terms, weights)
-        return _pick(outlook, outlook.grid, (jnp.log1p(growth - shift**2) - log_left).sum(axis=0))
+        return outlook.best(outlook.grid, (jnp.log1p(growth - shift**2) - log_left).sum(axis=0))
 
 
 class EIVAR(_Cautious):
@@ -137,7 +133,7 @@ class EIVAR(_Cautious):
         merit = outlook.look_ahead(
             outlook.grid, log_reduction, log_weights + log_likelihood + height, logsumexp
         )
-        return _pick(outlook, outlook.grid, merit)
+        return outlook.best(outlook.grid, merit)
 
 
 class ExpectedImprovement(Rule):
@@ -182,7 +178,7 @@ class ExpectedImprovement(Rule):
         # The log of a softened (least − squares)₊, which still ranks candidates far from improving.
         gain = (least - candidates) / 0.01
         merit = logsumexp(jnp.where(gain < -30, gain, jnp.log(jax.nn.softplus(gain))), axis=1)
-        return _pick(outlook, outlook.grid, jnp.repeat(merit, len(outlook.x)))[1]
+        return outlook.best(outlook.grid, jnp.repeat(merit, len(outlook.x)))[1]
 
     def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
         surrogate, x = outlook.surrogate, outlook.x
@@ -209,4 +205,4 @@ class ExpectedImprovement(Rule):
         if self.points == "tradeoff":
             means = jax.vmap(surrogate.mean, (None, 0))(x, outlook.problem.prior.sample(key, 256))
             merit *= means.var(axis=0).reshape(len(x), -1) @ surrogate.outputs.scale**-2
-        return _pick(outlook, rows, merit)
+        return outlook.best(rows, merit)

@@ -1,5 +1,18 @@
 """Built-in problems, for trying the library and for testing it."""
 
+from jaxcalib.examples.costs import RobustExample, branin, oscillator, shallow_water
+from jaxcalib.examples.plume import co2
 from jaxcalib.examples.problems import Example, oscillating, pharmacokinetics, quadratic, ripple
 
-__all__ = ["Example", "oscillating", "pharmacokinetics", "quadratic", "ripple"]
+__all__ = [
+    "Example",
+    "RobustExample",
+    "branin",
+    "co2",
+    "oscillating",
+    "oscillator",
+    "pharmacokinetics",
+    "quadratic",
+    "ripple",
+    "shallow_water",
+]

@@ -45,7 +45,11 @@ class Example(NamedTuple):
 
 @jax.jit
 def _measure(key: PRNGKeyArray, problem: Problem, x: Array, truth: Array) -> Array:
-    return problem.gaussian(x, truth).sample(jax.random.normal(key, (len(x),)))
+    return (
+        problem.gaussian(x, truth)
+        .sample(jax.random.normal(key, (problem.size(x),)))
+        .reshape(problem.output_shape(x))
+    )
 
 
 @jax.jit

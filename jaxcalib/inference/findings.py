@@ -37,8 +37,9 @@ def undefined_part(share: float) -> str:
     )
 
 
-def _fit(seen: Examination) -> Iterator[str]:
-    suspect = "make more runs" if seen.surrogate_variance > 0.5 else "check the model and the noise"
+def _fit(problem: Problem, seen: Examination) -> Iterator[str]:
+    suspect = "check the model and the noise" + ", or add a discrepancy" * (not problem.discrepancy)
+    suspect = "make more runs" if seen.surrogate_variance > 0.5 else suspect
     advice = f"The estimates are likely biased and too narrow: {suspect}."
     if seen.misfit_p < 1e-3:
         size = np.sqrt(np.nanmean(seen.residuals**2))
@@ -88,12 +89,19 @@ def _shape(problem: Problem, draws: np.ndarray) -> Iterator[str]:
 
 def findings(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator[str]:
     """What stands out in the posterior `draws[K, values]`, the gravest first."""
-    yield from _fit(seen)
+    yield from _fit(problem, seen)
+    if problem.discrepancy is not None:
+        yield (
+            "A discrepancy can stand in for a change of the parameters, so their values depend on "
+            "its prior. Trust predictions near the data more than the parameters themselves."
+        )
     loose = _listed(problem.prior.free, seen.unidentified > 0.9)
     tangled = _listed(problem.prior.free, (seen.unidentified > 0.02) & (seen.unidentified <= 0.9))
     if loose:
         yield f"Not identifiable from these data: {loose}. What is known comes from the prior."
-    if " and " in tangled:
+    if tangled and loose:
+        yield f"The width of {tangled} comes partly from {loose}: the data fix a combination."
+    elif " and " in tangled:
         yield f"{tangled} are not identifiable apart: the data fix only a combination of them."
     yield from _shape(problem, draws)
     yield from _surrogate(problem, seen)

@@ -16,7 +16,7 @@ from jaxcalib.inference.diagnostics import Diagnostics, diagnose
 from jaxcalib.inference.examination import Examination, examine
 from jaxcalib.inference.findings import findings, sampler_verdict, undefined_part
 from jaxcalib.inference.laplace import Hill
-from jaxcalib.inference.prediction import Predictive, predict
+from jaxcalib.inference.prediction import Predictive, predict, predict_reality
 from jaxcalib.inference.summary import Summary
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
@@ -92,14 +92,21 @@ class Posterior:
         """Means, sds, quantiles and diagnostics by name; prints as a table with the verdict."""
         return Summary(self.names, self.pooled, self.diagnostics, self.examination, self.verdict)
 
-    def predict(self, key: PRNGKeyArray, x: Any, *, noise: bool = False) -> Predictive:
+    def predict(
+        self, key: PRNGKeyArray, x: Any, *, noise: bool = False, discrepancy: bool = True
+    ) -> Predictive:
         """The outputs at `x`, uncertain through the parameters and the surrogate.
 
-        With `noise=True` these are new measurements: the measurement error is added.
+        If the problem has a discrepancy it is included, so that these are predictions of reality;
+        `discrepancy=False` gives the calibrated model alone. With `noise=True` these are new
+        measurements: the measurement error is added.
         """
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
-        return predict(quick(key), self.problem, self.problem.points(x), self.pooled, noise)
+        key, x = quick(key), self.problem.points(x)
+        if discrepancy and self.problem.discrepancy is not None:
+            return predict_reality(key, self.problem, self.data, x, self.pooled, noise)
+        return predict(key, self.problem, x, self.pooled, noise)
 
 
 @jax.jit

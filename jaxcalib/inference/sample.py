@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import count, islice
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +24,17 @@ SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
 MAX_DRAWS = 10_000_000
 # How many times more moves SMC makes on a second attempt.
 _GREAT_EFFORT = 6
+
+
+class Sizes(NamedTuple):
+    """The shape of a sample, and the steps in which NUTS tunes itself."""
+
+    chains: int
+    draws: int
+    warmup: int
+
+
+_USUAL = Sizes(4, 1000, 200)
 
 
 def populations(
@@ -69,21 +81,24 @@ def _thinned(z: np.ndarray, size: int) -> np.ndarray:
 
 
 def _by_smc(
-    key: PRNGKeyArray, target: Target, effort: int, chains: int, draws: int
+    key: PRNGKeyArray, target: Target, effort: int, sizes: Sizes
 ) -> tuple[Posterior, list[Particles]]:
+    chains, draws, _ = sizes
     used = list(islice(populations(key, target, effort=effort), chains * -(-draws // PARTICLES)))
     z = np.stack([each.z for each in used]).reshape(chains, -1, target.problem.unknowns.dimension)
     return _posterior(target, _thinned(z, draws), "smc", 0, used), used
 
 
 def _by_nuts(
-    key: PRNGKeyArray, target: Target, first: Particles, library: str, **sizes: int
+    key: PRNGKeyArray, target: Target, first: Particles, library: str, sizes: Sizes
 ) -> Posterior:
     """Run NUTS, and once more with smaller steps and a better mass matrix if that went poorly."""
     guide = np.asarray(first.z)
     for attempt, acceptance in enumerate([0.85, 0.98]):
         own = jax.random.fold_in(key, attempt)
-        chains = run_nuts(own, target, guide, np.float64(acceptance), library=library, **sizes)
+        chains = run_nuts(
+            own, target, guide, np.float64(acceptance), library=library, **sizes._asdict()
+        )
         z = np.asarray(chains.z)
         posterior = _posterior(target, z, library, int(chains.divergences), [first])
         if posterior.diagnostics.comfortable:
@@ -106,9 +121,9 @@ def sample_posterior(
     data: Observations,
     *,
     sampler: str = "auto",
-    chains: int = 4,
-    draws: int = 1000,
-    warmup: int = 200,
+    chains: int = _USUAL.chains,
+    draws: int = _USUAL.draws,
+    warmup: int = _USUAL.warmup,
 ) -> Posterior:
     """Draw from the posterior of `problem.names`, given `data`.
 
@@ -134,41 +149,37 @@ def sample_posterior(
     chains, draws = check_count(chains, "chains"), check_count(draws, "draws", 8)
     check_count(chains * draws, "chains × draws", most=MAX_DRAWS)
     problem.check(data)
-    return sample_checked(
-        quick(key), problem, data, sampler, chains, draws, check_count(warmup, "warmup", 10)
-    )
+    sizes = Sizes(chains, draws, check_count(warmup, "warmup", 10))
+    return draw_posterior(quick(key), Target(problem, data), sampler, sizes)
 
 
-def sample_checked(
-    key: PRNGKeyArray,
-    problem: Problem,
-    data: Observations,
-    sampler: str = "auto",
-    chains: int = 4,
-    draws: int = 1000,
-    warmup: int = 200,
+def _second_attempt(
+    key: PRNGKeyArray, target: Target, poor: Posterior, first: Particles, sizes: Sizes, nuts: bool
+) -> Posterior:
+    """After SMC mixed poorly: NUTS if it may be used and agrees, else SMC with more moves."""
+    smc_key, nuts_key = jax.random.split(key)
+    chains = _by_nuts(nuts_key, target, first, "blackjax", sizes) if nuts else None
+    # Chains that agree among themselves may still have missed a mode that SMC holds.
+    if chains and chains.diagnostics.comfortable and _agree(chains, poor):
+        return chains
+    particles = _by_smc(smc_key, target, _GREAT_EFFORT, sizes)[0]
+    return chains if chains and chains.converged and not particles.converged else particles
+
+
+def draw_posterior(
+    key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = _USUAL
 ) -> Posterior:
     """`sample_posterior` on checked input."""
-    sizes = {"chains": chains, "draws": draws, "warmup": warmup}
-    target, (smc_key, nuts_key) = Target(problem, data), jax.random.split(key)
+    problem, (smc_key, nuts_key) = target.problem, jax.random.split(key)
     if sampler in ("blackjax", "numpyro"):
         problem.need_gradients(f"sampler={sampler!r}")
-        posterior = _by_nuts(nuts_key, target, next(populations(smc_key, target)), sampler, **sizes)
+        posterior = _by_nuts(nuts_key, target, next(populations(smc_key, target)), sampler, sizes)
     else:
-        posterior, used = _by_smc(smc_key, target, 1, chains, draws)
+        posterior, used = _by_smc(smc_key, target, 1, sizes)
         mixed = np.median([each.memory for each in used]) <= FORGOTTEN
         if not (mixed and posterior.diagnostics.comfortable):
-            better = None
-            if sampler == "auto" and problem.model.differentiable:
-                better = _by_nuts(nuts_key, target, used[0], "blackjax", **sizes)
-            # Chains that agree among themselves may still have missed a mode that SMC holds.
-            if better and better.diagnostics.comfortable and _agree(better, posterior):
-                posterior = better
-            else:
-                posterior = _by_smc(smc_key, target, _GREAT_EFFORT, chains, draws)[0]
-                posterior = (
-                    better if better and better.converged and not posterior.converged else posterior
-                )
+            nuts = sampler == "auto" and problem.model.differentiable
+            posterior = _second_attempt(key, target, posterior, used[0], sizes, nuts)
 
     if posterior.undefined:
         warn(undefined_part(posterior.undefined))

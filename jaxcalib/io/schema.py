@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
+from jaxcalib.analysis.history import HistoryMatch
+from jaxcalib.analysis.sensitivity import SobolIndices
 from jaxcalib.arrays import leaf
 from jaxcalib.black_box_model import BlackBox
 from jaxcalib.callables import Carried
@@ -16,12 +18,24 @@ from jaxcalib.data import Observations, Runs
 from jaxcalib.design.optimize import Design, GainCurve
 from jaxcalib.design.relax import Relaxation
 from jaxcalib.design.score import Comparison, Score
+from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loops.calibrate import Calibration
 from jaxcalib.loops.ledger import Run
+from jaxcalib.loops.robust import RobustCalibration
 from jaxcalib.model import Model
 from jaxcalib.problem import Problem
+from jaxcalib.robust.objectives import (
+    AdditiveRegret,
+    Mean,
+    MostProbable,
+    RelativeRegret,
+    Threshold,
+    Variance,
+    WorstCase,
+)
+from jaxcalib.robust.results import Estimate, EstimatorTable, Family, Front
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import frame_for
@@ -101,7 +115,7 @@ def _problem_fields(problem: Problem) -> dict[str, Any]:
     return {
         "model": Code("model", model, True) if isinstance(model, Model | BlackBox) else model,
         "noise_sd": noise and Code("noise_sd", noise.given, not noise.prior.names),
-        **_attributes("prior", "domain")(problem),
+        **_attributes("prior", "domain", "discrepancy")(problem),
     }
 
 
@@ -116,6 +130,17 @@ def _with_leaves(cls: type, *names: str) -> Callable[..., Any]:
     return lambda **fields: cls(**(fields | {name: leaf(fields[name]) for name in names}))
 
 
+def _regret(cls: type[Threshold]) -> Kind:
+    return Kind(cls, lambda own: {cls.level_name: own.level, "probability": own.probability}, cls)
+
+
+_ESTIMATE = (
+    "names", "objective", "theta", "value", "interval", "level", "probability", "modes", "shares",
+)  # fmt: skip
+_SOBOL = (
+    "names", "first_order", "total", "first_order_interval", "total_interval",
+    "first_order_by_output", "total_by_output",
+)  # fmt: skip
 _POSTERIOR = "problem", "data", "values", "sampler", "divergences", "log_evidence", "undefined"
 _RELAXATION = "candidates", "weights", "x", "score", "efficiency", "weights_efficiency"
 _EXAMINATION = (
@@ -130,11 +155,25 @@ KINDS = {
     "observations": _plain(Observations, "x", "y", "sd", "cov"),
     "surrogate": Kind(Surrogate, _surrogate_fields, _surrogate),
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
+    "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
     "problem": Kind(Problem, _problem_fields, Problem),
     "examination": _plain(Examination, *_EXAMINATION),
     "posterior": Kind(Posterior, _attributes(*_POSTERIOR, "examination"), _posterior),
     "run": _plain(Run, "x", "theta", "kind", "gain", "y", "error"),
     "calibration": _plain(Calibration, "posterior", "history", "stopped"),
+    "mean": _plain(Mean),
+    "variance": _plain(Variance),
+    "worst case": _plain(WorstCase),
+    "most probable": _plain(MostProbable, "bandwidth"),
+    "relative regret": _regret(RelativeRegret),
+    "additive regret": _regret(AdditiveRegret),
+    "robust estimate": _plain(Estimate, *_ESTIMATE),
+    "robust calibration": _plain(RobustCalibration, "estimate", "surrogate", "history", "stopped"),
+    "pareto front": _plain(Front, "names", "theta", "mean", "variance"),
+    "regret family": _plain(Family, "names", "level_name", "level", "probability", "theta"),
+    "estimator table": _plain(EstimatorTable, "names", "theta", "figures"),
+    "sobol indices": _plain(SobolIndices, *_SOBOL),
+    "history match": _plain(HistoryMatch, "names", "theta", "implausibility", "threshold"),
     "score": _plain(Score, "criterion", "replicates", "bias", "ess", "method"),
     "design": Kind(
         Design, _attributes("names", "x", "score", "history"), _with_leaves(Design, "x")

@@ -3,70 +3,97 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.acquisition.propose import check_rule, propose
 from jaxcalib.acquisition.rules import ParameterGain, Rule
-from jaxcalib.arrays import check_count
 from jaxcalib.data import Observations, Runs
-from jaxcalib.inference.density import log_posterior
+from jaxcalib.discrepancy import Discrepancy
+from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.sample import sample_checked
-from jaxcalib.keys import quick
-from jaxcalib.loops.ledger import Ledger, Run
-from jaxcalib.loops.loop import Loop, Progress
-from jaxcalib.loops.progress import progress_bar
+from jaxcalib.inference.sample import draw_posterior
+from jaxcalib.loops.goal import Goal
+from jaxcalib.loops.ledger import Run
+from jaxcalib.loops.loop import Callback, Loop
+from jaxcalib.loops.outcome import Outcome
 from jaxcalib.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
-from jaxcalib.surrogate.fit import MAX_RUNS, check_runs, frame_for
+from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.surrogate import Surrogate
 
 # The loop stops early only after this many proposals in a row found nothing left to learn.
 _CONFIRMATIONS = 5
-_ENDINGS = {
-    "budget": "the budget was spent",
-    "converged": "the surrogate's error no longer mattered",
-    "interrupted": "it was interrupted",
-}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Calibration:
-    """The result of `calibrate`.
-
-    Attributes:
-        history: Every simulator run in the order started, failed ones too.
-        stopped: `"budget"`, `"converged"` or `"interrupted"`.
-    """
+class Calibration(Outcome):
+    """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and their `history`."""
 
     posterior: Posterior
     history: list[Run]
     stopped: str
 
     @property
-    def surrogate(self) -> Surrogate:
+    def surrogate(self) -> Surrogate:  # type: ignore[override]
         """The surrogate of all finished runs."""
         assert isinstance(self.posterior.problem.model, Surrogate)
         return self.posterior.problem.model
 
-    @property
-    def runs(self) -> Runs:
-        """The finished runs."""
-        return self.surrogate.runs
-
-    @property
-    def failures(self) -> list[Run]:
-        """The failed runs, each with its `error`."""
-        return [run for run in self.history if run.error]
-
     def __repr__(self) -> str:
-        counts = f"{len(self.runs)} runs finished and {len(self.failures)} failed"
-        return f"{self.posterior!r}\n{counts}; the loop ended as {_ENDINGS[self.stopped]}."
+        return f"{self.posterior!r}\n{self.ending}"
+
+
+class PosteriorGoal(Goal):
+    """The posterior, given `data`. Mistakes in the set-up are found before any run is paid for."""
+
+    def __init__(
+        self,
+        domain: Box,
+        prior: Prior,
+        data: Observations,
+        noise_sd: Any,
+        discrepancy: Discrepancy | None = None,
+        rule: Rule = ParameterGain(),  # noqa: B008
+        tolerance: float = 1e-3,
+        kernel: Any = None,
+        trend: Any = "constant",
+    ) -> None:
+        if not isinstance(data, Observations):
+            raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
+        check_rule(rule)
+        self.spaces, self.frame = (domain, as_prior(prior)), frame_for(domain, prior, kernel, trend)
+        self.outputs, self.data, self.rule = data.y.size // len(data), data, rule
+        self.problem = partial(
+            Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy
+        )
+        self.tolerance, self.left = tolerance, list[float]()
+        stand_in = self.problem(lambda x, theta: np.ones(data.y.shape[1:]))
+        jax.eval_shape(partial(log_posterior, stand_in, data), np.zeros(len(stand_in.names)))
+
+    def propose(
+        self, key: PRNGKeyArray, surrogate: Surrogate, count: int, pending: Inputs, failed: Inputs
+    ) -> list[Run]:
+        problem = self.problem(surrogate)
+        proposal = propose(key, problem, self.data, count, self.rule, pending, failed)
+        self.left.append(proposal.left)
+        if len(self.left) >= _CONFIRMATIONS and max(self.left[-_CONFIRMATIONS:]) < self.tolerance:
+            return []
+        x, theta = jax.device_get((proposal.x, proposal.theta))
+        rows = zip(x, theta, proposal.gain.tolist(), strict=True)
+        return [Run(x, theta, "targeted", gain) for x, theta, gain in rows]
+
+    def conclude(
+        self, key: PRNGKeyArray, surrogate: Surrogate, history: list[Run], stopped: str
+    ) -> Calibration:
+        target = Target(self.problem(surrogate), self.data)
+        return Calibration(draw_posterior(key, target), history, stopped)
 
 
 def calibrate(
@@ -78,13 +105,14 @@ def calibrate(
     noise_sd: Any = None,
     *,
     budget: int,
+    discrepancy: Discrepancy | None = None,
     rule: Rule = ParameterGain(),  # noqa: B008
     runs: Runs | None = None,
     initial: int | None = None,
     tolerance: float = 1e-3,
     executor: Executor | None = None,
     workers: int | None = None,
-    callback: Callable[[Progress], object] | None = None,
+    callback: Callback | None = None,
     progress: bool | None = None,
     kernel: Any = None,
     trend: Any = "constant",
@@ -97,6 +125,7 @@ def calibrate(
 
     Args:
         budget: The most simulator calls in all, counting given and failed ones.
+        discrepancy: As for `Problem`.
         rule: How to choose the targeted runs; one of `jc.rules`.
         runs: Runs already made.
         initial: How many finished runs to have, by space filling, before targeting starts. By
@@ -114,69 +143,6 @@ def calibrate(
     """
     if not callable(simulator):
         raise TypeError(f"The simulator must be a function of (x, theta); got {simulator!r}.")
-    prior, frame = as_prior(prior), frame_for(domain, prior, kernel, trend)
-    budget, inputs = check_count(budget, "budget", 2, MAX_RUNS), len(domain) + len(prior.free)
-    if initial is None:
-        initial = max(min(budget // 2, 15 * inputs), inputs + 2)
-    initial = check_count(initial, "initial", 2)
-    workers = check_count(
-        workers or (getattr(executor, "_max_workers", 4) if executor else 1), "workers"
-    )
-    check_rule(rule)
-    outputs = _rehearse(domain, prior, data, noise_sd)
-    ledger = Ledger(simulator, executor, (len(domain), len(prior), outputs))
-    if runs is not None:
-        check_runs(runs, frame)
-        ledger.add_given(runs)
-    left: list[float] = []
-
-    def next_runs(key: PRNGKeyArray, surrogate: Surrogate, count: int) -> list[Run]:
-        pending, failed = ledger.inputs(list(ledger.open)), ledger.inputs(ledger.failed)
-        proposal = propose(
-            key, Problem(surrogate, prior, noise_sd), data, count, rule, pending, failed
-        )
-        left.append(proposal.left)
-        if len(left) >= _CONFIRMATIONS and max(left[-_CONFIRMATIONS:]) < tolerance:
-            return []
-        rows = zip(
-            *jax.device_get((proposal.x, proposal.theta)), proposal.gain.tolist(), strict=True
-        )
-        return [Run(x, theta, "targeted", gain) for x, theta, gain in rows]
-
-    loop_key, sample_key = jax.random.split(quick(key))
-    loop = Loop(
-        loop_key, ledger, frame, (domain, prior), budget, workers, [callback] if callback else []
-    )
-    try:
-        with progress_bar(budget, len(ledger.entries), progress) as advance:
-            loop.callbacks.append(advance)
-            try:
-                loop.run(initial, next_runs)
-                stopped = "budget" if len(ledger.entries) >= budget else "converged"
-            except KeyboardInterrupt:
-                if len(ledger.finished) < 2:
-                    raise
-                stopped = "interrupted"
-            finally:
-                ledger.close()
-        problem = Problem(loop.refit(final=True), prior, noise_sd)
-        return Calibration(sample_checked(sample_key, problem, data), ledger.entries, stopped)
-    except BaseException as error:
-        error.runs = ledger.runs()  # type: ignore[attr-defined]
-        error.add_note(
-            f"The {len(ledger.finished)} finished runs are in this error's .runs (at a prompt, "
-            "sys.last_value.runs). Pass them as runs= to go on."
-        )
-        raise
-
-
-def _rehearse(domain: Box, prior: Prior, data: Observations, noise_sd: Any) -> int:
-    """Find mistakes in the data and the noise before any run is paid for; count the outputs."""
-    if not isinstance(data, Observations):
-        raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
-    outputs = data.y.size // len(data)
-    stand_in = Problem(lambda x, theta: np.ones(data.y.shape[1:]), prior, noise_sd, domain=domain)
-    jax.eval_shape(
-        lambda values: log_posterior(stand_in, data, values), np.zeros(len(stand_in.names))
-    )
-    return outputs
+    goal = PosteriorGoal(domain, prior, data, noise_sd, discrepancy, rule, tolerance, kernel, trend)
+    options = budget, runs, initial, executor, workers, callback
+    return Loop.checked(key, goal, simulator, *options).spend(progress)

@@ -51,11 +51,12 @@ class Ledger:
             self.entries.append(run := Run(x, theta, "given"))
             self._record(run, y)
 
-    def start(self, run: Run) -> None:
-        """Hand `run` to the executor. The simulator gets copies, which it is free to change."""
-        executor, inputs = self.executor, (run.x.copy(), run.theta.copy())
-        self.open[run] = None if executor is None else executor.submit(self.simulator, *inputs)
-        self.entries.append(run)
+    def start(self, runs: list[Run]) -> None:
+        """Hand `runs` to the executor. The simulator gets copies, which it is free to change."""
+        for run in runs:
+            executor, inputs = self.executor, (run.x.copy(), run.theta.copy())
+            self.open[run] = None if executor is None else executor.submit(self.simulator, *inputs)
+            self.entries.append(run)
 
     def _record(self, run: Run, output: Any) -> None:
         try:
@@ -69,7 +70,7 @@ class Ledger:
         elif y.size == outputs and y.ndim <= 1:
             run.y = y if shape is None else y.reshape(shape)
         else:
-            run.error = f"returned shape {y.shape}, but each observation has {outputs} output(s)"
+            run.error = f"returned shape {y.shape}, where {outputs} output(s) are expected"
             if shape is None:
                 raise ValueError(f"The simulator {run.error}. Make the two agree.")
 

@@ -1,59 +1,78 @@
 """The one loop that spends a run budget: fill the space, then fit, propose and run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxcalib.arrays import check_count
+from jaxcalib.data import Runs
+from jaxcalib.keys import quick
+from jaxcalib.loops.goal import Goal
 from jaxcalib.loops.ledger import Ledger, Run
-from jaxcalib.space.box import Box
-from jaxcalib.space.filling import plan_runs
+from jaxcalib.loops.progress import Progress, progress_bar
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.fit import fit
-from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.fit import MAX_RUNS, check_runs, fit
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import capacity_for
 
 # If this many runs fail before any finishes, the simulator is taken to be broken.
 _PATIENCE = 16
 
-# Given a key, the surrogate and how many runs are wanted: those runs, or none to stop.
-Proposer = Callable[[PRNGKeyArray, Surrogate, int], list[Run]]
-
-
-class Progress(NamedTuple):
-    """What a callback gets: the `run` that just ended, and the counts so far."""
-
-    run: Run
-    finished: int
-    failed: int
-    budget: int
+Callback = Callable[[Progress], object]
 
 
 @dataclass(eq=False)
 class Loop:
-    """Keeps `workers` runs going until the `budget` is spent or the proposer stops."""
+    """Keeps `workers` runs going until the `budget` is spent or the goal is reached.
+
+    The first `initial` runs fill the space. All that it knows of earlier runs is in the ledger, so
+    a loop can take over from another.
+    """
 
     key: PRNGKeyArray
+    goal: Goal
     ledger: Ledger
-    frame: Frame
-    spaces: tuple[Box | Prior, Box | Prior]
     budget: int
+    initial: int
     workers: int
-    callbacks: list[Callable[[Progress], object]]
+    callbacks: list[Callback] = field(default_factory=list)
     surrogate: Surrogate | None = None
     searched: int = 0
+    converged: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        key: PRNGKeyArray,
+        goal: Goal,
+        simulator: Callable[[np.ndarray, np.ndarray], Any],
+        budget: int,
+        runs: Runs | None,
+        initial: int | None,
+        executor: Executor | None,
+        workers: int | None,
+        callback: Callback | None,
+    ) -> "Loop":
+        """The loop that a user's arguments ask for."""
+        budget = check_count(budget, "budget", 2, MAX_RUNS)
+        initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
+        workers = workers or (getattr(executor, "_max_workers", 4) if executor else 1)
+        ledger = Ledger(simulator, executor, goal.sizes)
+        if runs is not None:
+            check_runs(runs, goal.frame)
+            ledger.add_given(runs)
+        callbacks = [callback] if callback else []
+        return cls(
+            quick(key), goal, ledger, budget, initial, check_count(workers, "workers"), callbacks
+        )
 
     def _key(self, purpose: int) -> PRNGKeyArray:
-        return jax.random.fold_in(self.key, 3 * len(self.ledger.entries) + purpose)
-
-    def _fill(self, count: int) -> None:
-        x, theta = jax.device_get(plan_runs(self._key(0), *self.spaces, count))
-        for inputs in zip(x, theta, strict=True):
-            self.ledger.start(Run(*inputs, "space-filling"))
+        return jax.random.fold_in(self.key, 4 * len(self.ledger.entries) + purpose)
 
     def _collect(self) -> None:
         ledger = self.ledger
@@ -68,10 +87,11 @@ class Loop:
         finished, failed = len(self.ledger.finished), self.ledger.failed
         if not failed:
             return ValueError(f"A surrogate needs at least 2 runs, and {finished} finished.")
-        last = failed[-1]
+        last, names = failed[-1], self.goal.spaces[0].names + self.goal.spaces[1].names
+        where = zip(names, np.append(last.x, last.theta), strict=True)
         return RuntimeError(
             f"{len(failed)} simulator runs failed and {finished} finished. The last to fail, at "
-            f"x = {last.x} and theta = {last.theta}, {last.error}"
+            f"{', '.join(f'{name} = {value:.6g}' for name, value in where)}, {last.error}"
         )
 
     def refit(self, final: bool = False) -> Surrogate:
@@ -82,47 +102,83 @@ class Loop:
         # Few sizes, so few compilations: one for a budget up to 128, one more for each doubling.
         room = min(capacity_for(self.budget), max(128, 2 ** len(self.ledger.entries).bit_length()))
         # Among many runs, one more hardly moves the length scales, and a search is dear.
-        starts = (
-            12
-            if final or self.surrogate is None
-            else 3
-            if len(runs) > 1.02 * self.searched or len(runs) <= 128
-            else 0
-        )
+        due = len(runs) > 1.02 * self.searched or len(runs) <= 128
+        starts = 12 if final or self.surrogate is None else 3 * due
         self.surrogate = fit(
-            self._key(1), runs, self.frame, starts=starts, capacity=room, previous=self.surrogate
+            self._key(1),
+            runs,
+            self.goal.frame,
+            starts=starts,
+            capacity=room,
+            previous=self.surrogate,
         )
         self.searched = len(runs) if starts else self.searched
         return self.surrogate
 
-    def run(self, initial: int, propose: Proposer) -> None:
-        """Bring the finished runs up to `initial` by space filling, then follow `propose`."""
-        ledger, least = self.ledger, min(initial, sum(self.ledger.sizes[:2]) + 2)
-        missing = initial - len(ledger.finished)
-        if ledger.finished and self._leaves_a_parameter_unexplored():
-            missing = max(missing, initial // 2)
-        while (missing := min(missing, self.budget - len(ledger.entries))) > 0:
-            self._fill(missing)
-            while ledger.open:
-                self._collect()
-            missing = least if len(ledger.finished) < least else 0
-
-        stopped = False
-        while ledger.open or not (stopped or len(ledger.entries) >= self.budget):
-            wanted = min(self.workers - len(ledger.open), self.budget - len(ledger.entries))
-            if wanted > 0 and not stopped:
-                runs = propose(self._key(2), self.refit(), wanted)
-                stopped = not runs
-                for run in runs:
-                    ledger.start(run)
-            if ledger.open:
-                self._collect()
-
-    def _leaves_a_parameter_unexplored(self) -> bool:
-        """Whether a free parameter has one value in all runs: a surrogate would ignore it."""
-        prior, theta = self.spaces[1], self.ledger.inputs(self.ledger.finished)[1]
+    def _unfilled(self, least: int) -> int:
+        """How many space-filling runs are still wanted."""
+        ledger, prior = self.ledger, self.goal.spaces[1]
+        missing = self.initial - sum(not (r.error and r.kind == "given") for r in ledger.entries)
+        if missing <= 0 and not ledger.open and len(ledger.finished) < least:
+            return least
+        # A surrogate would ignore a parameter that has one value in all its runs.
+        theta = ledger.inputs(ledger.finished + list(ledger.open))[1]
         fixed = prior.fixed if isinstance(prior, Prior) else {}
-        return any(
-            np.ptp(column) == 0 and name not in fixed
-            for name, column in zip(prior.names, theta.T, strict=True)
-        )
+        columns = zip(prior.names, theta.T, strict=True)
+        if len(theta) and any(np.ptp(own) == 0 and name not in fixed for name, own in columns):
+            return max(missing, self.initial // 2)
+        return missing
+
+    def plan(self, count: int) -> list[Run]:
+        """The runs to start next: `count` targeted ones, or all that must fill the space.
+
+        There are none if the budget is spent, the goal is reached, or results must come first.
+        """
+        ledger, least = self.ledger, min(self.initial, self.goal.inputs + 2)
+        room = self.budget - len(ledger.entries)
+        if (missing := min(self._unfilled(least), room)) > 0:
+            inputs = zip(*self.goal.fill(self._key(0), missing), strict=True)
+            return [Run(x, theta, "space-filling") for x, theta in inputs]
+        waiting = ledger.open and len(ledger.finished) < max(least, self.initial // 2)
+        if waiting or self.converged or min(count, room) <= 0:
+            return []
+        others = ledger.inputs(list(ledger.open)), ledger.inputs(ledger.failed)
+        runs = self.goal.propose(self._key(2), self.refit(), min(count, room), *others)
+        self.converged = not runs
+        return runs
+
+    def run(self) -> str:
+        """Make runs until there are no more to make, and say why."""
+        while True:
+            self.ledger.start(self.plan(self.workers - len(self.ledger.open)))
+            if not self.ledger.open:
+                return "converged" if self.converged else "budget"
+            self._collect()
+
+    def conclude(self, stopped: str) -> Any:
+        """The goal's result, from the runs that have finished."""
+        surrogate = self.refit(final=True)
+        return self.goal.conclude(self._key(3), surrogate, self.ledger.entries, stopped)
+
+    def spend(self, progress: bool | None) -> Any:
+        """Run and conclude. Ctrl-C concludes early, and an error carries the finished runs."""
+        ledger = self.ledger
+        try:
+            with progress_bar(self.budget, len(ledger.entries), progress) as advance:
+                self.callbacks.append(advance)
+                try:
+                    stopped = self.run()
+                except KeyboardInterrupt:
+                    if len(ledger.finished) < 2:
+                        raise
+                    stopped = "interrupted"
+                finally:
+                    ledger.close()
+            return self.conclude(stopped)
+        except BaseException as error:
+            error.runs = ledger.runs()  # type: ignore[attr-defined]
+            error.add_note(
+                f"The {len(ledger.finished)} finished runs are in this error's .runs (at a prompt, "
+                "sys.last_value.runs). Pass them as runs= to go on."
+            )
+            raise

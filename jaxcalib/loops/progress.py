@@ -1,9 +1,19 @@
-"""A progress bar for the loop."""
+"""How the loop tells of its progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from jaxcalib.loops.loop import Progress
+from jaxcalib.loops.ledger import Run
+
+
+class Progress(NamedTuple):
+    """What a callback gets: the `run` that just ended, and the counts so far."""
+
+    run: Run
+    finished: int
+    failed: int
+    budget: int
 
 
 @contextmanager

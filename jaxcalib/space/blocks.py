@@ -232,6 +232,14 @@ class Block(eqx.Module):
         return any(isinstance(last, dist.transforms.ExpTransform) for last in self.transforms[-1:])
 
     @property
+    def finite(self) -> bool:
+        """Whether each value has two finite ends."""
+        base = self.base
+        return isinstance(base, Uniform) or (
+            isinstance(base, General) and _is_interval(base.source)
+        )
+
+    @property
     def plain(self) -> bool:
         """Whether the values are uniform."""
         return isinstance(self.base, Uniform) and not self.transforms

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced
-from jaxcalib.gaussian import Dense, Diagonal, Gaussian, LowRank, cholesky
+from jaxcalib.gaussian import Blocks, Dense, Diagonal, Gaussian, LowRank, cholesky
 
 # Up to this many outputs each get their own process; more are reduced to principal components.
 FEW_OUTPUTS = 6
@@ -93,6 +93,8 @@ class Outputs(eqx.Module):
             return Dense(flat, self.scale[0] ** 2 * covariance[0])
         if q <= FEW_OUTPUTS and n == 1:
             return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
+        if q <= FEW_OUTPUTS:
+            return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
         left_out, loadings = jnp.tile(self.left_out, n), self.loadings
         if 2 * components > q:
             matrix = jnp.einsum("cij,ac,bc->iajb", covariance, loadings, loadings)

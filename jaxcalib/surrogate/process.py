@@ -144,6 +144,18 @@ class Process(eqx.Module):
         left = frame.diagonal(scaled) - (seen.explained**2).sum(1) + (seen.trend**2).sum(1)
         return seen, self.solved.variance * (jnp.maximum(left, 0.0) + self.nugget)
 
+    def between(
+        self,
+        frame: Frame,
+        rows: tuple[Array, Array],
+        seen: Projection,
+        others: tuple[Array, Array],
+        other: Projection,
+    ) -> Float[Array, "n m"]:
+        """The covariance of `rows`, projected as `seen`, with `others`, projected as `other`."""
+        a, b = (frame.unit(*each) * self.rates[None] for each in (rows, others))
+        return self.solved.variance * (frame.between(a, b) + seen.change(other))
+
     def at_theta(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the covariance at rows `(x[i], theta)`."""
         in_x, in_theta = self._scale(frame, x, theta)

@@ -1,0 +1,1 @@
+"""Which inputs matter, and which parameters the data rule out."""

@@ -1,0 +1,114 @@
+"""History matching: rule out the parameters that cannot have given the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from scipy.special import ndtri
+
+from jaxcalib.arrays import blocked, check_count, floats, table
+from jaxcalib.data import Observations
+from jaxcalib.problem import Problem
+from jaxcalib.text import columns
+
+MAX_SAMPLES = 2**22
+
+
+@jax.jit
+def _implausibility(problem: Problem, data: Observations, theta: Float[Array, "K p"]) -> Array:
+    unknowns, free = problem.unknowns, len(problem.prior.free)
+    nuisances = unknowns.from_latent(jnp.full(unknowns.dimension, 1.645))[free:]
+
+    def largest(theta: Array) -> Array:
+        gaussian = problem.observed(data, jnp.append(problem.prior.free_values(theta), nuisances))
+        errors = jnp.abs(data.flat - gaussian.mean) / jnp.sqrt(gaussian.variance)
+        return jnp.where(jnp.isfinite(errors), errors, jnp.inf).max()
+
+    return blocked(largest, theta, problem.cost(data.x))
+
+
+def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Array, "*K"]:
+    """The largest error of any measurement, in sds, for `theta[p]` or each row of `theta[K, p]`.
+
+    The sd holds the noise, the surrogate's error and the discrepancy. Unknown ones are taken large:
+    at about the 95% point of their priors. Pure: it works under `jit`, `vmap` and `grad`.
+
+    >>> round(float(jc.implausibility(problem, data, [2.0])), 1)
+    5.0
+    """
+    problem.check(data)
+    theta, p = floats(theta), len(problem.prior)
+    single = theta.shape == (p,) or (theta.shape, p) == ((), 1)
+    found = _implausibility(
+        problem, data, table(theta.reshape(1, p) if single else theta, "theta", p)
+    )
+    return found[0] if single else found
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class HistoryMatch:
+    """Draws `theta` from the prior, each with its `implausibility`; made by `history_match`."""
+
+    names: tuple[str, ...]
+    theta: np.ndarray
+    implausibility: np.ndarray
+    threshold: float
+
+    @property
+    def kept(self) -> np.ndarray:
+        """The draws that are not ruled out."""
+        return self.theta[self.implausibility <= self.threshold]
+
+    @property
+    def share(self) -> float:
+        """The share of the prior that is not ruled out."""
+        return len(self.kept) / len(self.theta)
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """Each parameter's range among the draws that are not ruled out; empty if there are none."""
+        parts = zip(self.names, self.kept.T, strict=True)
+        return {name: (float(own.min()), float(own.max())) for name, own in parts if own.size}
+
+    def __repr__(self) -> str:
+        if not self.share:
+            return (
+                f"All {len(self.theta):,} draws are ruled out: the least implausibility is "
+                f"{self.implausibility.min():.3g}, above {self.threshold:.3g}. Either the model "
+                "cannot match the data, or the region is too small for so few samples=."
+            )
+        rows = [[name, f"{low:.5g}", f"{high:.5g}"] for name, (low, high) in self.ranges.items()]
+        return (
+            f"{columns([['', 'from', 'to'], *rows])}\n{100 * self.share:.3g}% of the prior is not "
+            f"ruled out, at an implausibility of {self.threshold:.3g}."
+        )
+
+
+def history_match(
+    key: PRNGKeyArray,
+    problem: Problem,
+    data: Observations,
+    *,
+    threshold: float | None = None,
+    samples: int = 2**15,
+) -> HistoryMatch:
+    """The region of the prior that the data do not rule out.
+
+    The default `threshold` is 3, or higher among many measurements: enough that chance alone rules
+    out the truth at most 1 time in 40.
+
+    >>> low, high = jc.history_match(key, problem, data).ranges["a"]
+    >>> round(low, 2), round(high, 2)
+    (1.2, 1.8)
+    """
+    problem.check(data)
+    theta = problem.prior.sample(key, check_count(samples, "samples", most=MAX_SAMPLES))
+    if threshold is None:
+        threshold = max(3.0, -ndtri(0.0125 / np.isfinite(data.y).sum()))
+    if not threshold > 0:
+        raise ValueError(f"threshold must be positive, such as 3; got {threshold!r}.")
+    found = np.asarray(_implausibility(problem, data, theta))
+    return HistoryMatch(problem.prior.names, np.asarray(theta), found, float(threshold))

@@ -1,0 +1,195 @@
+"""Sobol indices: each input's share of the outputs' variance."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float, PRNGKeyArray
+from scipy.special import stdtrit
+
+from jaxcalib.arrays import blocked, check_count, is_traced
+from jaxcalib.callables import Carried
+from jaxcalib.keys import quick
+from jaxcalib.model import AbstractModel
+from jaxcalib.problem import Problem, check_names
+from jaxcalib.robust.environment import Record, as_record
+from jaxcalib.space.blocks import Normal, Uniform
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.sobol import unit_points
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+from jaxcalib.text import columns
+from jaxcalib.work import weigh
+
+MAX_SAMPLES = 2**22
+_SCRAMBLES = 8
+Space = Prior | Record
+
+
+class SobolIndices(eqx.Module):
+    """Each input's share of the variance, in the order of `names`.
+
+    With several outputs the shares are of their summed variance.
+
+    Attributes:
+        first_order: The share that the input explains alone.
+        total: The share that it has any part in. Near 0, the input may as well be fixed.
+        first_order_interval, total_interval: 95% intervals. For a surrogate they are widened by
+            the share of the variance that it cannot predict.
+        first_order_by_output, total_by_output: The indices of each output alone.
+    """
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    first_order: Float[Array, " k"]
+    total: Float[Array, " k"]
+    first_order_interval: Float[Array, "k 2"]
+    total_interval: Float[Array, "k 2"]
+    first_order_by_output: Float[Array, "k q"]
+    total_by_output: Float[Array, "k q"]
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"SobolIndices({', '.join(self.names)})"
+        parts = self.first_order, self.first_order_interval, self.total, self.total_interval
+        rows = [
+            [name, f"{a:.3f}", f"{b:.3f} to {c:.3f}", f"{d:.3f}", f"{e:.3f} to {f:.3f}"]
+            for name, (a, b, c, d, e, f) in zip(self.names, np.column_stack(parts), strict=True)
+        ]
+        return columns([["", "first order", "95% interval", "total", "95% interval"], *rows])
+
+
+def _names(space: Space) -> tuple[str, ...]:
+    return space.names if isinstance(space, Prior) else space.labels
+
+
+def _groups(space: Space) -> list[tuple[str, ...]]:
+    """The inputs that vary, with those that depend on each other taken together."""
+    if isinstance(space, Record):
+        return [space.labels]
+    groups: list[tuple[str, ...]] = []
+    for block in space.blocks:
+        base = block.base
+        joint = not isinstance(base, Uniform) and (
+            base.scale.ndim == 2 if isinstance(base, Normal) else base.distribution().event_shape
+        )
+        groups += [block.names] if joint else [(name,) for name in block.names]
+    return sorted(groups, key=lambda group: space.names.index(group[0]))
+
+
+def _draw(key: PRNGKeyArray, spaces: tuple[Space, ...], count: int) -> Float[Array, "2 count D"]:
+    """Two independent samples of all the inputs, from one Sobol sequence."""
+    sizes = [space.dimension if isinstance(space, Prior) else 1 for space in spaces]
+    unit = unit_points(key, count, 2 * sum(sizes)).reshape(count, 2, -1).swapaxes(0, 1)
+    units, parts = jnp.split(unit.reshape(2 * count, -1), np.cumsum(sizes)[:-1], axis=1), []
+    for index, (space, own) in enumerate(zip(spaces, units, strict=True)):
+        if isinstance(space, Record):
+            parts.append(space.u[(own[:, 0] * len(space.u)).astype(int)])
+        elif space.free:
+            z = space.latent_draws(jax.random.fold_in(key, index), ndtri(own))
+            parts.append(jax.vmap(space.theta)(z))
+        else:
+            parts.append(jax.vmap(space.complete)(own))
+    return jnp.concatenate(parts, axis=1).reshape(2, count, -1)
+
+
+def _call(model: Carried | AbstractModel, *inputs: Array) -> Array:
+    if isinstance(model, Carried):
+        return jnp.asarray(model(*inputs), float).ravel()
+    return model.mean(inputs[0][None], inputs[1]).ravel()
+
+
+@jax.jit(static_argnames=("count", "width"))
+def _indices(
+    key: PRNGKeyArray,
+    model: Carried | AbstractModel,
+    spaces: tuple[Space, ...],
+    count: int,
+    width: int,
+) -> SobolIndices:
+    names = sum(map(_names, spaces), ())
+    groups = [group for space in spaces for group in _groups(space)]
+    swapped = np.array([[False] * len(names), [True] * len(names)])
+    swapped = np.concatenate([swapped, [np.isin(names, group) for group in groups]])
+    edges = np.cumsum([len(_names(space)) for space in spaces])[:-1]
+
+    def scramble(key: PRNGKeyArray) -> tuple[Array, ...]:
+        """Saltelli's estimator of first-order effects, and Jansen's of total ones."""
+        a, b = _draw(key, spaces, count)
+        rows = jnp.where(swapped[:, None], b[None], a[None]).reshape(-1, len(names))
+        y = blocked(lambda row: _call(model, *jnp.split(row, edges)), rows, width)
+        y = (y - y[: 2 * count].mean(axis=0, keepdims=True)).reshape(len(swapped), count, -1)
+        change, unknown = y[2:] - y[:1], jnp.zeros(())
+        if isinstance(model, Surrogate):
+            unknown = model.marginals(*jnp.split(a[:64], edges, axis=1))[1].mean(axis=0).sum()
+        effects = jnp.stack([y[1:2] * change, change**2 / 2]).mean(axis=2)
+        return effects, (y[:2] ** 2).mean(axis=(0, 1)), unknown
+
+    effects, variance, unknown = jax.lax.map(scramble, jax.random.split(key, _SCRAMBLES))
+    whole = variance.sum(axis=1) + 1e-300
+    shares = effects.sum(axis=3) / whole[:, None, None]
+    error = stdtrit(_SCRAMBLES - 1, 0.975) * shares.std(axis=0, ddof=1) / np.sqrt(_SCRAMBLES)
+    share = effects.sum(axis=(0, 3)) / whole.sum()
+    ends = share[..., None] + (error + (unknown / whole).mean())[..., None] * np.array([[[-1, 1]]])
+    each = effects.sum(axis=0) / (variance.sum(axis=0) + 1e-300)[None, None]
+    labels = tuple(", ".join(group) for group in groups)
+    return SobolIndices(labels, *share, *jnp.clip(ends, 0.0, 1.0), *each)
+
+
+def sobol_indices(
+    key: PRNGKeyArray,
+    model: Callable[..., Any] | AbstractModel | Problem,
+    *spaces: Any,
+    samples: int | None = None,
+) -> SobolIndices:
+    """First-order and total Sobol indices of a JAX function or a surrogate. It works under `jit`.
+
+    Args:
+        model: A function with one argument for each of the `spaces`, such as `code(x, theta)` with
+            a domain and a prior, or `cost(theta, u)` with a box and an environment. A surrogate or
+            a `Problem` brings its own spaces, unless others are given.
+        spaces: A `Box`, a `Prior` or samples each. Inputs that depend on each other count as one.
+        samples: The model is called this often for each input, and twice more. By default 512 to
+            65,536, as its own arithmetic allows.
+
+    >>> found = jc.sobol_indices(key, lambda x, theta: x + theta, domain, prior)
+    >>> found.names, np.round(found.total.tolist(), 2).tolist()
+    (('x', 'a'), [0.2, 0.8])
+    """
+    if isinstance(model, Problem):
+        if not spaces and model.domain is None:
+            raise ValueError(
+                "The problem has no domain; give the spaces: (problem, domain, prior)."
+            )
+        model, spaces = model.model, spaces or (model.domain, model.prior)
+    fitted = model.surrogate if isinstance(model, SurrogateMean) else model
+    if isinstance(fitted, Surrogate):
+        own = fitted.domain, fitted.parameters
+        spaces = spaces or own
+        if getattr(spaces[0], "names", None) == own[1].names:  # A cost's order: (box, environment).
+            spaces = spaces[::-1]
+        for box, space in zip(own, spaces, strict=False):
+            check_names("inputs", box.names, getattr(space, "names", box.names))
+    if not spaces or (isinstance(model, AbstractModel) and len(spaces) != 2):
+        raise TypeError("Give one jc.Box or jc.Prior for each argument of the model.")
+    checked = tuple(as_prior(s) if isinstance(s, Box | Prior) else as_record(s) for s in spaces)
+    names = sum(map(_names, checked), ())
+    for name in {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"The name {name!r} is used twice; rename one.")
+    called = model if isinstance(model, AbstractModel) else Carried(model)
+    shapes = {f"argument {i + 1}": (len(_names(space)),) for i, space in enumerate(checked)}
+    if isinstance(called, Carried):
+        called.check_indexing("model", **shapes)
+    work, width = weigh(_call, called, *map(np.ones, shapes.values()))[:2]
+    if isinstance(fitted, Surrogate):
+        work, width = 8 * fitted.cost * len(names), fitted.cost
+    if samples is None:
+        samples = 2 ** int(np.clip(np.log2(2e9 / (work + 1) / (len(names) + 2)), 9, 16))
+    count = check_count(samples, "samples", 128, MAX_SAMPLES) // _SCRAMBLES
+    found = _indices(quick(key), called, checked, count, width)
+    if not is_traced(found) and not np.isfinite(found.total).all():
+        raise ValueError("The model is NaN or not finite for some inputs; narrow their ranges.")
+    return found

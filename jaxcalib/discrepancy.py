@@ -1,0 +1,160 @@
+"""What the model gets wrong, as a Gaussian process (Kennedy and O'Hagan 2001)."""
+
+import copy
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import floats, is_traced, table
+from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
+from jaxcalib.noise import Noise
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.kernels import ProductMatern52
+
+# Along more output coordinates than twice this, the process is carried by so many of them.
+_KNOTS = 16
+
+
+class Yardstick(NamedTuple):
+    """What sizes are relative to: the domain, or else the points `x`, and typical outputs."""
+
+    domain: Box | None
+    x: Float[Array, "n d"]
+    outputs: Float[Array, "rows q"]
+
+    def scaled(self, x: Float[Array, "m d"]) -> Float[Array, "m d"]:
+        """Points in units of each control's range."""
+        return x / _ranges(self.x)[None] if self.domain is None else self.domain.to_unit(x)
+
+    def spread(self, pooled: bool) -> Float[Array, " q"]:
+        """Each output's sd, or that of all together; a tenth of its size where it does not vary."""
+        outputs, axis = self.outputs, None if pooled else 0
+        sd, size = jnp.nanstd(outputs, axis), jnp.nanmean(jnp.abs(outputs), axis)
+        spread = jnp.where(sd > 1e-12 * size, sd, size / 10)
+        return jnp.broadcast_to(jnp.nan_to_num(spread), outputs.shape[1:])
+
+
+class Discrepancy(eqx.Module):
+    """A smooth, unknown bias between the model and reality, added to the measurements' covariance.
+
+    Args:
+        sd: Its size in the outputs' units, given as `noise_sd` is. By default it is unknown, and
+            sampled as `"discrepancy_size"`: a share of the measurements' spread, about 0.02 to 2.
+        length: Its length scale as a share of each range: a number or a distribution. By default
+            each is unknown, about 0.1 to 2.5, and sampled as `"discrepancy_length[name]"`.
+        output_coordinates: Where each output lies, `[q]` or `[q, k]`, such as its time. The bias
+            is then smooth along these too. Without them, each output has a bias of its own.
+
+    >>> jc.Problem(surrogate, prior, 0.1, discrepancy=jc.Discrepancy()).names
+    ('a', 'discrepancy_size', 'discrepancy_length[x]')
+    """
+
+    sd: Noise | None
+    length: Prior
+    coordinates: Float[Array, "q k"] | None
+    knots: tuple[int, ...] = eqx.field(static=True)
+    lengths: Prior
+    size: Prior
+
+    def __init__(self, sd: Any = None, length: Any = None, output_coordinates: Any = None) -> None:
+        self.sd = None if sd is None else Noise(sd, "discrepancy_sd")
+        self.length = Prior({"length": dist.LogNormal(-0.7, 0.8) if length is None else length})
+        least = self.length.fixed["length"] if self.length.fixed else self.length.box().low
+        if not is_traced(least) and (np.asarray(least) < 1e-9 * len(self.length.fixed)).any():
+            raise ValueError(f"length must be positive, as a share of each range; got {length!r}.")
+        default = {"discrepancy_size": dist.LogNormal(np.log(0.2), 1.2)}
+        self.size = Prior(default) if self.sd is None else self.sd.prior
+        self.coordinates, self.knots, self.lengths = None, (), self.length
+        if output_coordinates is not None:
+            self.coordinates = table(output_coordinates, "output_coordinates")
+            self.knots = _knots(self.coordinates)
+
+    def over(self, domain: Box | None) -> "Discrepancy":
+        """The discrepancy with a length scale for each control; one for all, without a domain."""
+        labels = [""] if domain is None else [f"[{name}]" for name in domain.names]
+        columns = 0 if self.coordinates is None else self.coordinates.shape[1]
+        labels += [f"[outputs{'' if columns == 1 else j}]" for j in range(columns)]
+        entry, own = self.given["length"], copy.copy(self)
+        lengths = Prior({f"discrepancy_length{label}": entry for label in labels})
+        object.__setattr__(own, "lengths", lengths)
+        return own
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The arguments from which this discrepancy would be built again."""
+        (length,) = self.length.entries.values()
+        return {
+            "sd": self.sd and self.sd.given,
+            "length": length,
+            "output_coordinates": self.coordinates,
+        }
+
+    @property
+    def prior(self) -> Prior:
+        """The prior of what is unknown: the size, then the length scales."""
+        return self.size.join(self.lengths)
+
+    def gaussian(
+        self,
+        x: Float[Array, "n d"],
+        mean: Float[Array, "n *q"],
+        theta: Float[Array, " p"],
+        values: Float[Array, " own"],
+        yardstick: Yardstick,
+    ) -> Gaussian:
+        """The bias at `x`, flattened row by row, where the model predicts `mean`."""
+        n, q, split = len(x), mean[0].size, len(values) - len(self.lengths.free)
+        if self.sd is None:
+            sd = jnp.tile(values[0] * yardstick.spread(self.coordinates is not None), (n, 1))
+        else:
+            sd = self.sd.sd(x, mean, theta, values[:split]).reshape(n, q)
+        lengths, zero = self.lengths.complete(values[split:]), jnp.zeros(n * q)
+        own = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
+        across = _correlation(*[yardstick.scaled(x)] * 2, lengths[:own])
+        if self.coordinates is None:
+            matrices = jnp.einsum("ia,ij,ja->aij", sd, across, sd)
+            return Dense(zero, matrices[0]) if q == 1 else Blocks(zero, matrices)
+        if len(self.coordinates) != q:
+            raise ValueError(
+                f"output_coordinates has {len(self.coordinates)} rows, but there are {q} outputs."
+            )
+        knots, scales = self.coordinates[np.array(self.knots)], _ranges(self.coordinates)
+        along = _correlation(knots, self.coordinates, lengths[own:] * scales)
+        if len(knots) == q:
+            return Dense(zero, jnp.outer(sd, sd) * jnp.kron(across, along))
+        along = solve_triangular(_root(along[:, np.array(self.knots)]), along, lower=True).T
+        return LowRank(zero, zero, sd.reshape(-1, 1) * jnp.kron(_root(across), along))
+
+
+def _ranges(points: Array) -> Array:
+    spread = jnp.ptp(points, axis=0)
+    return jnp.where(spread > 0, spread, 1.0)
+
+
+def _correlation(a: Array, b: Array, scales: Array) -> Array:
+    return ProductMatern52()(a / scales[None], b / scales[None])
+
+
+def _root(correlation: Array) -> Array:
+    return cholesky(correlation + 1e-10 * np.eye(len(correlation)))
+
+
+def _knots(coordinates: Array) -> tuple[int, ...]:
+    """Rows that cover the coordinates: each the farthest from those before."""
+    q, count = len(coordinates), _KNOTS * coordinates.shape[1]
+    if q <= 2 * count:
+        return tuple(range(q))
+    if is_traced(coordinates):
+        return tuple(np.linspace(0, q - 1, count).astype(int).tolist())
+    points = floats(coordinates) / np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300)
+    chosen, gaps = [0], np.full(q, np.inf)
+    while len(chosen) < count:
+        gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
+        chosen.append(int(gaps.argmax()))
+    return tuple(chosen)

@@ -1,0 +1,40 @@
+"""What the results of both kinds of calibration have in common."""
+
+from jaxcalib.data import Runs
+from jaxcalib.loops.ledger import Run
+from jaxcalib.surrogate.surrogate import Surrogate
+
+_ENDINGS = {
+    "budget": "the budget was spent",
+    "converged": "the surrogate's error no longer mattered",
+    "interrupted": "it was interrupted",
+}
+
+
+class Outcome:
+    """The runs that a loop made.
+
+    Attributes:
+        history: Every simulator run in the order started, failed ones too.
+        stopped: `"budget"`, `"converged"` or `"interrupted"`.
+    """
+
+    history: list[Run]
+    stopped: str
+    surrogate: Surrogate
+
+    @property
+    def runs(self) -> Runs:
+        """The finished runs."""
+        return self.surrogate.runs
+
+    @property
+    def failures(self) -> list[Run]:
+        """The failed runs, each with its `error`."""
+        return [run for run in self.history if run.error]
+
+    @property
+    def ending(self) -> str:
+        """How the loop went, in a sentence."""
+        counts = f"{len(self.runs)} runs finished and {len(self.failures)} failed"
+        return f"{counts}; the loop ended as {_ENDINGS[self.stopped]}."

@@ -1,0 +1,136 @@
+"""From an expensive cost to a robust estimate, in one call."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxcalib.acquisition.failures import Inputs
+from jaxcalib.data import Runs
+from jaxcalib.loops.goal import Goal
+from jaxcalib.loops.ledger import Run
+from jaxcalib.loops.loop import Callback, Loop
+from jaxcalib.loops.outcome import Outcome
+from jaxcalib.robust.cost import as_ranges
+from jaxcalib.robust.environment import Record
+from jaxcalib.robust.objectives import Objective
+from jaxcalib.robust.proposal import propose
+from jaxcalib.robust.results import Estimate
+from jaxcalib.robust.rules import Rule, rule_for
+from jaxcalib.robust.verbs import check_question, estimate
+from jaxcalib.space.box import Box
+from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.surrogate import Surrogate
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RobustCalibration(Outcome):
+    """The result of `jc.robust.calibrate`. In its runs, `x` is the environment and `y` the cost."""
+
+    estimate: Estimate
+    surrogate: Surrogate
+    history: list[Run]
+    stopped: str
+
+    def __repr__(self) -> str:
+        return f"{self.estimate!r}\n{self.ending}"
+
+
+class RobustGoal(Goal):
+    """The robust estimate by an objective."""
+
+    def __init__(
+        self,
+        box: Box,
+        environment: Any,
+        objective: Objective,
+        rule: Rule | None = None,
+        kernel: Any = None,
+        trend: Any = "constant",
+    ) -> None:
+        self.box, self.objective = as_ranges(box), objective
+        self.source = source = check_question(environment, objective)
+        self.rule = rule_for(objective, rule, len(self.box))
+        self.spaces = source.box() if isinstance(source, Record) else source, self.box
+        self.frame, self.outputs = frame_for(*self.spaces, kernel, trend), 1
+
+    def initial(self, budget: int) -> int:
+        return max(min(budget // 3, 10 * self.inputs), self.inputs + 2)
+
+    def fill(self, key: PRNGKeyArray, count: int) -> Inputs:
+        u, theta = super().fill(key, count)
+        if not isinstance(self.source, Record):
+            return u, theta
+        # A mix of two recorded environments may be one that cannot occur.
+        record, box = np.asarray(self.source.u), self.frame.domain
+        width = np.asarray(box.high) - np.asarray(box.low)
+        return record[[(((record - row) / width) ** 2).sum(axis=1).argmin() for row in u]], theta
+
+    def propose(
+        self, key: PRNGKeyArray, surrogate: Surrogate, count: int, pending: Inputs, failed: Inputs
+    ) -> list[Run]:
+        question = self.box, self.source, self.objective
+        inputs = propose(key, surrogate, *question, count, self.rule, pending, failed)
+        return [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
+
+    def conclude(
+        self, key: PRNGKeyArray, surrogate: Surrogate, history: list[Run], stopped: str
+    ) -> RobustCalibration:
+        found = estimate(key, surrogate, self.box, self.source, self.objective)
+        return RobustCalibration(found, surrogate, history, stopped)
+
+
+@dataclass(frozen=True)
+class _EnvironmentFirst:
+    """A cost with the arguments of a simulator. Unlike a closure, it can go to another process."""
+
+    cost: Callable[[np.ndarray, np.ndarray], Any]
+
+    def __call__(self, u: np.ndarray, theta: np.ndarray) -> Any:
+        return self.cost(theta, u)
+
+
+def calibrate(
+    key: PRNGKeyArray,
+    cost: Callable[[np.ndarray, np.ndarray], Any],
+    box: Box,
+    environment: Any,
+    objective: Objective,
+    *,
+    budget: int,
+    rule: Rule | None = None,
+    runs: Runs | None = None,
+    initial: int | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+    kernel: Any = None,
+    trend: Any = "constant",
+) -> RobustCalibration:
+    """Spend `budget` runs of `cost(theta[p], u[d])` where they matter, then estimate.
+
+    The cost is any Python callable on NumPy arrays. Failed runs, interrupts and the arguments not
+    listed here are as for `jc.calibrate`.
+
+    Args:
+        environment: A `jc.Prior`, or samples, as for `estimate`.
+        rule: One of `jc.robust.rules`; by default, one that suits the objective.
+        runs: `jc.Runs(u, theta, cost)` already made.
+        initial: How many runs fill the space first. By default a third of the budget, and at most
+            10 for each input.
+
+    >>> def cost(theta, u):
+    ...     return 1 + (theta[0] - 2 - u[0]) ** 2
+    >>> result = jc.robust.calibrate(key, cost, prior, domain, jc.robust.Mean(), budget=20)
+    >>> round(float(result.estimate.theta[0]), 1)
+    2.5
+    """
+    if not callable(cost):
+        raise TypeError(f"The cost must be a function of (theta, u); got {cost!r}.")
+    goal = RobustGoal(box, environment, objective, rule, kernel, trend)
+    options = budget, runs, initial, executor, workers, callback
+    return Loop.checked(key, goal, _EnvironmentFirst(cost), *options).spend(progress)

@@ -1,0 +1,54 @@
+"""Which parameters stay good when the environment varies."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxcalib.robust import rules
+from jaxcalib.robust.least_squares import misfit
+from jaxcalib.robust.objectives import (
+    AdditiveRegret,
+    Mean,
+    MostProbable,
+    Objective,
+    RelativeRegret,
+    Variance,
+    WorstCase,
+)
+from jaxcalib.robust.proposal import propose_runs
+from jaxcalib.robust.results import Estimate
+from jaxcalib.robust.surveying import Survey
+from jaxcalib.robust.verbs import estimate, pareto_front, survey
+
+if TYPE_CHECKING:
+    from jaxcalib.loops.robust import calibrate
+
+__all__ = [
+    "AdditiveRegret",
+    "Estimate",
+    "Mean",
+    "MostProbable",
+    "Objective",
+    "RelativeRegret",
+    "Survey",
+    "Variance",
+    "WorstCase",
+    "calibrate",
+    "estimate",
+    "misfit",
+    "pareto_front",
+    "propose_runs",
+    "rules",
+    "survey",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`calibrate` lives with the loop, which stands on this package, so it is fetched late."""
+    if name != "calibrate":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from jaxcalib.loops.robust import calibrate
+
+    return calibrate
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,99 @@
+"""A cost `J(theta, u)`, as the searches see it: over the unit cube, with slopes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.callables import Carried
+from jaxcalib.problem import check_names
+from jaxcalib.robust.environment import Record
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+from jaxcalib.work import weigh
+
+_STEP = 3e-5
+
+
+class Cost(eqx.Module):
+    """A JAX function or a surrogate's mean. It is infinite wherever it is not finite.
+
+    One call computes about `work` numbers, and holds about `width`.
+    """
+
+    source: Carried | Surrogate | SurrogateMean
+    box: Box
+    work: int = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __call__(self, unit: Float[Array, " p"], u: Float[Array, " d"]) -> Float[Array, ""]:
+        theta = self.box.from_unit(unit)
+        if isinstance(self.source, Carried):
+            value = jnp.asarray(self.source(theta, u), float).reshape(())
+        else:
+            value = self.source.mean(u[None], theta).reshape(())
+        return jnp.where(jnp.isfinite(value), value, jnp.inf)
+
+    def sloped(self, fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        """`fn`, which calls this cost at a point of a unit cube, made fit for `jax.grad`.
+
+        A function's slopes come from central differences. These pass through any solver, store
+        none of its steps, and for a few variables are the quicker too.
+        """
+        if not isinstance(self.source, Carried):
+            return fn
+
+        def differenced(point: Array) -> Array:
+            held, steps = jax.lax.stop_gradient(point), _STEP * np.eye(len(point))
+            up, down = jnp.clip(held[None, None] + np.stack([steps, -steps]), 0.0, 1.0)
+            values = jax.vmap(fn)(jnp.concatenate([held[None], up, down]))
+            rise = values[1 : 1 + len(point)] - values[1 + len(point) :]
+            slope = jnp.where(jnp.isfinite(rise), rise, 0.0)
+            return values[0] + ((point - held) / jnp.diag(up - down)) @ slope
+
+        return differenced
+
+
+def as_ranges(box: Box | Prior) -> Box:
+    """The box to search in."""
+    if isinstance(box, Prior) and box.fixed:
+        raise ValueError(f"Fix {list(box.fixed)} inside the cost, and give a jc.Box of the rest.")
+    if not len(ranges := as_box(box)):
+        raise ValueError("The box is empty; give a range for each parameter.")
+    return ranges
+
+
+def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
+    """Check a user's cost against the parameters and the environment, and weigh it."""
+    box = as_ranges(box)
+    d = len(source) if isinstance(source, Prior) else source.u.shape[1]
+    fitted = cost.surrogate if isinstance(cost, SurrogateMean) else cost
+    if isinstance(fitted, Surrogate):
+        check_names("parameters", fitted.parameters.names, box.names)
+        check_names("environment", fitted.domain.names, source.names or fitted.domain.names)
+        if len(fitted.domain) != d or len(fitted.outputs.scale) != 1:
+            raise ValueError(
+                f"A cost's surrogate has one output and {d} environment variable(s): "
+                "jc.fit_surrogate(key, jc.Runs(u, theta, cost), environment, box)."
+            )
+        return Cost(cost, box, 8 * fitted.cost * (len(box) + d), fitted.cost)
+    if not callable(cost):
+        raise TypeError(f"A cost is a function of (theta, u), or a surrogate; got {cost!r}.")
+    carried = Carried(cost)
+    work, width, shape = weigh(_call, carried, np.ones(len(box)), np.ones(d))
+    if np.prod(shape) != 1:
+        raise ValueError(
+            f"The cost returned shape {shape}; it must return one number. For a model's outputs, "
+            "use jc.robust.misfit(model, y)."
+        )
+    return Cost(carried, box, work, width)
+
+
+def _call(cost: Carried, theta: Array, u: Array) -> Array:
+    cost.check_indexing("cost", theta=theta.shape, u=u.shape)
+    return jnp.asarray(cost(theta, u), float)

@@ -1,0 +1,138 @@
+"""The environments that an estimate must stay good in, as an equally weighted sample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import check_count, floats, table
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.sobol import unit_points
+
+MAX_ENVIRONMENTS = 100_000
+# A Sobol sample is resampled in this many consecutive parts, each evenly spread by itself.
+_PARTS = 16
+
+
+class Record(eqx.Module):
+    """Environments that were observed, such as a weather record. Each row is equally likely."""
+
+    u: Float[Array, "N d"]
+    names: tuple[str, ...] | None = eqx.field(static=True)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns' names, made up if none were given."""
+        return self.names or tuple(f"u{i + 1}" for i in range(self.u.shape[1]))
+
+    def box(self) -> Box:
+        """The ranges that the record covers."""
+        low, high = np.min(floats(self.u), axis=0), np.max(floats(self.u), axis=0)
+        high = np.where(high > low, high, low + np.maximum(np.abs(low), 1.0))
+        return Box(dict(zip(self.labels, zip(low, high, strict=True), strict=True)))
+
+
+def as_source(environment: Any) -> Prior | Record:
+    """A prior or a box as a prior, and samples as a record."""
+    if isinstance(environment, Prior | Box):
+        prior = as_prior(environment)
+        if not prior.free:
+            raise ValueError("The environment does not vary; give it a range or a distribution.")
+        return prior
+    return as_record(environment)
+
+
+def as_record(environment: Any) -> Record:
+    """An array `[N, d]`, or columns by name, as a record."""
+    if isinstance(environment, Record):
+        return environment
+    names = None
+    if isinstance(environment, Mapping) or hasattr(environment, "columns"):
+        names, columns = tuple(environment), [environment[name] for name in environment]
+        if any(isinstance(column, tuple) or np.ndim(column) != 1 for column in columns):
+            raise TypeError(
+                "Named environments are columns of samples. For ranges or distributions, wrap "
+                "them: jc.Prior({...})."
+            )
+        environment = floats(columns).T
+    u = table(environment, "environment")
+    check_count(len(u), "The number of environments", 2, MAX_ENVIRONMENTS)
+    return Record(u, names)
+
+
+class Environments(eqx.Module):
+    """Values `u` of the environment, and a box from `low` to `high` in which others may lie."""
+
+    u: Float[Array, "N d"]
+    low: Float[Array, " d"]
+    high: Float[Array, " d"]
+    recorded: bool = eqx.field(static=True)
+
+    def __len__(self) -> int:
+        return len(self.u)
+
+    def some(self, count: int) -> np.ndarray:
+        """The indices of a representative part."""
+        if not self.recorded or count >= len(self):
+            return np.arange(count) % len(self)
+        return (np.arange(count) * 0.6180339887 % 1 * len(self)).astype(int)
+
+    def to_unit(self, u: Array) -> Array:
+        """One environment, scaled to the unit cube."""
+        return (u - self.low) / jnp.where(self.high > self.low, self.high - self.low, 1.0)
+
+    def from_unit(self, unit: Array) -> Array:
+        """The environment at a point of the unit cube."""
+        return self.low * (1 - unit) + self.high * unit
+
+    def resampled(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "count N"], float]:
+        """Bayesian bootstrap weights, and by how much to scale the deviations that they cause."""
+        if self.recorded:
+            return jax.random.exponential(key, (count, len(self))), 1.0
+        weights = jax.random.exponential(key, (count, _PARTS))
+        # A count over scrambled Sobol points has variance n^(-1 - 1/d), so the whole sample is
+        # better than the mean of independent parts would be.
+        gain = _PARTS ** (-0.5 / self.u.shape[1])
+        return weights[:, np.arange(len(self)) * _PARTS // len(self)], gain
+
+
+def check_bounded(source: Prior | Record, what: str) -> None:
+    """Refuse to look for the worst of environments that have no end."""
+    if isinstance(source, Prior):
+        for block in source.blocks:
+            if not block.finite:
+                raise ValueError(
+                    f"{what} needs a bounded environment, and {block.names[0]!r} has no range. "
+                    "Truncate its distribution, or ask for a probability below 1."
+                )
+
+
+def sample_environments(
+    key: PRNGKeyArray, source: Prior | Record, count: int, extreme: bool = False
+) -> Environments:
+    """`count` draws, or the whole record. For `extreme`, they cover the ranges and their ends."""
+    if isinstance(source, Record):
+        u = floats(source.u)
+        return Environments(source.u, u.min(axis=0), u.max(axis=0), True)
+    return _drawn(key, source, count, extreme)
+
+
+def to_the_ends(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:
+    """Evenly spread points of the unit cube, some of them on its faces."""
+    return jnp.clip(1.06 * unit_points(key, count, dimension) - 0.03, 0.0, 1.0)
+
+
+@jax.jit(static_argnames=("count", "extreme"))
+def _drawn(key: PRNGKeyArray, prior: Prior, count: int, extreme: bool) -> Environments:
+    if not extreme:
+        u = prior.sample(key, count)
+        return Environments(u, u.min(axis=0), u.max(axis=0), False)
+    ends = jax.vmap(prior.theta)(np.outer([-1e6, 1e6], np.ones(prior.dimension)))
+    box = Environments(ends, ends.min(axis=0), ends.max(axis=0), False)
+    u = jax.vmap(box.from_unit)(to_the_ends(key, count, len(prior)))
+    return Environments(u, box.low, box.high, False)

@@ -1,0 +1,129 @@
+"""From the conditional minimisers to an estimate, its interval, and the checks on it."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import blocked, is_traced, warn
+from jaxcalib.robust.cost import Cost
+from jaxcalib.robust.density import find_modes
+from jaxcalib.robust.environment import Environments
+from jaxcalib.robust.minimizers import Minima, lowest_cost
+from jaxcalib.robust.objectives import Objective, Threshold
+from jaxcalib.robust.results import Estimate
+from jaxcalib.robust.search import Point
+from jaxcalib.robust.uncertainty import interval
+from jaxcalib.surrogate.surrogate import Surrogate
+
+# A surrogate may put J* at or below 0 in this share of the environments, which count as missed.
+_STRAY = 0.02
+_ADDITIVE = "Use jc.robust.AdditiveRegret, which takes any cost"
+
+
+@jax.jit
+def estimate_at(
+    key: PRNGKeyArray, cost: Cost, environments: Environments, objective: Objective, point: Point
+) -> Estimate:
+    """The figures of the `point`. Gradients reach the cost's own arrays, with the searches held."""
+    costs = blocked(lambda u: cost(point.unit, u), point.u, cost.width)
+    if objective.needs_minimizers:
+        least = blocked(lambda own: cost(*own), (point.best_unit, point.u), cost.width)
+        point = point._replace(least=least)
+    losses, even = objective.losses(costs, point.least), jnp.full(len(costs), 1 / len(costs))
+    ends = interval(key, *jax.lax.stop_gradient((cost, environments, objective, point, costs)))
+    level = probability = None
+    if isinstance(objective, Threshold):
+        level = objective.threshold(losses)
+        probability = (losses <= level + 1e-9 * jnp.abs(level)).mean(dtype=float)
+    theta, value = cost.box.from_unit(point.unit), objective.value(losses, even)
+    return Estimate(cost.box.names, objective, theta, value, ends, level, probability)
+
+
+@jax.jit
+def most_probable(
+    cost: Cost, environments: Environments, minima: Minima, objective: Objective
+) -> Estimate:
+    """The modes of the conditional minimisers."""
+    points, seeds = (
+        minima.unit[environments.some(min(len(environments), most))] for most in (4096, 256)
+    )
+    modes, shares = find_modes(points, seeds, getattr(objective, "bandwidth", None))
+    modes, error = cost.box.from_unit(modes), 1.96 * jnp.sqrt(shares[0] * (1 - shares[0]))
+    ends = jnp.clip(shares[0] + np.array([-1, 1]) * error / np.sqrt(len(seeds)), 0.0, 1.0)
+    return Estimate(cost.box.names, objective, modes[0], shares[0], ends, None, None, modes, shares)
+
+
+def _where(names: Sequence[str], u: Array | np.ndarray) -> str:
+    return ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, u.tolist(), strict=True))
+
+
+def _refuse_nonpositive(lowest: float, where: str) -> None:
+    """Raise if a cost that was really reached makes the ratio meaningless."""
+    if lowest < 0:
+        raise ValueError(
+            f"Relative regret needs a positive cost, but it is {lowest:.4g} at {where}. "
+            f"{_ADDITIVE}."
+        )
+    if lowest == 0:
+        raise ValueError(
+            f"The least cost J* reaches 0 at {where}, as in a perfect twin experiment, so the "
+            f"ratio J/J* means nothing. {_ADDITIVE}."
+        )
+
+
+def check_positive_runs(surrogate: Surrogate) -> float:
+    """The lowest cost among the runs, which must be positive."""
+    costs, u = np.asarray(surrogate.table.y), np.asarray(surrogate.table.x)
+    _refuse_nonpositive(costs.min(), _where(surrogate.domain.names, u[costs.argmin()]))
+    return float(costs.min())
+
+
+def ratio_defined(
+    cost: Cost, environments: Environments, minima: Minima, extreme: bool, names: Sequence[str]
+) -> Float[Array, ""]:
+    """Whether J* stays positive. Where that is known and false, it raises instead."""
+    surrogate = cost.source
+    if not isinstance(surrogate, Surrogate):
+        lowest, u = lowest_cost(cost, environments, minima)
+        if not is_traced(lowest):
+            _refuse_nonpositive(float(lowest), _where(names, u))
+        return lowest > 0
+    share, allowed = (minima.least <= 0).mean(), 0.0 if extreme else _STRAY
+    if is_traced((share, surrogate)):
+        return (share <= allowed) & (surrogate.table.y.min() > 0)
+    lowest_run = check_positive_runs(surrogate)
+    stray = (
+        f"The surrogate predicts a least cost J* ≤ 0 in {share:.1%} of the environments, where the "
+        f"ratio J/J* means nothing; its lowest run has {lowest_run:.4g}."
+    )
+    if share > allowed:
+        raise ValueError(f"{stray} {_ADDITIVE}, or make more runs if J* is really positive.")
+    if share > 0:
+        warn(f"{stray} Those count as not acceptable. More runs would mend this.")
+    return jnp.array(True)
+
+
+def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estimate:
+    """The estimate; NaN if it is not `defined`; or an error if that it is not finite is known."""
+    if is_traced((estimate, defined)):
+        good = defined & jnp.isfinite(estimate.value)
+        spoilt = jax.tree.map(lambda part: jnp.where(good, part, jnp.nan), estimate)
+        return eqx.tree_at(lambda e: e.objective, spoilt, estimate.objective)
+    share = 1 - np.isfinite(minima.table).mean()
+    undefined = f"The cost is NaN or not finite on {share:.1%} of the box and the environments"
+    if share == 1 or not np.isfinite(estimate.value):
+        raise ValueError(
+            f"{undefined}, and no parameters have a finite {estimate.objective.label}. "
+            "Narrow the ranges, or mend the cost there."
+        )
+    if share > 0:
+        warn(f"{undefined}. It counts as infinite there.")
+    if estimate.shares is None or estimate.modes is None:
+        return estimate
+    count = int(np.count_nonzero(estimate.shares))
+    trimmed = estimate.modes[:count], estimate.shares[:count]
+    return eqx.tree_at(lambda e: (e.modes, e.shares), estimate, trimmed)

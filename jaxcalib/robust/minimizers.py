@@ -1,0 +1,111 @@
+"""The best parameters for each environment, found globally and in batches."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcalib.arrays import blocked
+from jaxcalib.robust.cost import Cost
+from jaxcalib.robust.effort import Effort
+from jaxcalib.robust.environment import Environments, to_the_ends
+from jaxcalib.search.minimize import minimize
+
+
+class Minima(NamedTuple):
+    """For each environment, its minimiser `unit` and the `least` cost there.
+
+    `table` is the cost of each point of the `pool` in each environment. Points are in the unit cube.
+    """
+
+    unit: Float[Array, "N p"]
+    least: Float[Array, " N"]
+    pool: Float[Array, "P p"]
+    table: Float[Array, "N P"]
+
+
+def distinct_best(
+    points: Float[Array, "P p"], values: Float[Array, " P"], count: int
+) -> Float[Array, "count p"]:
+    """The point of least value, then each time the best that is not near an earlier one."""
+    chosen = []
+    for _ in range(count):
+        chosen.append(point := points[values.argmin()])
+        near = ((points - point[None]) ** 2).mean(axis=1) < 0.12**2
+        values = jnp.where(near, jnp.inf, values)
+    return jnp.stack(chosen)
+
+
+def _descend(cost: Cost, pool: Array, row: Array, u: Array, effort: Effort) -> tuple[Array, Array]:
+    """Local searches in the environment `u`, where the `pool` costs `row`."""
+    if not effort.starts:
+        return pool[row.argmin()][None], row.min()[None]
+    # Small against the cost, for ratios, and against its range, for differences.
+    second = jnp.where(row > row.min(), row, jnp.inf).min()
+    small = jnp.minimum(jnp.abs(row.min()), 1e3 * (second - row.min())) / effort.samples**2
+    sloped = cost.sloped(lambda unit: cost(unit, u))
+
+    def search(start: Array) -> tuple[Array, Array]:
+        evaluations = 20 + 15 * len(start)
+        return minimize(
+            sloped, start, 0.0, 1.0, evaluations=evaluations, tolerance=small, first_step=0.02
+        )[:2]
+
+    return jax.vmap(search)(distinct_best(pool, row, effort.starts))
+
+
+@jax.jit(static_argnames="effort")
+def find_minima(
+    key: PRNGKeyArray, cost: Cost, environments: Environments, effort: Effort
+) -> Minima:
+    """Scan the box in every environment, and descend from the best few distinct points.
+
+    A first block of environments scouts: all its local minimisers join the scan of the others, who
+    so start close to the bottom of every basin that any scout found.
+    """
+    size, count, p = effort.block, len(environments), len(cost.box)
+    rows = np.append(environments.some(size), np.arange(-(-count // size) * size) % count)
+
+    def block(state: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], tuple]:
+        pool, scouting = state
+        table = blocked(lambda u: jax.vmap(cost, (0, None))(pool, u), u, len(pool) * cost.width)
+        ends, values = blocked(
+            lambda own: _descend(cost, pool, *own, effort),
+            (table, u),
+            max(effort.starts, 1) * (2 * p + 1) * cost.width,
+        )
+        each = np.arange(size)
+        found = pool.at[effort.scan :].set(ends[each, each % ends.shape[1]])
+        pool = jnp.where(scouting & (effort.starts > 0), found, pool)
+        best = values.argmin(axis=1)
+        return (pool, jnp.array(False)), (ends[each, best], values.min(axis=1), table)
+
+    first = to_the_ends(key, effort.scan + size, p), jnp.array(True)
+    (pool, _), parts = jax.lax.scan(block, first, environments.u[rows.reshape(-1, size)])
+    unit, least, table = (part[1:].reshape(-1, *part.shape[2:])[:count] for part in parts)
+    return jax.lax.stop_gradient(Minima(unit, least, pool, table))
+
+
+@jax.jit
+def lowest_cost(cost: Cost, environments: Environments, minima: Minima) -> tuple[Array, Array]:
+    """The least cost over parameters and environments together, and where in the environment.
+
+    It counts as 0 if a few millionths of a parameter's range change the cost by more than that.
+    """
+    p, row = len(cost.box), minima.least.argmin()
+    start = jnp.concatenate([minima.unit[row], environments.to_unit(environments.u[row])])
+    # A record has no environments between its own.
+    held = (np.arange(len(start)) >= p) & environments.recorded
+
+    def joint(point: Array) -> Array:
+        return cost(point[:p], environments.from_unit(point[p:]))
+
+    low, high = jnp.where(held, start, 0.0), jnp.where(held, start, 1.0)
+    best = minimize(cost.sloped(joint), start, low, high, tolerance=0.0, first_step=0.01)
+    steps = 3e-6 * np.concatenate([np.eye(p, len(start)), -np.eye(p, len(start))])
+    nearby = jax.vmap(joint)(jnp.clip(best.x[None] + steps, 0.0, 1.0))
+    change = jnp.where(jnp.isfinite(nearby), nearby - best.value, 0.0).max()
+    lowest = jnp.where(jnp.abs(best.value) <= change, 0.0, best.value)
+    return jax.lax.stop_gradient((lowest, environments.from_unit(best.x[p:])))

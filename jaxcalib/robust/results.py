@@ -1,0 +1,126 @@
+"""The results of robust calibration, which print as tables."""
+
+from dataclasses import dataclass
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import is_traced
+from jaxcalib.robust.objectives import AdditiveRegret, Objective, RelativeRegret
+from jaxcalib.text import columns, to_precision
+
+
+def _cells(values: Array | np.ndarray) -> list[str]:
+    return [f"{value:.5g}" for value in np.asarray(values).tolist()]
+
+
+class Estimate(eqx.Module):
+    """Robust parameters, and how good they are.
+
+    Attributes:
+        theta: The parameters, in the order of `names`.
+        value: The objective's figure: the mean, the variance, the worst cost, the mode's share, or
+            whichever of the level and the probability was sought.
+        interval: A 95% interval for `value`, covering the sample of environments and, if the cost
+            is a surrogate, its error.
+        level, probability: For a regret, the factor or the margin that `theta` stays within, and
+            in what share of the environments. `alpha` and `beta` are names for the level.
+        modes, shares: For `MostProbable`, every mode, and the share of environments that each has.
+    """
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    objective: Objective
+    theta: Float[Array, " p"]
+    value: Float[Array, ""]
+    interval: Float[Array, " 2"]
+    level: Float[Array, ""] | None = None
+    probability: Float[Array, ""] | None = None
+    modes: Float[Array, "modes p"] | None = None
+    shares: Float[Array, " modes"] | None = None
+
+    @property
+    def alpha(self) -> Float[Array, ""] | None:
+        """For relative regret, the factor over the best possible cost."""
+        return self.level if isinstance(self.objective, RelativeRegret) else None
+
+    @property
+    def beta(self) -> Float[Array, ""] | None:
+        """For additive regret, the margin over the best possible cost."""
+        return self.level if isinstance(self.objective, AdditiveRegret) else None
+
+    @property
+    def verdict(self) -> str:
+        """What the estimate promises, in a sentence."""
+        low, high = self.interval.tolist()
+        value, low, high = (to_precision(v, high - low) for v in (float(self.value), low, high))
+        figure = f"{self.objective.label} {value} (95% interval {low} to {high})"
+        if self.shares is not None:
+            return f"This mode holds the best parameters of {self.shares[0]:.0%} of environments."
+        if self.alpha is None and self.beta is None:
+            return f"The cost has {figure}."
+        within = f"{self.level:.4g}" + (" of" if self.alpha is None else " times")
+        return (
+            f"The cost stays within {within} the best possible in {self.probability:.1%} of "
+            f"environments: {figure}."
+        )
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"Estimate({', '.join(self.names)})"
+        rows = [["", *self.names], ["estimate", *_cells(self.theta)]]
+        if self.modes is not None and self.shares is not None:
+            others = zip(np.asarray(self.modes)[1:], self.shares.tolist()[1:], strict=True)
+            rows += [[f"mode of {share:.0%}", *_cells(mode)] for mode, share in others if share]
+        return f"{columns(rows)}\n{self.verdict}"
+
+
+class Front(eqx.Module):
+    """Parameters whose mean cost cannot fall unless its variance rises, by rising mean."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    theta: Float[Array, "points p"]
+    mean: Float[Array, " points"]
+    variance: Float[Array, " points"]
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"Front({', '.join(self.names)})"
+        cells = np.column_stack([self.mean, self.variance, self.theta])
+        return columns([["mean", "variance", *self.names], *map(_cells, cells)])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Family:
+    """For each `level` of a regret, the parameters most likely to stay within it."""
+
+    names: tuple[str, ...]
+    level_name: str
+    level: np.ndarray
+    probability: np.ndarray
+    theta: np.ndarray
+
+    def __repr__(self) -> str:
+        cells = np.column_stack([self.level, self.probability, self.theta])
+        return columns([[self.level_name, "probability", *self.names], *map(_cells, cells)])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EstimatorTable:
+    """Each estimator's `theta`, and its `figures[estimator][objective]`."""
+
+    names: tuple[str, ...]
+    theta: dict[str, np.ndarray]
+    figures: dict[str, dict[str, float]]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        """The table as text, with its header."""
+        header = ["estimator", *self.names, *next(iter(self.figures.values()))]
+        return [header] + [
+            [name, *_cells(self.theta[name]), *_cells(np.array(list(row.values())))]
+            for name, row in self.figures.items()
+        ]
+
+    def __repr__(self) -> str:
+        return columns(self.rows)

@@ -1,0 +1,104 @@
+"""Robust estimates from a cost that JAX can trace, or from its surrogate."""
+
+from typing import Any
+
+from jaxtyping import PRNGKeyArray
+
+from jaxcalib.arrays import check_count
+from jaxcalib.keys import quick
+from jaxcalib.robust.cost import as_cost
+from jaxcalib.robust.effort import Effort
+from jaxcalib.robust.environment import MAX_ENVIRONMENTS, Record, as_source, check_bounded
+from jaxcalib.robust.objectives import Objective, check_objective
+from jaxcalib.robust.results import Estimate, Front
+from jaxcalib.robust.surveying import Survey
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+
+
+def check_question(environment: Any, objective: Objective) -> Prior | Record:
+    """The checked source of environments, which must suit the objective."""
+    check_objective(objective)
+    source = as_source(environment)
+    if objective.extreme:
+        check_bounded(source, repr(objective))
+    return source
+
+
+def _survey(
+    key: PRNGKeyArray,
+    cost: Any,
+    box: Box,
+    environment: Any,
+    samples: int | None,
+    minimizers: bool = True,
+    extreme: bool = False,
+) -> Survey:
+    key, source = quick(key), as_source(environment)
+    own = as_cost(cost, box, source)
+    dimension = len(source.free) if isinstance(source, Prior) else 1
+    effort = Effort.for_work(own.work, len(own.box), dimension)
+    if samples is not None:
+        effort = effort._replace(samples=check_count(samples, "samples", 16, MAX_ENVIRONMENTS))
+    return Survey.of(key, own, source, effort if minimizers else effort._replace(starts=0), extreme)
+
+
+def survey(
+    key: PRNGKeyArray, cost: Any, box: Box, environment: Any, *, samples: int | None = None
+) -> Survey:
+    """Find the best parameters for each of many environments. Arguments are as for `estimate`.
+
+    The result gives estimates, Γ curves, the family over α, the Pareto front and a comparison.
+
+    >>> found = jc.robust.survey(key, *jc.examples.branin())
+    >>> round(float(found.gamma([1.75], alpha=1.5)), 2)
+    0.82
+    """
+    return _survey(key, cost, box, environment, samples)
+
+
+def estimate(
+    key: PRNGKeyArray,
+    cost: Any,
+    box: Box,
+    environment: Any,
+    objective: Objective,
+    *,
+    samples: int | None = None,
+) -> Estimate:
+    """The parameters in the `box` that stay best, by the `objective`, as the environment varies.
+
+    It works under `jit`, where an estimate that would have raised an error is NaN.
+
+    Args:
+        cost: A JAX function `(theta[p], u[d]) -> scalar`, such as `jc.robust.misfit(model, y)`, or
+            a surrogate fitted to `jc.Runs(u, theta, cost)`.
+        environment: A `jc.Prior`; or samples, as an array `[N, d]` or as columns by name.
+        samples: How many environments to draw from a prior. By default 128 to 4,096, as the
+            cost's own arithmetic allows.
+
+    >>> objective = jc.robust.RelativeRegret(probability=0.9)
+    >>> round(float(jc.robust.estimate(key, *jc.examples.branin(), objective).alpha), 2)
+    1.65
+    """
+    source = check_question(environment, objective)
+    needs = objective.needs_minimizers, objective.extreme
+    return _survey(key, cost, box, source, samples, *needs).estimate(objective)
+
+
+def pareto_front(
+    key: PRNGKeyArray,
+    cost: Any,
+    box: Box,
+    environment: Any,
+    *,
+    points: int = 25,
+    samples: int | None = None,
+) -> Front:
+    """Up to so many `points` where the mean cost cannot fall unless its variance rises.
+
+    >>> front = jc.robust.pareto_front(key, *jc.examples.branin())
+    >>> round(float(front.mean[0]), 2), round(float(front.variance[-1]), 2)
+    (1.23, 0.1)
+    """
+    return _survey(key, cost, box, environment, samples, minimizers=False).pareto_front(points)
