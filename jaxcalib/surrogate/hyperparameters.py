@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.search.minimize import minimize
-from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.kernels import matern_slopes
 from jaxcalib.surrogate.process import Sites, gram, least_nugget, solve
 
 MAX_STARTS = 64
@@ -46,13 +46,18 @@ def _refine(frame: Frame, sites: Sites, y: Array, start: Array) -> tuple[Array, 
     count = sites.mask.sum()
 
     def loss(position: Array) -> Array:
-        matrix = gram(frame, sites, *_unpack(frame, position))
+        rates, nugget = _unpack(frame, position)
+        matrix = gram(frame, sites, rates, nugget)
         held = jax.lax.stop_gradient(matrix)
         solved = solve(held, sites, y)
         # The likelihood's slope in the matrix has a closed form, far cheaper than differentiating
         # the factorisation. The last term is zero, with that slope.
         slope = solved.precision - jnp.outer(solved.weights, solved.weights) / solved.variance
-        linear = 0.5 * jnp.vdot(slope, matrix)
+        if frame.kernel is None:
+            slopes = matern_slopes(sites.unit * jax.lax.stop_gradient(rates)[None], slope * held)
+            linear = 0.5 * (jnp.trace(slope) * nugget - slopes @ position[:-1])
+        else:
+            linear = 0.5 * jnp.vdot(slope, matrix)
         return (
             _penalty(position, count)
             - solved.log_likelihood
@@ -65,7 +70,8 @@ def _refine(frame: Frame, sites: Sites, y: Array, start: Array) -> tuple[Array, 
         jnp.full(inputs, -jnp.log(4 * count)), jnp.log(least_nugget(sites)) / _NUGGET_STRIDE
     )
     high = np.append(np.full(inputs, np.log(1e5)), np.log(10) / _NUGGET_STRIDE)
-    best = minimize(loss, start, low, high, evaluations=120, tolerance=1e-4 * count, first_step=1.0)
+    tolerance = count * jnp.where(count > 128, 1e-3, 1e-4)
+    best = minimize(loss, start, low, high, evaluations=120, tolerance=tolerance, first_step=1.0)
     return best.x, best.value
 
 
@@ -79,7 +85,7 @@ def fit_hyperparameters(
 ) -> tuple[Float[Array, " D"], Float[Array, ""]]:
     """The best `(rates, nugget)` found from `first` and from `starts - 1` other places."""
     inputs = sites.unit.shape[1]
-    chance = unit_points(key, MAX_STARTS, inputs + 1)
+    chance = jax.random.uniform(key, (MAX_STARTS, inputs + 1))
     log_scales = np.log(0.03 * inputs) + np.log(30) * chance[:, :-1]
     log_nuggets = np.log(1e-8) + np.log(1e7) * chance[:, -1:]
     positions = jnp.concatenate([log_scales, log_nuggets / _NUGGET_STRIDE], axis=1)
@@ -94,6 +100,8 @@ def fit_hyperparameters(
         position, value = _refine(frame, *screening, positions[index])
         return jnp.where(value < best[1], position, best[0]), jnp.minimum(value, best[1])
 
+    # Among many runs the likelihood has few summits.
+    starts = starts if len(y) <= _SCREENING_RUNS else (starts + 2) // 3
     position, _ = jax.lax.fori_loop(0, starts, attempt, (positions[0], jnp.array(jnp.inf, float)))
     if len(y) > _SCREENING_RUNS:
         # Roughness may show only among all the runs, and a nugget at its floor has no slope to

@@ -26,6 +26,19 @@ class ProductMatern52(kernels.Kernel):
         return jnp.minimum(product, 1e300) * jnp.exp(-total)
 
 
+def matern_slopes(scaled: Float[Array, "M D"], weighted: Float[Array, "M M"]) -> Float[Array, " D"]:
+    """The slope of `Σ wᵢⱼ kᵢⱼ` in the log of each input's scale factor, given `wᵢⱼ kᵢⱼ`.
+
+    It runs and compiles several times faster than differentiating the kernel.
+    """
+
+    def slope(column: Array) -> Array:
+        r = jnp.abs(column[:, None] - column[None])
+        return -(weighted * r * r * (1 + r) / (3 + r * (3 + r))).sum(axis=0).sum()
+
+    return jax.lax.map(slope, np.sqrt(5) * scaled.T)
+
+
 def checked_kernel(kernel: Any) -> kernels.Kernel:
     """`kernel` with Euclidean distance wherever tinygp's default, L1, is not positive definite."""
     if not isinstance(kernel, kernels.Kernel):

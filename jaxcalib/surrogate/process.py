@@ -42,25 +42,35 @@ class Solved(NamedTuple):
     @property
     def precision(self) -> Float[Array, "M M"]:
         """`K⁻¹` with the trend projected out."""
-        return self.whitener.T @ self.whitener - self.trend_link.T @ self.trend_link
+        return _squared(self.whitener) - self.trend_link.T @ self.trend_link
 
 
 def gram(frame: Frame, sites: Sites, rates: Array, nugget: Array) -> Float[Array, "M M"]:
     """The runs' correlation matrix for inverse length scales `rates`; padding is the identity."""
     scaled = sites.unit * rates[None]
-    diagonal = np.eye(len(scaled)) * jnp.where(sites.mask > 0, nugget, 1.0)[None]
+    diagonal = jnp.eye(len(scaled)) * jnp.where(sites.mask > 0, nugget, 1.0)[None]
     return frame.between(scaled, scaled) * jnp.outer(sites.mask, sites.mask) + diagonal
 
 
 def _invert(lower: Array) -> Array:
-    """The inverse of a lower triangular matrix, by halves: mostly fast matrix products."""
-    if len(lower) <= 128:
+    """The inverse of a lower triangular matrix; a large one by halves, which saves the zeros."""
+    if len(lower) <= 256:
         return solve_triangular(lower, jnp.eye(len(lower)), lower=True)
     h = len(lower) // 2
     top, bottom = _invert(lower[:h, :h]), _invert(lower[h:, h:])
     return jnp.block(
         [[top, jnp.zeros((h, len(bottom)))], [-bottom @ (lower[h:, :h] @ top), bottom]]
     )
+
+
+def _squared(lower: Array) -> Array:
+    """`lowerᵀ lower` for a lower triangular matrix, likewise by halves."""
+    if len(lower) <= 256:
+        return lower.T @ lower
+    h = len(lower) // 2
+    left, corner = lower[:, :h], lower[h:, h:]
+    side = corner.T @ left[h:]
+    return jnp.block([[left.T @ left, side.T], [side, corner.T @ corner]])
 
 
 def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, " M"]) -> Solved:

@@ -1,0 +1,33 @@
+"""Settings for a process that jaxcalib owns: the command line's, and the tests'."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+
+def prepare(cache: Path) -> None:
+    """Before JAX is imported, make it start quickly. The user's own variables come first."""
+    settings = {
+        # The matrices here are small, and OpenBLAS's threads would only fight XLA's.
+        "OPENBLAS_NUM_THREADS": "1",
+        "MPLBACKEND": "agg",
+    }
+    if version("jaxlib").startswith("0.9."):
+        # The older code generator compiles a third sooner, and its code is as fast.
+        settings["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    own = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(own)
+    import jax
+    import jax.scipy.linalg
+    import matplotlib  # noqa: F401
+    import scipy.linalg  # noqa: F401
+
+    jax.config.update("jax_enable_x64", True)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_max_size", 2**29)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    # Once these libraries have read the variables, simulators must not inherit them.
+    jax.jit(abs)(1)
+    for name in own:
+        del os.environ[name]

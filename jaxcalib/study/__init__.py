@@ -1,0 +1,1 @@
+"""Studies: a file that describes an outside simulator, and the commands that work on it."""

@@ -1,0 +1,141 @@
+"""The commands that compute: `design`, `calibrate`, `robust` and `report`."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcalib.design import criteria
+from jaxcalib.design.optimize import Design, optimize_design
+from jaxcalib.io.archive import load, save
+from jaxcalib.keys import seeded
+from jaxcalib.problem import Problem
+from jaxcalib.study import questions
+from jaxcalib.study.driver import drive
+from jaxcalib.study.report import write_report
+from jaxcalib.study.simulator import digest
+from jaxcalib.study.study import Study
+from jaxcalib.study.tables import Wanted, gather
+from jaxcalib.study.text_files import write_csv
+
+_CRITERIA = {
+    "kl": criteria.KL(),
+    "sov": criteria.SOV(scale="prior"),
+    "fisher": criteria.Fisher(),
+    "maximin": criteria.Maximin(),
+}
+_VIEWS = {"calibration": questions.posterior_view, "robust": questions.robust_view}
+
+
+class Answer(NamedTuple):
+    """What a command prints: `figures` with --json, and else `text`."""
+
+    figures: dict[str, Any]
+    text: str
+
+
+def _basis(study: Study, name: str) -> str:
+    """A digest of all that a result rests on. A design stays valid as runs and data arrive."""
+    spec = study.spec
+    parts: list[Any] = [spec.model_dump(include={"controls", "parameters", "environment"})]
+    if name != "design":
+        purpose = "robust" if name == "robust" else "posterior"
+        ended = [r[3:6] for r in study.records() if r.purpose in ("", purpose)]
+        field = {k: v.tolist() for k, v in study.field.items()} if study.measured else None
+        parts += [spec.model_dump(include={"field", name}), ended, field]
+    return digest([*parts, study.program.definition])
+
+
+def _keep(study: Study, name: str, result: Any) -> None:
+    save(study.results / f"{name}.npz", {"result": result, "basis": _basis(study, name)})
+    if name == "calibration":
+        posterior = result.posterior
+        chains, draws, _ = posterior.values.shape
+        numbers = np.ndindex(chains, draws)
+        rows = ([*own, *row] for own, row in zip(numbers, posterior.pooled.tolist(), strict=True))
+        write_csv(study.results / "posterior.csv", ["chain", "draw", *posterior.names], rows)
+
+
+def _kept(study: Study, known: dict[str, Any], refresh: bool) -> dict[str, Any]:
+    """The results that are current. With `refresh`, outdated ones are worked out again."""
+    found = dict(known)
+    for name in {"design", *_VIEWS} - set(known):
+        if (path := study.results / f"{name}.npz").exists():
+            if (stored := load(path))["basis"] == _basis(study, name):
+                found[name] = stored["result"]
+            elif refresh and name in _VIEWS:
+                found[name] = _solve(study, name, run=False)
+    return found
+
+
+def _solve(study: Study, name: str, run: bool = True) -> Any:
+    _keep(study, name, result := drive(study, _VIEWS[name](study), run))
+    return result
+
+
+def _finish(study: Study, results: dict[str, Any], figures: dict[str, Any], text: str) -> Answer:
+    files = {"runs": study.export_runs(), "report": write_report(study, _kept(study, results, False))}
+    figures |= {"runs": study.counts(), "folder": str(study.results), "report": str(files["report"])}
+    return Answer(figures, f"{text}\n\nThe report is {files['report']}".lstrip())
+
+
+def calibrate(study: Study) -> Answer:
+    """Make runs, and sample the posterior."""
+    result = _solve(study, "calibration")
+    summary = result.posterior.summary()
+    figures = {"parameters": summary, "converged": result.posterior.converged}
+    figures |= {"verdict": summary.verdict, "stopped": result.stopped}
+    return _finish(study, {"calibration": result}, figures, repr(result))
+
+
+def robust(study: Study) -> Answer:
+    """Make runs, and find the robust parameters."""
+    result = _solve(study, "robust")
+    found = result.estimate
+    figures = {"theta": dict(zip(found.names, found.theta.tolist(), strict=True))}
+    figures |= {"objective": repr(found.objective), "verdict": [found.verdict]}  # type: ignore[dict-item]
+    for name in "value", "interval", "alpha", "beta", "probability", "modes", "shares":
+        if (own := getattr(found, name)) is not None:
+            figures[name] = own.tolist()
+    return _finish(study, {"robust": result}, figures, repr(result))
+
+
+def _design(study: Study, points: int) -> Design:
+    own, controls = study.spec.design, study.varying("controls")
+    if not controls or study.spec.field.noise_sd is None:
+        raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
+    candidates = None
+    if own.candidates:
+        candidates = np.column_stack(
+            list(gather(study.sheets([own.candidates]), Wanted(controls)).values())
+        )
+    view = questions.surrogate_view(study)
+    given = questions.observations(study) if study.measured else None
+    surrogate, prior = drive(study, view), view.goal.spaces[1]
+    noise_sd = questions.noise_sd(study, surrogate.runs.y if given is None else given.y)
+    problem = Problem(surrogate, prior, noise_sd, discrepancy=questions.discrepancy(study))
+    limits: dict[str, Any] = {"candidates": candidates, "min_distance": own.min_distance}
+    criterion, key = _CRITERIA[own.criterion], seeded(study.seed)
+    return optimize_design(key, problem, surrogate.domain, points, criterion, given=given, **limits)
+
+
+def design(study: Study, points: int | None) -> Answer:
+    """Make space-filling runs, and choose where to measure next."""
+    _keep(study, "design", found := _design(study, points or study.spec.design.points))
+    outputs, rows = questions.measured_outputs(study), found.x.tolist()
+    path = study.results / "design.csv"
+    write_csv(path, [*found.names, *outputs], (row + [None] * len(outputs) for row in rows))
+    score = {"criterion": found.score.criterion, "value": found.score.value, "stderr": found.score.stderr}
+    figures = {"design": [dict(zip(found.names, row, strict=True)) for row in rows], "score": score}
+    text = f"{found!r}\nCopy {path}, fill it in, and name it as the [field] file."
+    return _finish(study, {"design": found}, figures | {"file": str(path)}, text)
+
+
+def report(study: Study) -> Answer:
+    """Write the report of the runs so far, without making any."""
+    results = _kept(study, {}, refresh=True)
+    if not results.keys() & _VIEWS and study.counts()["done"] >= 2:
+        name = "robust" if study.is_robust else "calibration"
+        if name == "robust" or study.measured:
+            results[name] = _solve(study, name, run=False)
+    return _finish(study, results, {}, "")

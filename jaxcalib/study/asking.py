@@ -1,0 +1,43 @@
+"""`ask`: write the next runs to a table, for a scheduler or a person to make."""
+
+from pathlib import Path
+
+from jaxcalib.study import questions
+from jaxcalib.study.answer import Answer
+from jaxcalib.study.driver import loop_for
+from jaxcalib.study.jobs import Result
+from jaxcalib.study.store import Record
+from jaxcalib.study.study import Study
+from jaxcalib.study.text_files import write_csv
+from jaxcalib.study.views import StoredLedger
+
+
+def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Answer:
+    """Hand out `count` runs; by default all the space-filling ones, and later a worker's each."""
+    if path and path.exists():
+        raise ValueError(f"{path} exists, and may hold results. Name a new file.")
+    if robust or study.is_robust:
+        view = questions.robust_view(study)
+    else:
+        view = (questions.posterior_view if study.measured else questions.surrogate_view)(study)
+    loop, each = loop_for(study, view), len(view.points)
+    assert isinstance(ledger := loop.ledger, StoredLedger)
+
+    def waiting() -> list[Record]:
+        return [r for run in ledger.open for r in ledger.records[run] if r.status == "pending"]
+
+    wanted = count or (0 if waiting() else study.spec.simulator.workers or 1)
+    if len(waiting()) < wanted:
+        ledger.start(loop.plan(-(-(wanted - len(waiting())) // each)))
+    runs = waiting()[:count]
+    figures = {"runs": [{"run": record.id} | record.inputs for record in runs], "file": None}
+    if not runs:
+        why = "Tell the results of the runs that are out first." if ledger.open else "Go on with design, calibrate or robust."
+        spent = "The budget is spent. " * (len(ledger.entries) >= loop.budget)
+        return Answer(figures, f"No runs to make now. {spent}{why}")
+    path = path or study.results / f"ask-{runs[0].id:05}.csv"
+    rows = ([record.id, *record.inputs.values(), *[None] * len(study.outputs)] for record in runs)
+    write_csv(path, ["run", *runs[0].inputs, *study.outputs], rows)
+    study.store.update({record.id: Result("asked") for record in runs})
+    text = f"Wrote {len(runs)} run(s) to {path}. Fill in the outputs, or NaN for a failure, then tell."
+    return Answer(figures | {"file": str(path)}, text)

@@ -1,0 +1,203 @@
+"""A study in the library's terms: boxes, priors, observations, and the goal of each command."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import PRNGKeyArray
+from scipy.special import ndtr, ndtri
+
+from jaxcalib.data import Observations
+from jaxcalib.discrepancy import Discrepancy
+from jaxcalib.loops.calibrate import PosteriorGoal
+from jaxcalib.loops.goal import Goal
+from jaxcalib.loops.ledger import Run
+from jaxcalib.loops.robust import RobustGoal
+from jaxcalib.robust import objectives
+from jaxcalib.robust.least_squares import misfit
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.study.spec import Variable, suggestion
+from jaxcalib.study.study import Study
+from jaxcalib.study.tables import Columns, Wanted, gather
+from jaxcalib.study.views import View
+from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.outputs import FEW_OUTPUTS
+from jaxcalib.surrogate.surrogate import Surrogate
+
+
+def _entry(own: Any) -> Any:
+    if own.prior == "normal":
+        ends = {"low": own.low, "high": own.high}
+        return dist.TruncatedNormal(own.mean, own.sd, **ends) if set(ends.values()) != {None} else dist.Normal(own.mean, own.sd)
+    if own.prior == "lognormal":
+        return dist.LogNormal(np.log(own.median), own.sigma)
+    return (own.low, own.high) if own.prior == "uniform" else dist.LogUniform(own.low, own.high)
+
+
+def _median(own: Any) -> float:
+    if own.prior == "normal":
+        ends = (-np.inf if own.low is None else own.low, np.inf if own.high is None else own.high)
+        return float(own.mean + own.sd * ndtri(ndtr((np.array(ends) - own.mean) / own.sd).mean()))
+    if own.prior == "lognormal":
+        return own.median
+    return (own.low + own.high) / 2 if own.prior == "uniform" else (own.low * own.high) ** 0.5
+
+
+def _variables(study: Study, section: str) -> dict[str, Variable]:
+    return {name: study.spec.inputs[name] for name in study.varying(section)}
+
+
+def _prior(study: Study, section: str) -> Prior:
+    return Prior({name: _entry(own) for name, own in _variables(study, section).items()})
+
+
+def _domain(study: Study) -> Box:
+    controls = _variables(study, "controls")
+    log = [name for name, own in controls.items() if own.prior == "loguniform"]
+    return Box({name: (own.low, own.high) for name, own in controls.items()}, log)
+
+
+def _record(study: Study) -> Columns | None:
+    """The environment's samples, if it is a file."""
+    files = {own.file for own in _variables(study, "environment").values() if own.file}
+    return gather(study.sheets(list(files)), Wanted(study.varying("environment"))) if files else None
+
+
+def _held(study: Study) -> dict[str, float]:
+    """Outside robust calibration, the environment stays at its median."""
+    if record := _record(study):
+        return study.spec.fixed | {name: float(np.median(own)) for name, own in record.items()}
+    return study.spec.fixed | {n: _median(v) for n, v in _variables(study, "environment").items()}
+
+
+def measured_outputs(study: Study) -> list[str]:
+    """The outputs that measurements are of: all but a cost that the field file lacks."""
+    if study.measured:
+        return [name for name in study.outputs if name in study.field]
+    return [name for name in study.outputs if name != study.spec.robust.cost] or study.outputs
+
+
+def observations(study: Study) -> Observations:
+    """The field file, without rows in which nothing was measured."""
+    field, outputs = study.field, measured_outputs(study)
+    x, y, sd = (
+        np.array([field[name] for name in names]).reshape(len(names), len(field[outputs[0]])).T
+        for names in (study.varying("controls"), outputs, [f"{name}_sd" for name in outputs])
+    )
+    rows = np.isfinite(y).any(axis=1)
+    if study.spec.field.noise_sd is None and np.isnan(sd)[np.isfinite(y)].any():
+        raise ValueError(
+            f'{study.path}: [field] needs noise_sd, a number or "unknown", unless a column such as '
+            f"{outputs[0]}_sd gives every measurement's own error."
+        )
+    return Observations(x[rows], y[rows], sd=sd[rows] if np.isfinite(sd).any() else None)
+
+
+def _noise_entries(study: Study) -> list[Any]:
+    given, outputs = study.spec.field.noise_sd, measured_outputs(study)
+    if not isinstance(given, dict):
+        return [given] * len(outputs)
+    for name in set(given) - set(outputs):
+        raise ValueError(f"[field] noise_sd: {name!r} is no output; {suggestion(name, outputs)}")
+    for name in set(outputs) - set(given):
+        raise ValueError(f"[field] noise_sd needs an entry for {name!r} too.")
+    return [given[name] for name in outputs]
+
+
+def noise_sd(study: Study, y: np.ndarray) -> Any:
+    """The noise. Where unknown, it is log-uniform from 10⁻⁴ to 3 times the spread of `y`."""
+    entries, y = _noise_entries(study), np.asarray(y)
+    if entries[0] is None:
+        return None
+    if study.spec.field.noise_sd == "unknown" and (len(entries) > FEW_OUTPUTS or len(y) == 1):
+        entries, y = entries[:1], y.reshape(-1, 1)
+
+    def unknown(column: np.ndarray) -> dist.Distribution:
+        column = np.append(column[np.isfinite(column)], [1.0] * (not np.isfinite(column).any()))
+        spread = (column.std() if len(column) > 2 else 0) or np.abs(column).max() or 1.0
+        return dist.LogUniform(1e-4 * spread, 3 * spread)
+
+    parts = [unknown(own) if e == "unknown" else e for e, own in zip(entries, y.T, strict=True)]
+    return parts[0] if len(parts) == 1 else parts
+
+
+def discrepancy(study: Study) -> Discrepancy | None:
+    """The discrepancy, if the study asks for one."""
+    field = study.spec.field
+    return Discrepancy(output_coordinates=field.output_coordinates) if field.discrepancy else None
+
+
+class _SurrogateGoal(Goal):
+    """A surrogate of space-filling runs, for planning the measurements."""
+
+    def __init__(self, domain: Box, prior: Prior, outputs: int) -> None:
+        self.spaces, self.outputs = (domain, prior), outputs
+        self.frame = frame_for(domain, prior, None, "constant")
+
+    def propose(self, *arguments: Any) -> list[Run]:  # type: ignore[override]
+        return []
+
+    def conclude(self, key: PRNGKeyArray, surrogate: Surrogate, *rest: Any) -> Surrogate:  # type: ignore[override]
+        return surrogate
+
+
+def _plain_view(study: Study, goal: Goal) -> View:
+    return View("posterior", goal, _held(study), [{}], measured_outputs(study), np.ravel)
+
+
+def surrogate_view(study: Study) -> View:
+    """The runs for `design`. They serve `calibrate` later."""
+    spaces = _domain(study), _prior(study, "parameters")
+    return _plain_view(study, _SurrogateGoal(*spaces, len(measured_outputs(study))))
+
+
+def posterior_view(study: Study) -> View:
+    """The runs for `calibrate`."""
+    data, spaces = observations(study), (_domain(study), _prior(study, "parameters"))
+    errors = noise_sd(study, np.asarray(data.y)), discrepancy(study)
+    return _plain_view(study, PosteriorGoal(*spaces, data, *errors))
+
+
+def _objective(study: Study) -> objectives.Objective:
+    own = study.spec.robust
+    kinds: dict[str, Any] = {name.lower(): kind for name, kind in vars(objectives).items()}
+    target = own.model_dump(include={"probability", "alpha", "beta"}, exclude_none=True)
+    return kinds[own.objective](**(target or ({"probability": 0.9} if "regret" in own.objective else {})))
+
+
+def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], Any]]:
+    """The controls that one cost is made of, the outputs that it needs, and how it follows."""
+    name, controls = study.spec.robust.cost, study.varying("controls")
+    if name and (name := next((o for o in study.outputs if o.casefold() == name.casefold()), None)) is None:
+        mend = suggestion(study.spec.robust.cost or "", study.outputs)
+        raise ValueError(f"[robust] cost is not one of the outputs; {mend}")
+    if name and not controls:
+        return np.zeros((1, 0)), [name], np.sum
+    if not study.spec.field.file:
+        raise ValueError(
+            "A robust study needs a [field] file to measure the misfit by, or else [robust] cost "
+            "and no controls that vary."
+        )
+    field, outputs = study.field, measured_outputs(study)
+    y = np.column_stack([field[name] for name in outputs])
+    x = np.array([field[name] for name in controls]).reshape(len(controls), len(y)).T
+    points, rows = np.unique(x, axis=0, return_inverse=True)
+    if name:
+        return points, [name], np.sum
+    usual = [1.0 if entry in (None, "unknown") else entry for entry in _noise_entries(study)]
+    sd = np.column_stack([field[f"{name}_sd"] for name in outputs])
+    cost = misfit(lambda table, _: table[rows.ravel()], y, np.where(np.isnan(sd), usual, sd))
+    return points, outputs, lambda table: cost(table, None)
+
+
+def robust_view(study: Study) -> View:
+    """The runs for `robust`. With controls, one cost takes a run at every field point."""
+    if not study.varying("environment"):
+        raise ValueError(f"{study.path} needs an [environment], as in temperature = [10, 30].")
+    environment = _record(study) or _prior(study, "environment")
+    goal = RobustGoal(_prior(study, "parameters").box(), environment, _objective(study))
+    x, outputs, combine = _cost(study)
+    points = [dict(zip(study.varying("controls"), row, strict=True)) for row in x.tolist()]
+    return View("robust", goal, study.spec.fixed, points, outputs, combine)
