@@ -14,6 +14,9 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.quadrature import Grid
+from jaxcalib.acquisition.failures import failure_table, inputs_of
+from jaxcalib.acquisition.outlook import Outlook
+from jaxcalib.keys import quick
 from jaxcalib.plot.canvas import canvas
 from jaxcalib.text import columns
 
@@ -29,14 +32,23 @@ CRITERIA = {
 FIRST, TARGETED, MEASUREMENTS = 60, 20, 10
 
 
+@jax.jit
+def _chosen(key, rule, problem, data, failed):
+    """A rule's run among 512 prior draws. Unlike `propose_runs`, this samples no posterior."""
+    theta, prior = problem.prior.sample(key, 512), problem.prior
+    x = np.zeros((1, len(problem.domain))) if data is None else data.x
+    nodes = prior.latent_sample(key, 16)
+    return rule.choose(key, Outlook(problem, data, x, theta, nodes, np.zeros(16), failed))
+
+
 def extended(key, example, surrogate, data, count, rule):
     """The surrogate refitted after `count` more runs by the `rule`."""
-    for own in jax.random.split(key, count):
-        x, theta = jc.propose_runs(
-            own, jc.Problem(surrogate, example.prior, example.noise_sd), data, rule=rule
-        )
-        surrogate = surrogate.update(jc.Runs(x, theta, [example.code(x[0], theta[0])]))
-    return jc.fit_surrogate(key, surrogate.runs, example.domain, example.prior)
+    failed = failure_table(*inputs_of(None, "failed", surrogate), surrogate)
+    for own in jax.random.split(quick(key), count):
+        problem = jc.Problem(surrogate, example.prior, example.noise_sd)
+        x, theta = jax.device_get(_chosen(own, rule, problem, data, failed))
+        surrogate = surrogate.update(jc.Runs([x], [theta], [example.code(x, theta)]))
+    return jc.fit_surrogate(key, surrogate.runs, example.domain, example.prior, starts=4)
 
 
 def study(example, repeats):
@@ -44,7 +56,7 @@ def study(example, repeats):
     key, (_, domain, prior, noise_sd, truth) = jax.random.key(0), example
     first = jc.fit_surrogate(key, example.runs(key, FIRST * 2 // 3), domain, prior)
     first = extended(key, example, first, None, FIRST // 3, jc.rules.MaxVariance())
-    problem, grid = jc.Problem(first, prior, noise_sd), Grid(prior)
+    problem, grid = jc.Problem(first, prior, noise_sd), Grid(prior, 100)
     designs = {"LHS": jc.maximin_lhs(key, domain, MEASUREMENTS)}
     designs |= {
         name: jc.optimize_design(key, problem, domain, MEASUREMENTS, c).x

@@ -15,8 +15,8 @@ def _log_density(problem, data, points):
 class Grid:
     """The middles of equal cells over the prior's box."""
 
-    def __init__(self, prior):
-        box, cells = prior.box(), 4000 if len(prior) == 1 else 200
+    def __init__(self, prior, cells=None):
+        box, cells = prior.box(), cells or (4000 if len(prior) == 1 else 200)
         shares = (np.arange(cells) + 0.5) / cells
         self.axes = [
             a + (b - a) * shares for a, b in zip(box.low.tolist(), box.high.tolist(), strict=True)

@@ -19,7 +19,7 @@ SAMPLES = 16384
 # The budget, the true α at a probability of 0.9, and the highest Γ at α = 1.5.
 CASES = {
     "branin": (45, 1.6462, 0.8190),
-    "oscillator": (100, 1.915, 0.473),
+    "oscillator": (100, None, 0.473),
     "shallow_water": (45, 1.1710, None),
 }
 
@@ -41,7 +41,7 @@ def gamma_errors(example, result, truth, theta):
 
 def study(name, plans, seeds):
     example, (budget, alpha, top) = getattr(jc.examples, name)(), CASES[name]
-    goals = {"α at 0.9": (R.RelativeRegret(probability=0.9), alpha)}
+    goals = {"α at 0.9": (R.RelativeRegret(probability=0.9), alpha)} if alpha else {}
     if top:
         goals["Γ at 1.5"] = R.RelativeRegret(alpha=1.5), top
         theta = jc.sobol(jax.random.key(0), example.box, 128)

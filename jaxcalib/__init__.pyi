@@ -18,9 +18,9 @@ from .design.optimize import gain_curve as gain_curve
 from .design.optimize import optimize_design as optimize_design
 from .design.relax import Relaxation as Relaxation
 from .design.relax import relax_design as relax_design
-from .design.score import Score as Score
 from .design.score import compare_designs as compare_designs
 from .design.score import score_design as score_design
+from .design.scored import Score as Score
 from .discrepancy import Discrepancy as Discrepancy
 from .inference.density import log_posterior as log_posterior
 from .inference.density import numpyro_model as numpyro_model

@@ -4,8 +4,7 @@ import json
 import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -16,7 +15,10 @@ if TYPE_CHECKING:
     from jaxcalib.study.study import Study
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 File = Annotated[Path, typer.Argument(help="The study file.", metavar="STUDY")]
@@ -175,7 +177,9 @@ def robust(
 @app.command()
 def ask(
     file: File,
-    count: Annotated[int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=1000)] = None,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=1000)
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new CSV file.")] = None,
     robust: Annotated[bool, typer.Option("--robust", help="Ask for robust's runs.")] = False,
     seed: Seed = None,

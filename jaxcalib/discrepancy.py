@@ -116,7 +116,7 @@ class Discrepancy(eqx.Module):
             sd = self.sd.sd(x, mean, theta, values[:split]).reshape(n, q)
         lengths, zero = self.lengths.complete(values[split:]), jnp.zeros(n * q)
         own = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
-        across = _correlation(*[yardstick.scaled(x)] * 2, lengths[:own])
+        across = _correlation(yardstick.scaled(x), yardstick.scaled(x), lengths[:own])
         if self.coordinates is None:
             matrices = jnp.einsum("ia,ij,ja->aij", sd, across, sd)
             return Dense(zero, matrices[0]) if q == 1 else Blocks(zero, matrices)

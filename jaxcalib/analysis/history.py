@@ -69,7 +69,7 @@ class HistoryMatch:
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
-        """Each parameter's range among the draws that are not ruled out; empty if there are none."""
+        """Each parameter's range among the draws that are kept; empty if there are none."""
         parts = zip(self.names, self.kept.T, strict=True)
         return {name: (float(own.min()), float(own.max())) for name, own in parts if own.size}
 

@@ -164,7 +164,7 @@ def sobol_indices(
             raise ValueError(
                 "The problem has no domain; give the spaces: (problem, domain, prior)."
             )
-        model, spaces = model.model, spaces or (model.domain, model.prior)
+        spaces, model = spaces or (model.domain, model.prior), model.model
     fitted = model.surrogate if isinstance(model, SurrogateMean) else model
     if isinstance(fitted, Surrogate):
         own = fitted.domain, fitted.parameters

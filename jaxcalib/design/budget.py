@@ -35,6 +35,11 @@ class Budget(NamedTuple):
         parts += [f"{self.local:,} local nodes from {self.starts} fits"] * bool(self.starts)
         return ", ".join(parts + ["surrogate covariance held"] * self.held)
 
+    @property
+    def many_fits(self) -> bool:
+        """Whether its local fits make it one of the dearest."""
+        return self.starts > 4
+
     def gaussians(self, dimension: int) -> int:
         """How many full Gaussians are computed, for so many latent coordinates."""
         fits = self.starts * self.steps * (dimension + 1)

@@ -16,7 +16,8 @@ from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.objective import MAX_POINTS, Question
 from jaxcalib.design.samples import Source
-from jaxcalib.design.score import Comparison, Score, compare_designs, estimates, scores
+from jaxcalib.design.score import compare_designs, estimates, scores
+from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.design.search.anneal import anneal
 from jaxcalib.design.search.landscape import UNDEFINED, Landscape
 from jaxcalib.design.search.region import Region, region_for

@@ -15,9 +15,11 @@ from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.objective import MAX_POINTS, Question
 from jaxcalib.design.optimize import BEARABLE, landscapes, search
-from jaxcalib.design.score import Score, explain_undefined, scores
+from jaxcalib.design.score import scores
+from jaxcalib.design.scored import Score
 from jaxcalib.design.search.landscape import Landscape
 from jaxcalib.design.search.region import MAX_CANDIDATES, region_for
+from jaxcalib.design.undefined import explain_undefined
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize

@@ -39,6 +39,16 @@ class Examination(NamedTuple):
     surrogate_share: np.ndarray
     surrogate_variance: float
 
+    @property
+    def misfit(self) -> bool:
+        """Whether the residuals are too large, or too regular, to be noise."""
+        return self.misfit_p < 1e-3 or self.pattern_z > 3.5
+
+    @property
+    def needs_runs(self) -> bool:
+        """Whether the surrogate's error matters to the posterior."""
+        return bool(self.surrogate_share.max() > 0.2 or self.surrogate_variance > 0.5)
+
 
 @jax.jit
 def _linearise(

@@ -44,7 +44,7 @@ def _fit(problem: Problem, seen: Examination) -> Iterator[str]:
     if seen.misfit_p < 1e-3:
         size = np.sqrt(np.nanmean(seen.residuals**2))
         yield f"The model cannot match the data: the misfit is {size:.1f} times the noise. {advice}"
-    elif seen.pattern_z > 3.5:
+    elif seen.misfit:
         yield f"The model cannot match the data: the misfit follows a pattern in x. {advice}"
 
 
@@ -58,7 +58,7 @@ def _surrogate(problem: Problem, seen: Examination) -> Iterator[str]:
             "The surrogate cannot predict the simulator well enough for the data to count "
             f"(leave-one-out Q² {q2:.2f}); its length scales may have collapsed. Make more runs."
         )
-    elif share > 0.2 or seen.surrogate_variance > 0.5:
+    elif seen.needs_runs:
         yield (
             f"The surrogate's error makes up {seen.surrogate_variance:.0%} of the error variance "
             f"and up to {share:.0%} of a parameter's width: more simulator runs would help."

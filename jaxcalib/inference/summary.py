@@ -1,15 +1,13 @@
 """A posterior in a table."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxcalib.inference.diagnostics import Diagnostics
 from jaxcalib.inference.examination import Examination
-from jaxcalib.text import columns, to_precision
+from jaxcalib.text import Printed, columns, to_precision
 
 
-class Summary(dict[str, dict[str, float]]):
+class Summary(Printed, dict[str, dict[str, float]]):
     """For each name: `mean`, `sd`, `q05`, `q50`, `q95`, `ess` and `rhat`.
 
     Parameters also have `sd_over_prior` and `surrogate_share`. It prints as a table, followed by
@@ -32,13 +30,15 @@ class Summary(dict[str, dict[str, float]]):
             self[name] = {k: float(v[index]) for k, v in figures.items() if index < len(v)}
         self.verdict = verdict
 
-    def __repr__(self) -> str:
+    @property
+    def rows(self) -> list[list[str]]:
+        """The table as text, with its header."""
         rows = [["", "mean", "sd", "5%", "50%", "95%", "sd/prior", "ESS", "R-hat"]]
         for name, row in self.items():
             values = (to_precision(row[k], row["sd"]) for k in ("mean", "sd", "q05", "q50", "q95"))
             ratio = f"{row['sd_over_prior']:.2g}" if "sd_over_prior" in row else ""
             rows.append([name, *values, ratio, f"{row['ess']:.0f}", f"{row['rhat']:.3f}"])
-        return "\n".join([columns(rows), "", *self.verdict])
+        return rows
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+    def __repr__(self) -> str:
+        return "\n".join([columns(self.rows), "", *self.verdict])

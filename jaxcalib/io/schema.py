@@ -17,7 +17,7 @@ from jaxcalib.callables import Carried
 from jaxcalib.data import Observations, Runs
 from jaxcalib.design.optimize import Design, GainCurve
 from jaxcalib.design.relax import Relaxation
-from jaxcalib.design.score import Comparison, Score
+from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
 from jaxcalib.inference.posterior import Posterior

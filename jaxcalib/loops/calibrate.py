@@ -34,7 +34,7 @@ _CONFIRMATIONS = 5
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Calibration(Outcome):
-    """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and their `history`."""
+    """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and a `history`."""
 
     posterior: Posterior
     history: list[Run]

@@ -11,6 +11,10 @@ import numpy as np
 from jaxcalib.data import Runs
 
 
+class RunFailed(Exception):
+    """A run ended without outputs, for a reason that is already in plain words."""
+
+
 @dataclass(eq=False)
 class Run:
     """One call of the simulator.
@@ -80,6 +84,8 @@ class Ledger:
             output = future.result() if future else self.simulator(run.x.copy(), run.theta.copy())
         except BrokenExecutor:
             raise
+        except RunFailed as failure:
+            run.error = str(failure)
         except (Exception, SystemExit) as error:
             run.error = f"raised {type(error).__name__}: {error}"
         else:

@@ -8,6 +8,7 @@ _ENDINGS = {
     "budget": "the budget was spent",
     "converged": "the surrogate's error no longer mattered",
     "interrupted": "it was interrupted",
+    "given": "no more runs were to be made",
 }
 
 
@@ -16,7 +17,7 @@ class Outcome:
 
     Attributes:
         history: Every simulator run in the order started, failed ones too.
-        stopped: `"budget"`, `"converged"` or `"interrupted"`.
+        stopped: `"budget"`, `"converged"`, `"interrupted"`, or `"given"` if it could make no runs.
     """
 
     history: list[Run]

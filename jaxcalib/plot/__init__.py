@@ -1,7 +1,21 @@
-"""Plots of designs, posteriors and surrogates. Each returns a Matplotlib figure."""
+"""Plots of designs, posteriors, surrogates and robust estimates. Each returns a figure."""
 
 from jaxcalib.plot.designs import design, gain_curve, search
 from jaxcalib.plot.posteriors import pairs, predictive, trace
+from jaxcalib.plot.robustness import cost, family, gamma, minimizers, pareto
 from jaxcalib.plot.surrogates import validation
 
-__all__ = ["design", "gain_curve", "pairs", "predictive", "search", "trace", "validation"]
+__all__ = [
+    "cost",
+    "design",
+    "family",
+    "gain_curve",
+    "gamma",
+    "minimizers",
+    "pairs",
+    "pareto",
+    "predictive",
+    "search",
+    "trace",
+    "validation",
+]

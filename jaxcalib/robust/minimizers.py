@@ -17,7 +17,7 @@ from jaxcalib.search.minimize import minimize
 class Minima(NamedTuple):
     """For each environment, its minimiser `unit` and the `least` cost there.
 
-    `table` is the cost of each point of the `pool` in each environment. Points are in the unit cube.
+    `table` is the cost of each point of the `pool` in each environment. All lie in the unit cube.
     """
 
     unit: Float[Array, "N p"]
@@ -72,7 +72,7 @@ def find_minima(
         pool, scouting = state
         table = blocked(lambda u: jax.vmap(cost, (0, None))(pool, u), u, len(pool) * cost.width)
         ends, values = blocked(
-            lambda own: _descend(cost, pool, *own, effort),
+            lambda own: _descend(cost, pool, own[0], own[1], effort),
             (table, u),
             max(effort.starts, 1) * (2 * p + 1) * cost.width,
         )

@@ -156,7 +156,7 @@ class Threshold(Objective):
     def value(self, losses: Losses, weight: Losses) -> Array:
         if self.level is not None:
             return weight @ (losses <= self.level + 1e-9 * jnp.abs(self.level))
-        if self.certain:
+        if self.certain or self.probability is None:
             return losses.max()
         order = jnp.argsort(losses)
         below = jnp.cumsum(weight[order]) < self.probability - 1e-9
@@ -211,8 +211,8 @@ class WorstCase(Threshold):
 class RelativeRegret(Threshold):
     """Stay within a factor `alpha` of the best possible cost: `J(θ, u) ≤ α·J*(u)`.
 
-    Given `alpha`, the `probability` of that is maximised. Given a `probability`, up to 1, `alpha` is
-    minimised (Trappler et al. 2020). The least cost `J*` must stay above 0.
+    Given `alpha`, the `probability` of that is maximised. Given a `probability`, up to 1, `alpha`
+    is minimised (Trappler et al. 2020). The least cost `J*` must stay above 0.
 
     >>> jc.robust.RelativeRegret(probability=0.9)
     RelativeRegret(probability=0.9)

@@ -49,7 +49,7 @@ def _sweep(
     pool = jnp.where(jnp.isfinite(pool), pool, jnp.nan)
     spread = jnp.nanquantile(pool, 0.5, axis=0) - jnp.nanmin(pool, axis=0) + 1e-100
 
-    def solve(ends: Float[Array, "2 2"], plan: tuple[Array, Array]) -> tuple[Array, tuple]:
+    def solve(ends: Float[Array, "2 2"], plan: tuple) -> tuple[Array, tuple]:
         """The first two steps find the front's ends, which scale the others."""
         index, share = plan
         span = jnp.where(index < 2, spread, jnp.abs(ends[0] - ends[1]) + 1e-9 * spread)

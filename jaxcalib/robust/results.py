@@ -65,14 +65,19 @@ class Estimate(eqx.Module):
             f"environments: {figure}."
         )
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return f"Estimate({', '.join(self.names)})"
+    @property
+    def rows(self) -> list[list[str]]:
+        """The parameters, and any other modes, as text with a header."""
         rows = [["", *self.names], ["estimate", *_cells(self.theta)]]
         if self.modes is not None and self.shares is not None:
             others = zip(np.asarray(self.modes)[1:], self.shares.tolist()[1:], strict=True)
             rows += [[f"mode of {share:.0%}", *_cells(mode)] for mode, share in others if share]
-        return f"{columns(rows)}\n{self.verdict}"
+        return rows
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"Estimate({', '.join(self.names)})"
+        return f"{columns(self.rows)}\n{self.verdict}"
 
 
 class Front(eqx.Module):

@@ -50,7 +50,7 @@ def with_worst(
         return point
     size, d = len(point.u) // _CLIMBS, point.u.shape[1]
     losses = losses_at(cost, objective, point)
-    firsts = size * np.arange(_CLIMBS)
+    firsts = size * jnp.arange(_CLIMBS)
     rows = firsts + losses[: size * _CLIMBS].reshape(_CLIMBS, size).argmax(axis=1)
     spread = jnp.where(jnp.isfinite(losses.max()), losses.max() - losses.min(), 1.0)
 
@@ -85,11 +85,10 @@ def search(
     stages = 1 if objective.smooth else effort.stages
     # A last stage only judges where the one before it ended.
     softness = np.append(np.geomspace(0.3, 0.003 if stages < 5 else 0.001, stages), 1.0)
-    evaluations = [(30 if objective.smooth else 2 * stages - 2) * (1 + len(cost.box))] * stages + [
-        1
-    ]
+    each = (30 if objective.smooth else 2 * stages - 2) * (1 + len(cost.box))
+    evaluations = [each] * stages + [1]
 
-    def stage(state: tuple[Point, Point, Array], plan: tuple[Array, ...]) -> tuple[tuple, None]:
+    def stage(state: tuple[Point, Point, Array], plan: tuple) -> tuple[tuple, None]:
         (point, best, best_rank), (slot, softness, evaluations) = state, plan
         point = with_worst(cost, environments, objective, point, slot)
         losses = losses_at(cost, objective, point)

@@ -41,7 +41,7 @@ from jaxcalib.surrogate.surrogate import Prediction, Surrogate
 
 
 class Survey(Jittable):
-    """A sample of environments `u`, each with its `best_theta` and `best_cost`; made by `survey`."""
+    """Environments `u`, each with its `best_theta` and `best_cost`; made by `survey`."""
 
     key: PRNGKeyArray
     cost: Cost
@@ -148,7 +148,7 @@ class Survey(Jittable):
         """
         kind: Any = AdditiveRegret if additive else RelativeRegret
         if levels is None:
-            most = float(self.estimate(kind(probability=0.99)).level)
+            most = float(self.estimate(kind(probability=0.99)).value)
             levels = np.linspace(0.0 if additive else 1.0, most, 17)[1:]
         levels = np.atleast_1d(floats(levels))
         found = [self.estimate(kind(**{kind.level_name: level})) for level in levels]

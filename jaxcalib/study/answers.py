@@ -1,7 +1,6 @@
 """The commands that compute: `design`, `calibrate`, `robust` and `report`."""
 
-import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from jaxcalib.io.archive import load, save
 from jaxcalib.keys import seeded
 from jaxcalib.problem import Problem
 from jaxcalib.study import questions
+from jaxcalib.study.answer import Answer
 from jaxcalib.study.driver import drive
 from jaxcalib.study.report import write_report
 from jaxcalib.study.simulator import digest
@@ -25,13 +25,6 @@ _CRITERIA = {
     "maximin": criteria.Maximin(),
 }
 _VIEWS = {"calibration": questions.posterior_view, "robust": questions.robust_view}
-
-
-class Answer(NamedTuple):
-    """What a command prints: `figures` with --json, and else `text`."""
-
-    figures: dict[str, Any]
-    text: str
 
 
 def _basis(study: Study, name: str) -> str:
@@ -74,9 +67,16 @@ def _solve(study: Study, name: str, run: bool = True) -> Any:
 
 
 def _finish(study: Study, results: dict[str, Any], figures: dict[str, Any], text: str) -> Answer:
-    files = {"runs": study.export_runs(), "report": write_report(study, _kept(study, results, False))}
-    figures |= {"runs": study.counts(), "folder": str(study.results), "report": str(files["report"])}
-    return Answer(figures, f"{text}\n\nThe report is {files['report']}".lstrip())
+    files = {
+        "runs": study.export_runs(),
+        "report": write_report(study, _kept(study, results, False)),
+    }
+    figures |= {
+        "runs": study.counts(),
+        "folder": str(study.results),
+        "report": str(files["report"]),
+    }
+    return Answer(figures, f"{text}\n\nThe report is {files['report']}".lstrip("\n"))
 
 
 def calibrate(study: Study) -> Answer:
@@ -125,7 +125,11 @@ def design(study: Study, points: int | None) -> Answer:
     outputs, rows = questions.measured_outputs(study), found.x.tolist()
     path = study.results / "design.csv"
     write_csv(path, [*found.names, *outputs], (row + [None] * len(outputs) for row in rows))
-    score = {"criterion": found.score.criterion, "value": found.score.value, "stderr": found.score.stderr}
+    score = {
+        "criterion": found.score.criterion,
+        "value": found.score.value,
+        "stderr": found.score.stderr,
+    }
     figures = {"design": [dict(zip(found.names, row, strict=True)) for row in rows], "score": score}
     text = f"{found!r}\nCopy {path}, fill it in, and name it as the [field] file."
     return _finish(study, {"design": found}, figures | {"file": str(path)}, text)

@@ -21,7 +21,8 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
     else:
         view = (questions.posterior_view if study.measured else questions.surrogate_view)(study)
     loop, each = loop_for(study, view), len(view.points)
-    assert isinstance(ledger := loop.ledger, StoredLedger)
+    ledger = loop.ledger
+    assert isinstance(ledger, StoredLedger)
 
     def waiting() -> list[Record]:
         return [r for run in ledger.open for r in ledger.records[run] if r.status == "pending"]
@@ -32,12 +33,18 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
     runs = waiting()[:count]
     figures = {"runs": [{"run": record.id} | record.inputs for record in runs], "file": None}
     if not runs:
-        why = "Tell the results of the runs that are out first." if ledger.open else "Go on with design, calibrate or robust."
+        why = (
+            "Tell the results of the runs that are out first."
+            if ledger.open
+            else "Go on with design, calibrate or robust."
+        )
         spent = "The budget is spent. " * (len(ledger.entries) >= loop.budget)
         return Answer(figures, f"No runs to make now. {spent}{why}")
     path = path or study.results / f"ask-{runs[0].id:05}.csv"
     rows = ([record.id, *record.inputs.values(), *[None] * len(study.outputs)] for record in runs)
     write_csv(path, ["run", *runs[0].inputs, *study.outputs], rows)
     study.store.update({record.id: Result("asked") for record in runs})
-    text = f"Wrote {len(runs)} run(s) to {path}. Fill in the outputs, or NaN for a failure, then tell."
+    text = (
+        f"Wrote {len(runs)} run(s) to {path}. Fill in the outputs, or NaN for a failure, then tell."
+    )
     return Answer(figures | {"file": str(path)}, text)

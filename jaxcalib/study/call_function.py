@@ -29,7 +29,9 @@ def _call(fn: Callable[..., Any], inputs: dict[str, float], roles: dict[str, lis
         usual = ["theta", "u"] if roles["u"] else ["x", "theta"]
         needed = usual if len(needed) == 2 else ["x", "theta", "u"]
     if unused := [name for role in roles if role not in needed for name in roles[role]]:
-        raise TypeError(f"The function takes {needed}, which leaves out {unused}: use (x, theta, u).")
+        raise TypeError(
+            f"The function takes {needed}, which leaves out {unused}: use (x, theta, u)."
+        )
     return fn(*(arrays[role] for role in needed))
 
 

@@ -21,7 +21,7 @@ def loop_for(study: Study, view: View, workers: Workers | None = None) -> Loop:
             f"is too small. Give at least {least * each}, and better {10 * least * each}."
         )
     ledger = StoredLedger(study, view, workers and workers.submit)
-    count = -(-workers.count // each) if workers else 1
+    count = -(-workers.size // each) if workers else 1
     return Loop(seeded(study.seed), view.goal, ledger, budget, view.goal.initial(budget), count)
 
 

@@ -59,7 +59,9 @@ def _outputs(job: Job) -> dict[str, float]:
     if not path.is_file() and job.required:
         raise ValueError(f"ended without writing {job.output_file}")
     if path.is_file() and path.stat().st_size > _MOST_OUTPUT_BYTES:
-        raise ValueError(f"wrote more than the limit of {_MOST_OUTPUT_BYTES >> 20} MB to {path.name}")
+        raise ValueError(
+            f"wrote more than the limit of {_MOST_OUTPUT_BYTES >> 20} MB to {path.name}"
+        )
     text = _tail(path if path.is_file() else job.folder / LOG, _MOST_OUTPUT_BYTES)
     return parse_outputs(text, job.outputs)
 

@@ -30,7 +30,11 @@ from jaxcalib.surrogate.surrogate import Surrogate
 def _entry(own: Any) -> Any:
     if own.prior == "normal":
         ends = {"low": own.low, "high": own.high}
-        return dist.TruncatedNormal(own.mean, own.sd, **ends) if set(ends.values()) != {None} else dist.Normal(own.mean, own.sd)
+        return (
+            dist.TruncatedNormal(own.mean, own.sd, **ends)
+            if set(ends.values()) != {None}
+            else dist.Normal(own.mean, own.sd)
+        )
     if own.prior == "lognormal":
         return dist.LogNormal(np.log(own.median), own.sigma)
     return (own.low, own.high) if own.prior == "uniform" else dist.LogUniform(own.low, own.high)
@@ -62,7 +66,9 @@ def _domain(study: Study) -> Box:
 def _record(study: Study) -> Columns | None:
     """The environment's samples, if it is a file."""
     files = {own.file for own in _variables(study, "environment").values() if own.file}
-    return gather(study.sheets(list(files)), Wanted(study.varying("environment"))) if files else None
+    return (
+        gather(study.sheets(list(files)), Wanted(study.varying("environment"))) if files else None
+    )
 
 
 def _held(study: Study) -> dict[str, float]:
@@ -106,7 +112,7 @@ def _noise_entries(study: Study) -> list[Any]:
     return [given[name] for name in outputs]
 
 
-def noise_sd(study: Study, y: np.ndarray) -> Any:
+def noise_sd(study: Study, y: Any) -> Any:
     """The noise. Where unknown, it is log-uniform from 10⁻⁴ to 3 times the spread of `y`."""
     entries, y = _noise_entries(study), np.asarray(y)
     if entries[0] is None:
@@ -164,13 +170,19 @@ def _objective(study: Study) -> objectives.Objective:
     own = study.spec.robust
     kinds: dict[str, Any] = {name.lower(): kind for name, kind in vars(objectives).items()}
     target = own.model_dump(include={"probability", "alpha", "beta"}, exclude_none=True)
-    return kinds[own.objective](**(target or ({"probability": 0.9} if "regret" in own.objective else {})))
+    return kinds[own.objective](
+        **(target or ({"probability": 0.9} if "regret" in own.objective else {}))
+    )
 
 
 def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], Any]]:
     """The controls that one cost is made of, the outputs that it needs, and how it follows."""
     name, controls = study.spec.robust.cost, study.varying("controls")
-    if name and (name := next((o for o in study.outputs if o.casefold() == name.casefold()), None)) is None:
+    if (
+        name
+        and (name := next((o for o in study.outputs if o.casefold() == name.casefold()), None))
+        is None
+    ):
         mend = suggestion(study.spec.robust.cost or "", study.outputs)
         raise ValueError(f"[robust] cost is not one of the outputs; {mend}")
     if name and not controls:
@@ -192,12 +204,16 @@ def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], A
     return points, outputs, lambda table: cost(table, None)
 
 
-def robust_view(study: Study) -> View:
-    """The runs for `robust`. With controls, one cost takes a run at every field point."""
+def robust_goal(study: Study) -> RobustGoal:
+    """The parameters' ranges, the environment and the objective."""
     if not study.varying("environment"):
         raise ValueError(f"{study.path} needs an [environment], as in temperature = [10, 30].")
     environment = _record(study) or _prior(study, "environment")
-    goal = RobustGoal(_prior(study, "parameters").box(), environment, _objective(study))
-    x, outputs, combine = _cost(study)
+    return RobustGoal(_prior(study, "parameters").box(), environment, _objective(study))
+
+
+def robust_view(study: Study) -> View:
+    """The runs for `robust`. With controls, one cost takes a run at every field point."""
+    goal, (x, outputs, combine) = robust_goal(study), _cost(study)
     points = [dict(zip(study.varying("controls"), row, strict=True)) for row in x.tolist()]
     return View("robust", goal, study.spec.fixed, points, outputs, combine)

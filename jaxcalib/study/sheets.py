@@ -53,13 +53,17 @@ class Sheet:
         """The columns by exact name; then by looser ones, except those that a name has exactly."""
         taken, found = {_exact(name) for name in self.names}, [{}, {}, {}]  # type: ignore[var-annotated]
         for index, cell in enumerate(self.header):
-            for level, spell in enumerate([_exact] if _exact(cell) in taken else [_exact, _loose, bare]):
+            for level, spell in enumerate(
+                [_exact] if _exact(cell) in taken else [_exact, _loose, bare]
+            ):
                 found[level].setdefault(spell(cell), []).append(index)
         return found
 
     def find(self, name: str) -> int | None:
         """The index of the column of this name."""
-        for columns, spelling in zip(self._spellings, (_exact(name), _loose(name), _loose(name)), strict=True):
+        for columns, spelling in zip(
+            self._spellings, (_exact(name), _loose(name), _loose(name)), strict=True
+        ):
             if len(indices := columns.get(spelling, [])) > 1:
                 raise ValueError(f"{self.label} has several columns for {name!r}; keep one.")
             if indices:
@@ -102,9 +106,13 @@ class Sheet:
 
     def numbers(self, name: str, gaps: bool = False) -> np.ndarray:
         """The column's values. Blank cells are NaN if there may be `gaps`, and else an error."""
-        values = np.array([self.number(row, name, cell) for row, cell in enumerate(self.cells(name))])
+        values = np.array(
+            [self.number(row, name, cell) for row, cell in enumerate(self.cells(name))]
+        )
         for row in np.flatnonzero(np.isnan(values) & (not gaps))[:1]:
-            raise ValueError(f"{self.where(row, name)} has no value. Fill it in, or delete the row.")
+            raise ValueError(
+                f"{self.where(row, name)} has no value. Fill it in, or delete the row."
+            )
         return values
 
 
@@ -136,7 +144,9 @@ def _worksheets(path: Path) -> Iterator[tuple[str, str, Iterator[Row]]]:
             book.worksheets[index].reset_dimensions()
         pairs = zip(*(book.worksheets[index].values for book in books), strict=True)
         for number, pair in enumerate(pairs, 1):
-            cells = (b if a is None and '""' not in str(b) else a for a, b in zip(*pair, strict=True))
+            cells = (
+                b if a is None and '""' not in str(b) else a for a, b in zip(*pair, strict=True)
+            )
             yield number, ["" if cell is None else str(cell) for cell in cells]
 
     for index, sheet in enumerate(books[0].worksheets):
@@ -182,8 +192,8 @@ def _body(sheet: Sheet, rows: list[Row]) -> list[Row]:
     for number, cells in rows:
         if any(cells[width:]) or (sheet.separator == " " and len(cells) < width):
             raise ValueError(
-                f"{sheet.label}, row {number} has {len(cells)} cells under {width} names. Give every "
-                "column a name, write NA in gaps between spaces, and put decimal commas in quotes."
+                f"{sheet.label}, row {number} has {len(cells)} cells under {width} names. Give "
+                "every column a name, write NA in gaps between spaces, and quote decimal commas."
             )
         if _SUMMARY.fullmatch(next(filter(None, cells))):
             raise ValueError(f"{sheet.label}, row {number} sums up the others. Delete it.")
@@ -209,7 +219,9 @@ def read_sheet(path: Path, names: Collection[str]) -> Sheet:
     if len(body) > MAX_ROWS:
         raise ValueError(f"{label} has more rows than the limit of {MAX_ROWS:,}.")
     if not (score[0] or score[1]):
-        raise ValueError(f"{label} needs a row of column names, such as {', '.join(list(names)[:8])}.")
+        raise ValueError(
+            f"{label} needs a row of column names, such as {', '.join(list(names)[:8])}."
+        )
     sheet = Sheet(label, head[0][1], [], separator, names)
     sheet.rows = _body(sheet, body)
     return sheet

@@ -60,7 +60,9 @@ class Program:
     @property
     def _input_file(self) -> str:
         template = self.spec.simulator.template
-        return re.sub(r"\.(template|tmpl|tpl)$", "", Path(template).name) if template else "input.json"
+        return (
+            re.sub(r"\.(template|tmpl|tpl)$", "", Path(template).name) if template else "input.json"
+        )
 
     @cached_property
     def _template(self) -> str:
@@ -86,7 +88,9 @@ class Program:
 
     def check(self) -> None:
         """Refuse a program that is not there, or a mistyped `{name}`, before any run is made."""
-        if not shutil.which(self._fill(self._command[0], dict.fromkeys(self.spec.inputs, 0) | {"study": self.home})):
+        if not shutil.which(
+            self._fill(self._command[0], dict.fromkeys(self.spec.inputs, 0) | {"study": self.home})
+        ):
             raise ValueError(
                 f"[simulator] command: {self._command[0]!r} is not a program that can be run. "
                 "Check its path, and that it is executable."
@@ -104,7 +108,11 @@ class Program:
         module = self._target.partition(":")[0].replace(".", "/")
         named = [*(own.command or []), f"{module}.py", f"{module}/__init__.py"]
         # Programs elsewhere, such as an interpreter, are upgraded without changing the results.
-        paths = {name: path for name in named if (path := self._own_file(name)) and not Path(name).is_absolute()}
+        paths = {
+            name: path
+            for name in named
+            if (path := self._own_file(name)) and not Path(name).is_absolute()
+        }
         paths |= {name: self.home / name for name in [*own.depends_on, own.template] if name}
         for name in own.depends_on:
             check_size(paths[name], 2**40)
@@ -124,6 +132,8 @@ class Program:
         files = {"input.json": json.dumps(inputs)}
         files |= {self._input_file: self._fill(self._template, values)} if own.template else {}
         command = self._command if own.python else [self._fill(a, values) for a in self._command]
-        required = bool(own.output_file) or any("{output}" in part for part in own.command or ["{output}"])
+        required = bool(own.output_file) or any(
+            "{output}" in part for part in own.command or ["{output}"]
+        )
         limits = own.timeout, own.retries, results / "stop"
         return Job(folder, command, files, own.outputs, output_file, required, *limits)

@@ -24,7 +24,9 @@ PATH_NAMES = ("input", "output", "study")
 
 Positive = Annotated[float, Field(gt=0)]
 Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-_Word = BeforeValidator(lambda v: "".join(filter(str.isalnum, v.lower())) if isinstance(v, str) else v)
+_Word = BeforeValidator(
+    lambda v: "".join(filter(str.isalnum, v.lower())) if isinstance(v, str) else v
+)
 
 
 def suggestion(word: str, options: Iterable[str]) -> str:
@@ -44,7 +46,9 @@ class _Table(BaseModel):
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 homes = [name for name, table in _SECTIONS.items() if key in table.model_fields]
-                mend = f"it belongs in [{homes[0]}]." if homes else suggestion(key, cls.model_fields)
+                mend = (
+                    f"it belongs in [{homes[0]}]." if homes else suggestion(key, cls.model_fields)
+                )
                 raise ValueError(f"{key!r} is not a key here; {mend}")
         return given
 
@@ -87,8 +91,12 @@ class Variable(_Table):
         ends = {"low", "high"} if self.prior == "normal" else set()
         if given not in ({"value"}, {"file"}) and not needs <= given <= needs | ends:
             raise ValueError(f"a {self.prior} prior takes {' and '.join(sorted(needs))}.")
-        if not (-math.inf if self.low is None else self.low) < (math.inf if self.high is None else self.high):
-            raise ValueError(f"the low end, {self.low:g}, must be below the high end, {self.high:g}.")
+        if not (-math.inf if self.low is None else self.low) < (
+            math.inf if self.high is None else self.high
+        ):
+            raise ValueError(
+                f"the low end, {self.low:g}, must be below the high end, {self.high:g}."
+            )
         if self.prior == "loguniform" and self.low is not None and self.low <= 0:
             raise ValueError("a loguniform range must lie above 0.")
         return self
@@ -97,15 +105,18 @@ class Variable(_Table):
 class Simulator(_Table):
     """How to make one run."""
 
-    command: list[Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]] | None = Field(None, min_length=1)
-    python: str | None = Field(None, pattern=r"^.+:[\w.]+$")
-    outputs: Texts = Field([], max_length=MAX_OUTPUTS)
+    command: (
+        list[Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]]
+        | None
+    ) = Field(default=None, min_length=1)
+    python: str | None = Field(default=None, pattern=r"^.+:[\w.]+$")
+    outputs: Texts = Field(default=[], max_length=MAX_OUTPUTS)
     template: str | None = None
     output_file: str | None = None
     depends_on: Texts = []
     timeout: Positive | None = None
-    retries: int = Field(0, ge=0, le=100)
-    workers: int | None = Field(None, ge=1, le=1000)
+    retries: int = Field(default=0, ge=0, le=100)
+    workers: int | None = Field(default=None, ge=1, le=1000)
     dask: str | None = None
 
     @model_validator(mode="before")
@@ -121,7 +132,9 @@ class Simulator(_Table):
             raise ValueError("give command or python, not both.")
         if self.runnable and not self.outputs:
             raise ValueError('name what a run returns, as in outputs = ["diameter"].')
-        if self.output_file and (Path(self.output_file).is_absolute() or ".." in Path(self.output_file).parts):
+        if self.output_file and (
+            Path(self.output_file).is_absolute() or ".." in Path(self.output_file).parts
+        ):
             raise ValueError("output_file must lie inside the run's own folder.")
         return self
 
@@ -135,7 +148,7 @@ class Runs(_Table):
     """Runs already made, and how many there may be in all."""
 
     files: Texts = []
-    budget: int | None = Field(None, ge=2, le=MAX_RUNS)
+    budget: int | None = Field(default=None, ge=2, le=MAX_RUNS)
 
 
 def _noise(given: Any) -> Any:
@@ -159,7 +172,7 @@ class Measurements(_Table):
 class Design(_Table):
     """The measurements to plan."""
 
-    points: int = Field(10, ge=1)
+    points: int = Field(default=10, ge=1)
     criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], _Word] = "kl"
     min_distance: Positive | None = None
     candidates: str | None = None
@@ -174,9 +187,9 @@ class Robust(_Table):
     """What robust means here."""
 
     objective: Annotated[_Objective, _Word] = "relativeregret"
-    probability: float | None = Field(None, gt=0, le=1)
-    alpha: float | None = Field(None, ge=1)
-    beta: float | None = Field(None, ge=0)
+    probability: float | None = Field(default=None, gt=0, le=1)
+    alpha: float | None = Field(default=None, ge=1)
+    beta: float | None = Field(default=None, ge=0)
     cost: str | None = None
 
     @model_validator(mode="after")
@@ -201,10 +214,10 @@ _SECTIONS: dict[str, type[_Table]] = {
 class Spec(_Table):
     """A whole study file."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
-    controls: dict[str, Variable] = Field({}, max_length=MAX_VARIABLES)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    controls: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
     parameters: dict[str, Variable] = Field(max_length=MAX_VARIABLES)
-    environment: dict[str, Variable] = Field({}, max_length=MAX_VARIABLES)
+    environment: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
     simulator: Simulator = Simulator()
     runs: Runs = Runs()
     field: Measurements = Measurements()
@@ -244,7 +257,9 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "value_error":
         text = str(problem["ctx"]["error"])
     elif problem["type"] == "literal_error":
-        choices = [part.strip("' ") for part in problem["ctx"]["expected"].replace(" or ", ",").split(",")]
+        choices = [
+            part.strip("' ") for part in problem["ctx"]["expected"].replace(" or ", ",").split(",")
+        ]
         text = f"{problem['input']!r} is not known; {suggestion(str(problem['input']), choices)}"
     elif problem["type"] == "missing":
         text = "is missing."

@@ -91,8 +91,10 @@ class Store:
         return connection.execute(query, [self._text]).fetchone()[0]
 
     def _earlier(self, connection: sqlite3.Connection) -> tuple[int, dict[str, Any]] | None:
-        """The simulator of the latest run that is worth keeping, if this one is new to the store."""
-        if connection.execute("SELECT 1 FROM simulators WHERE definition = ?", [self._text]).fetchone():
+        """The simulator of the latest run worth keeping, if this one is new to the store."""
+        if connection.execute(
+            "SELECT 1 FROM simulators WHERE definition = ?", [self._text]
+        ).fetchone():
             return None
         found = connection.execute(
             "SELECT simulator, definition FROM runs JOIN simulators ON simulator = simulators.id "

@@ -54,6 +54,18 @@ class Study:
             sheet.rows for sheet in self._field_sheets
         )
 
+    @property
+    def is_robust(self) -> bool:
+        """Whether the study can only be, or is set up to be, about the environment."""
+        asked = "robust" in self.spec.model_fields_set or not self.spec.field.file
+        return asked and bool(self.varying("environment"))
+
+    def check_tables(self) -> None:
+        """Read the tables now, so that a mistake in one is reported before JAX has started."""
+        self.given  # noqa: B018
+        if self.measured:
+            self.field  # noqa: B018
+
     @cached_property
     def outputs(self) -> list[str]:
         """What a run returns: as declared, or else the columns that the tables share."""
@@ -87,15 +99,22 @@ class Study:
         for name in self.outputs:
             if name not in names and name != self.spec.robust.cost:
                 raise sheets[-1].lacks(name)
-        sds = {f"{name}_sd": f"{bare(own) if own != name else own}_sd" for name, own in names.items()}
+        sds = {
+            f"{name}_sd": f"{bare(own) if own != name else own}_sd" for name, own in names.items()
+        }
         wanted = Wanted(controls, list(names.values()), dict.fromkeys(sds.values(), np.nan))
         found = gather(sheets, wanted)
-        found = {name: found[own] for name, own in (dict(zip(controls, controls, strict=True)) | names | sds).items()}
+        found = {
+            name: found[own]
+            for name, own in (dict(zip(controls, controls, strict=True)) | names | sds).items()
+        }
         if not any(np.isfinite(found[name]).any() for name in names):
             raise ValueError(f"{sheets[0].label} has no measurements; fill in {self.outputs[0]!r}.")
         for name in sds:
             for row in np.flatnonzero(found[name] <= 0)[:1]:
-                raise ValueError(f"{sheets[-1].label}: {name} must be positive in data row {row + 1}.")
+                raise ValueError(
+                    f"{sheets[-1].label}: {name} must be positive in data row {row + 1}."
+                )
         return found
 
     @staticmethod
@@ -117,7 +136,9 @@ class Study:
         for row in np.column_stack([found[name] for name in inputs + self.outputs]).tolist():
             own = dict(zip(inputs, row, strict=False))
             outputs = dict(zip(self.outputs, row[len(inputs) :], strict=True))
-            ending = ("done", outputs) if np.isfinite(row).all() else ("failed", None, "has a blank")
+            ending = (
+                ("done", outputs) if np.isfinite(row).all() else ("failed", None, "has a blank")
+            )
             records.append(Record(None, "", "given", own, *ending))
         return records
 
@@ -183,7 +204,14 @@ class Study:
         """Write every run to `runs.csv`."""
         names = [*self.spec.inputs, *self.outputs]
         rows = (
-            [own.id, *map((own.inputs | (own.outputs or {})).get, names), own.status, own.kind, own.seconds, own.reason]
+            [
+                own.id,
+                *map((own.inputs | (own.outputs or {})).get, names),
+                own.status,
+                own.kind,
+                own.seconds,
+                own.reason,
+            ]
             for own in self.records()
         )
         header = ["run", *names, "run_status", "run_kind", "run_seconds", "run_reason"]

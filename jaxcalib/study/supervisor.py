@@ -14,7 +14,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-JOB, STARTED, OUTCOME, LOG, ERRORS = "job.json", "started.json", "outcome.json", "run.log", "errors.log"
+JOB, STARTED, OUTCOME, LOG, ERRORS = (
+    "job.json",
+    "started.json",
+    "outcome.json",
+    "run.log",
+    "errors.log",
+)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -73,7 +79,11 @@ def _watch(job: dict, lock: int) -> tuple[str, str]:
     _kill_group(program.pid)
     if program.returncode < 0:
         return "failed", f"was ended by a signal: {signal.strsignal(-program.returncode)}"
-    return ("failed", f"exited with status {program.returncode}") if program.returncode else ("done", "")
+    return (
+        ("failed", f"exited with status {program.returncode}")
+        if program.returncode
+        else ("done", "")
+    )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def _side_by_side(sheets: Sequence[Sheet], wanted: Wanted) -> Columns:
 
 def gather(sheets: Sequence[Sheet], wanted: Wanted) -> Columns:
     """The wanted columns. A file that lacks some is joined with the next ones, row by row."""
-    needed, parts, group = [*wanted.full, *wanted.gaps], [], []
+    needed, parts, group = [*wanted.full, *wanted.gaps], [], list[Sheet]()
     for sheet in sheets:
         if group and all(map(sheet.has, needed)):
             break
@@ -82,4 +82,8 @@ def other_columns(sheets: Sequence[Sheet], known: Collection[str]) -> list[str]:
             spelling = bare(name)
             if numeric and index not in taken and spelling and spelling not in _LABELS:
                 found.setdefault(spelling, name.lstrip("#' "))
-    return [name for key, name in found.items() if key.removesuffix(" sd") == key or key[:-3] not in found]
+    return [
+        name
+        for key, name in found.items()
+        if key.removesuffix(" sd") == key or key[:-3] not in found
+    ]

@@ -41,11 +41,20 @@ def _matches(study: Study, sheet: Sheet, records: list[Record]) -> Iterator[Reco
 
 def _results(study: Study, sheet: Sheet) -> Iterator[Result | None]:
     """Each row's result; `None` where its outputs are still blank."""
-    own = [n for n in ("run_status", "status") if sheet.has(n) and n not in [*study.outputs, *study.spec.inputs]]
+    own = [
+        n
+        for n in ("run_status", "status")
+        if sheet.has(n) and n not in [*study.outputs, *study.spec.inputs]
+    ]
     statuses = sheet.cells(own[0]) if own else [""] * len(sheet.rows)
-    for row, (status, *cells) in enumerate(zip(statuses, *map(sheet.cells, study.outputs), strict=True)):
+    for row, (status, *cells) in enumerate(
+        zip(statuses, *map(sheet.cells, study.outputs), strict=True)
+    ):
         named = dict(zip(study.outputs, cells, strict=True))
-        if any(c.lower() in _FAILURES or (c and is_missing(c)) for c in cells) or status.lower() in _FAILURES:
+        if (
+            any(c.lower() in _FAILURES or (c and is_missing(c)) for c in cells)
+            or status.lower() in _FAILURES
+        ):
             yield Result("failed", None, "was told to have failed")
         elif not any(cells):
             yield None
@@ -76,9 +85,9 @@ def tell(study: Study, paths: list[Path]) -> Answer:
                     continue
                 if known.outputs is not None and not _same(known.outputs, result.outputs):
                     raise ValueError(
-                        f"{sheet.label}, row {sheet.rows[row][0]} conflicts with the result that run "
-                        f"{record.id} already has, {known.outputs}. Nothing was stored: correct the "
-                        "row, or delete it."
+                        f"{sheet.label}, row {sheet.rows[row][0]} conflicts with the result that "
+                        f"run {record.id} already has, {known.outputs}. Nothing was stored: "
+                        "correct the row, or delete it."
                     )
                 if known.outputs is not None or (record.failed and not result.outputs):
                     repeated += 1
@@ -87,5 +96,5 @@ def tell(study: Study, paths: list[Path]) -> Answer:
         study.store.update(new, connection)
     study.export_runs()
     counts = study.counts()
-    text = f"Stored {len(new)} result(s); {repeated} were known already; {counts['asked']} are still out."
+    text = f"Stored {len(new)} result(s); {repeated} were known; {counts['asked']} are still out."
     return Answer({"stored": len(new), "repeated": repeated, "runs": counts}, text)

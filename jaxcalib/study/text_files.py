@@ -22,7 +22,12 @@ def check_size(path: Path, most: int) -> None:
 def read_text(path: Path, most: int) -> str:
     """The text of a file in UTF-8, UTF-16 or the Windows encoding."""
     check_size(path, most)
-    found = from_bytes(path.read_bytes(), threshold=99, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False)
+    found = from_bytes(
+        path.read_bytes(),
+        threshold=99,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        preemptive_behaviour=False,
+    )
     if (best := found.best()) is None:
         raise ValueError(f"{path} is not text. Save it as CSV in UTF-8, or as .xlsx.")
     return str(best)

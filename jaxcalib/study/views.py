@@ -62,13 +62,18 @@ class View:
             if _agrees(record.inputs, self.held):
                 key = tuple(record.inputs[name] for name in self.names)
                 group = started.setdefault(key, {})
-                group |= {i: record for i, at in enumerate(self.points) if _agrees(record.inputs, at)}
+                group |= {
+                    i: record for i, at in enumerate(self.points) if _agrees(record.inputs, at)
+                }
                 if len(group) == len(self.points):
                     complete.append([record for _, record in sorted(started.pop(key).items())])
         if left := len(own) - len(complete) * len(self.points):
             where = ", ".join(f"{name} = {value:g}" for name, value in self.held.items())
-            needs = [f"have {where}"] * bool(where) + ["cover every field point"] * bool(self.points[0])
-            warn(f"{left} run(s) are left out. A run must {' and '.join(needs) or 'have all inputs'}.")
+            needs = [f"have {where}"] * bool(where) + ["cover every field point"] * bool(
+                self.points[0]
+            )
+            must = " and ".join(needs) or "have all inputs"
+            warn(f"{left} run(s) are left out. A run must {must}.")
         return complete
 
 
@@ -102,7 +107,8 @@ class StoredLedger(Ledger):
         stored = study.given + study.store.records() if submit else study.records()
         for group in view.groups(stored):
             values = [group[0].inputs[name] for name in view.names]
-            self._enter(Run(*np.split(np.array(values), [self.sizes[0]]), group[0].kind), group)
+            x, theta = np.split(np.array(values), [self.sizes[0]])
+            self._enter(Run(x, theta, group[0].kind), group)
 
     def _enter(self, run: Run, group: list[Record]) -> None:
         self.entries.append(run)
@@ -122,7 +128,9 @@ class StoredLedger(Ledger):
         if not runs:
             return
         order, each = list(self.study.spec.inputs), len(self.view.points)
-        rows = [(run.kind, {n: own[n] for n in order}) for run in runs for own in self.view.inputs(run)]
+        rows = [
+            (run.kind, {n: own[n] for n in order}) for run in runs for own in self.view.inputs(run)
+        ]
         records = self.study.store.add(self.view.purpose, rows)
         for index, run in enumerate(runs):
             self._enter(run, records[index * each : (index + 1) * each])

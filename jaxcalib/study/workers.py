@@ -16,7 +16,7 @@ from jaxcalib.study.study import Study
 class Workers(NamedTuple):
     """So many runs can go on at once. `submit` gives a future of the stored, ended record."""
 
-    count: int
+    size: int
     submit: Callable[[Record], Future]
 
 
@@ -67,12 +67,14 @@ def workers_for(study: Study) -> Iterator[Workers]:
         raise KeyboardInterrupt
 
     with ExitStack() as stack:
-        run, count = _connect(own.dask, stack) if own.dask else (attend, min(os.cpu_count() or 1, 4))
+        run, count = (
+            _connect(own.dask, stack) if own.dask else (attend, min(os.cpu_count() or 1, 4))
+        )
         for number in signal.SIGINT, signal.SIGTERM:
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
         pool = ThreadPoolExecutor(count := own.workers or count)
         try:
-            yield Workers(count, partial(pool.submit, make))
+            yield Workers(count, lambda record: pool.submit(make, record))
         finally:
             stop.touch()
             # Runs left going by an earlier driver are stopped through the same file.

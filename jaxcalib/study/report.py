@@ -1,0 +1,152 @@
+"""The HTML report: one file, with its figures inside it."""
+
+import base64
+import io
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxcalib import plot
+from jaxcalib.design.optimize import Design
+from jaxcalib.keys import seeded
+from jaxcalib.loops.calibrate import Calibration
+from jaxcalib.loops.robust import RobustCalibration
+from jaxcalib.robust.verbs import survey
+from jaxcalib.study import questions
+from jaxcalib.study.advice import headline, next_steps
+from jaxcalib.study.study import Study
+from jaxcalib.study.supervisor import write_whole
+from jaxcalib.surrogate.surrogate import Surrogate
+
+# So many outputs, parameters and failed runs are drawn or listed. The CSV files hold them all.
+_OUTPUTS, _PARAMETERS, _FAILURES = 4, 5, 50
+
+
+class Section(NamedTuple):
+    """Sentences, then a table whose first row is its header, then figures by their captions."""
+
+    title: str
+    text: list[str]
+    table: list[list[str]]
+    figures: dict[str, str]
+
+
+def _embedded(figure: Figure) -> str:
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+    plt.close(figure)
+    return base64.b64encode(picture.getvalue()).decode()
+
+
+def _worst(scores: np.ndarray) -> list[int]:
+    """The few outputs of the highest `scores`, in their own order."""
+    return sorted(np.argsort(-np.nan_to_num(scores), kind="stable")[:_OUTPUTS].tolist())
+
+
+def _parameters(result: Calibration) -> Section:
+    posterior, summary = result.posterior, result.posterior.summary()
+    free = posterior.problem.prior.free
+    shown = sorted(free, key=lambda name: summary[name]["sd_over_prior"])[:_PARAMETERS]
+    caption = "The posterior" + " of the best known parameters" * (len(shown) < len(free))
+    text = "Each value lies between the 5% and 95% columns with a probability of 90%. Where "
+    text += "sd/prior is near 1, the measurements say little about it."
+    figure = plot.pairs(posterior, [name for name in free if name in shown])
+    return Section("Parameters", [text], summary.rows, {caption: _embedded(figure)})
+
+
+def _fit(result: Calibration, outputs: list[str]) -> Section:
+    posterior, figures = result.posterior, {}
+    residuals = posterior.examination.residuals.reshape(-1, len(outputs))
+    squares = np.nansum(residuals**2, axis=0) / np.maximum(np.isfinite(residuals).sum(axis=0), 1)
+    for index in _worst(squares) if posterior.data.x.shape[1] else [0]:
+        name = outputs[index] if posterior.data.x.shape[1] or len(outputs) == 1 else "all outputs"
+        figure = plot.predictive(seeded(0), posterior, index)
+        figure.axes[0].set_ylabel(name, parse_math=False)
+        figures[f"Measured and predicted: {name}"] = _embedded(figure)
+    text = (
+        f"The {np.isfinite(residuals).sum()} measurements miss the best fit by "
+        f"{np.sqrt(np.nanmean(residuals**2)):.2f} sd, as a root mean square. About 1 is right."
+    )
+    return Section("Fit to the measurements", [text], [], figures)
+
+
+def _surrogate(title: str, surrogate: Surrogate, outputs: list[str]) -> Section:
+    found = surrogate.validate()
+    q2, coverage = np.ravel(found.q2), np.ravel(found.coverage)
+    rows = [[outputs[i], f"{q2[i]:.4f}", f"{coverage[i]:.0%}"] for i in _worst(-q2)]
+    text = (
+        f"A statistical model of {len(found.y)} runs stands in for the simulator. Here it predicts "
+        "each run from the others. Q² is 1 if it does so perfectly, and 0 if it is useless."
+    ) + " These are the outputs that it predicts worst." * (len(rows) < len(outputs))
+    figures = {
+        f"Each run predicted from the others: {outputs[i]}": _embedded(
+            plot.validation(surrogate, i)
+        )
+        for i in _worst(-q2)[:2]
+    }
+    return Section(title, [text], [["output", "Q²", "inside the 95% band"], *rows], figures)
+
+
+def _robust(study: Study, result: RobustCalibration) -> Section:
+    found = result.estimate
+    goal = questions.robust_goal(study)
+    surveyed = survey(seeded(0), result.surrogate, goal.box, goal.source)
+    draw = plot.cost if len(goal.box) == len(surveyed.names) == 1 else plot.minimizers
+    figures = {"The estimate, beside each environment's best": _embedded(draw(surveyed, found))}
+    return Section(
+        "Robust parameters", [f"The objective is {found.objective!r}."], found.rows, figures
+    )
+
+
+def _design(found: Design) -> Section:
+    rows = [[str(i), *(f"{v:.5g}" for v in row)] for i, row in enumerate(found.x.tolist(), 1)]
+    text = f"Measure at these settings, which are also in design.csv. {found.score!r}."
+    return Section("Where to measure", [text], [["", *found.names], *rows], {})
+
+
+def _runs(study: Study) -> Section:
+    records, inputs = study.records(), list(study.spec.inputs)
+    kinds = Counter(record.kind for record in records if record.status == "done")
+    failed = [record for record in records if record.failed]
+    done = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+    text = [f"{kinds.total()} runs finished{f' ({done})' * bool(done)}, and {len(failed)} failed."]
+    text += [f"These are the last {_FAILURES} to fail."] * (len(failed) > _FAILURES)
+    rows = [
+        [str(own.id or "given"), *(f"{own.inputs[name]:.5g}" for name in inputs), own.reason]
+        for own in failed[-_FAILURES:]
+    ]
+    return Section("Simulator runs", text, rows and [["failed run", *inputs, "reason"], *rows], {})
+
+
+def write_report(study: Study, results: dict[str, Any]) -> Path:
+    """Write `report.html` on whichever of a calibration, a robust one and a design there are."""
+    sections, verdict = [], []
+    if calibration := results.get("calibration"):
+        outputs, verdict = questions.measured_outputs(study), calibration.posterior.verdict
+        sections += [_parameters(calibration), _fit(calibration, outputs)]
+        sections.append(_surrogate("The surrogate", calibration.surrogate, outputs))
+    if robust := results.get("robust"):
+        verdict = [*verdict, robust.estimate.verdict]
+        sections.append(_robust(study, robust))
+        sections.append(_surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
+    if design := results.get("design"):
+        sections.append(_design(design))
+    loader = jinja2.PackageLoader("jaxcalib.study", ".")
+    page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(
+        "report.html"
+    )
+    text = page.render(
+        study=study,
+        headline=headline(results),
+        verdict=verdict,
+        sections=[*sections, _runs(study)],
+        steps=next_steps(study, results),
+        version=version("jaxcalib"),
+    )
+    write_whole(path := study.results / "report.html", text)
+    return path
