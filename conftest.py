@@ -2,11 +2,15 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Compiling is most of the tests' time, and this takes a quarter off it.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
-os.environ["MPLBACKEND"] = "agg"
+from jaxcalib.process import prepare
+
+# Compiling is most of the tests' time, so all their processes share what they compile.
+CACHE = os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / ".jax_cache")
+)
+prepare(Path(CACHE))
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +21,6 @@ from hypothesis import settings
 
 import jaxcalib as jc
 
-jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,7 @@ def _shared_names():
     x, theta = jc.plan_runs(key, domain, prior, 20)
     surrogate = jc.fit_surrogate(key, jc.Runs(x, theta, (x * theta)[:, 0]), domain, prior)
     posterior = jc.sample_posterior(key, problem, data)
+    survey = jc.robust.survey(key, *jc.examples.branin())
     return locals() | {"jax": jax, "jnp": jnp, "np": np, "dist": dist, "jc": jc}
 
 

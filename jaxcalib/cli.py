@@ -50,6 +50,7 @@ def _say(as_json: bool, work: Callable[[], "Answer"]) -> None:
         raise typer.Exit(status)
 
     with warnings.catch_warnings():
+        warnings.simplefilter("always")
         warnings.showwarning = show  # type: ignore[assignment]
         try:
             figures, text = work()

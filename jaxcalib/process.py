@@ -11,6 +11,8 @@ def prepare(cache: Path) -> None:
         # The matrices here are small, and OpenBLAS's threads would only fight XLA's.
         "OPENBLAS_NUM_THREADS": "1",
         "MPLBACKEND": "agg",
+        # XLA would remark on every program that it takes from the cache.
+        "TF_CPP_MIN_LOG_LEVEL": "2",
     }
     if version("jaxlib").startswith("0.9."):
         # The older code generator compiles a third sooner, and its code is as fast.

@@ -12,12 +12,12 @@ import jaxcalib as jc
 
 ROOT = Path(jc.__file__).parent
 FLOORS = [
-    "arrays keys callables text space data gaussian search",
-    "model black_box_model noise surrogate problem",
+    "arrays keys callables text work process space data gaussian search",
+    "model black_box_model noise discrepancy surrogate problem",
     "inference",
-    "design acquisition",
+    "design acquisition robust analysis",
     "loops io",
-    "examples plot demo cli __main__ __init__",
+    "examples plot study demo cli __main__ __init__",
 ]
 
 
@@ -28,6 +28,8 @@ def python(*arguments, **options):
 def test_imports_run_downwards():
     floor = {name: level for level, names in enumerate(FLOORS) for name in names.split()}
     for path in ROOT.rglob("*.py"):
+        if path.name == "__init__.py":  # These hand names up.
+            continue
         own = floor[path.relative_to(ROOT).parts[0].removesuffix(".py")]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxcalib."):

@@ -65,8 +65,8 @@ def _surrogate(problem: Problem, seen: Examination) -> Iterator[str]:
         )
     else:
         yield (
-            f"The surrogate's error makes up at most {share:.0%} of a parameter's width: to narrow "
-            "it, take more measurements rather than more runs."
+            f"The surrogate's error makes up at most {max(share, 0.01):.0%} of a parameter's "
+            "width: to narrow it, take more measurements rather than more runs."
         )
 
 

@@ -96,6 +96,7 @@ def move(
     log_parts: Float[Array, "K 2"],
     power: Array,
     modes: Modes,
+    patience: Array,
 ) -> Moved:
     """Move until the particles forget where they were and their mean has settled."""
     count, r = start.shape
@@ -158,8 +159,8 @@ def move(
 
     def going(state: _Sweep) -> Array:
         last = power >= 1
-        most, enough = jnp.where(last, 40 + 10 * r, 6 + 3 * r), jnp.where(last, FORGOTTEN, 0.4)
-        unsettled = (state.memory > enough) | (state.drift > 9)
+        most = jnp.where(last, patience * (40 + 10 * r), 6 + 3 * r)
+        unsettled = (state.memory > jnp.where(last, FORGOTTEN, 0.4)) | (state.drift > 9)
         return (state.done < jnp.where(last, 4, 1)) | ((state.done < most) & unsettled)
 
     one = jnp.ones(())

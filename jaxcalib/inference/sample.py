@@ -1,7 +1,7 @@
 """Draw from the posterior with a sampler that needs no tuning."""
 
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import jax
@@ -16,14 +16,17 @@ from jaxcalib.inference.findings import sampler_verdict, undefined_part
 from jaxcalib.inference.moves import FORGOTTEN
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.shortcut import corrected, stand_in
 from jaxcalib.inference.smc import PARTICLES, Particles, temper
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
 MAX_DRAWS = 10_000_000
-# How many times more moves SMC makes on a second attempt.
-_GREAT_EFFORT = 6
+# How many times the usual moves SMC makes at first if likelihoods are dear, and on a second attempt.
+_LIGHT_EFFORT, _GREAT_EFFORT = 0.4, 6.0
+# A likelihood is dear if it holds more numbers than this.
+_DEAR = 8000
 
 
 class Sizes(NamedTuple):
@@ -38,7 +41,7 @@ _USUAL = Sizes(4, 1000, 200)
 
 
 def populations(
-    key: PRNGKeyArray, target: Target, power: float = 1.0, effort: int = 1
+    key: PRNGKeyArray, target: Target, power: float = 1.0, effort: float = 1.0
 ) -> Iterator[Particles]:
     """Independent sets of particles, one after another, each checked to have arrived."""
     for index in count():
@@ -81,10 +84,10 @@ def _thinned(z: np.ndarray, size: int) -> np.ndarray:
 
 
 def _by_smc(
-    key: PRNGKeyArray, target: Target, effort: int, sizes: Sizes
+    stream: Iterator[Particles], target: Target, sizes: Sizes
 ) -> tuple[Posterior, list[Particles]]:
     chains, draws, _ = sizes
-    used = list(islice(populations(key, target, effort=effort), chains * -(-draws // PARTICLES)))
+    used = list(islice(stream, chains * -(-draws // PARTICLES)))
     z = np.stack([each.z for each in used]).reshape(chains, -1, target.problem.unknowns.dimension)
     return _posterior(target, _thinned(z, draws), "smc", 0, used), used
 
@@ -108,11 +111,11 @@ def _by_nuts(
     return posterior
 
 
-def _agree(posterior: Posterior, other: Posterior) -> bool:
-    """Whether two samples put about the same mass in every tenth, and tail, of each value."""
+def _agree(posterior: Posterior, other: np.ndarray) -> bool:
+    """Whether `other` draws put about the same mass in every tenth, and tail, of each value."""
     levels = np.array([0.02, *np.arange(1, 10) / 10, 0.98])
-    below = (posterior.pooled[None] <= np.quantile(other.pooled, levels, axis=0)[:, None]).mean(1)
-    return bool((np.abs(below.T - levels) < 0.2 * np.sqrt(levels * (1 - levels))).all())
+    below = (posterior.pooled[None] <= np.quantile(other, levels, axis=0)[:, None]).mean(1)
+    return bool((np.abs(below.T - levels) < 0.25 * np.sqrt(levels * (1 - levels))).all())
 
 
 def sample_posterior(
@@ -154,33 +157,47 @@ def sample_posterior(
 
 
 def _second_attempt(
-    key: PRNGKeyArray, target: Target, poor: Posterior, first: Particles, sizes: Sizes, nuts: bool
+    key: PRNGKeyArray, target: Target, first: Particles, sizes: Sizes, nuts: bool
 ) -> Posterior:
     """After SMC mixed poorly: NUTS if it may be used and agrees, else SMC with more moves."""
     smc_key, nuts_key = jax.random.split(key)
     chains = _by_nuts(nuts_key, target, first, "blackjax", sizes) if nuts else None
     # Chains that agree among themselves may still have missed a mode that SMC holds.
-    if chains and chains.diagnostics.comfortable and _agree(chains, poor):
+    rough = np.asarray(_values(target.problem, first.z[None])[0])
+    if chains and chains.diagnostics.comfortable and _agree(chains, rough):
         return chains
-    particles = _by_smc(smc_key, target, _GREAT_EFFORT, sizes)[0]
+    particles = _by_smc(populations(smc_key, target, effort=_GREAT_EFFORT), target, sizes)[0]
     return chains if chains and chains.converged and not particles.converged else particles
+
+
+def _draw(key: PRNGKeyArray, target: Target, sampler: str, sizes: Sizes) -> Posterior:
+    smc_key, nuts_key = jax.random.split(key)
+    # Where likelihoods are dear, it is enough that independent populations agree.
+    if sampler in ("auto", "smc") and target.cost > _DEAR:
+        posterior = _by_smc(populations(smc_key, target, effort=_LIGHT_EFFORT), target, sizes)[0]
+        if posterior.diagnostics.comfortable:
+            return posterior
+    first = next(stream := populations(smc_key, target))
+    if sampler in ("blackjax", "numpyro"):
+        return _by_nuts(nuts_key, target, first, sampler, sizes)
+    if first.memory <= 1.25 * FORGOTTEN:
+        posterior, used = _by_smc(chain([first], stream), target, sizes)
+        mixed = np.median([each.memory for each in used]) <= FORGOTTEN
+        if mixed and posterior.diagnostics.comfortable:
+            return posterior
+    nuts = sampler == "auto" and target.problem.model.differentiable
+    return _second_attempt(key, target, first, sizes, nuts)
 
 
 def draw_posterior(
     key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = _USUAL
 ) -> Posterior:
     """`sample_posterior` on checked input."""
-    problem, (smc_key, nuts_key) = target.problem, jax.random.split(key)
+    problem, cheap = target.problem, stand_in(key, target)
     if sampler in ("blackjax", "numpyro"):
         problem.need_gradients(f"sampler={sampler!r}")
-        posterior = _by_nuts(nuts_key, target, next(populations(smc_key, target)), sampler, sizes)
-    else:
-        posterior, used = _by_smc(smc_key, target, 1, sizes)
-        mixed = np.median([each.memory for each in used]) <= FORGOTTEN
-        if not (mixed and posterior.diagnostics.comfortable):
-            nuts = sampler == "auto" and problem.model.differentiable
-            posterior = _second_attempt(key, target, posterior, used[0], sizes, nuts)
-
+    posterior = cheap and corrected(key, _draw(key, cheap, sampler, sizes), target)
+    posterior = posterior or _draw(key, target, sampler, sizes)
     if posterior.undefined:
         warn(undefined_part(posterior.undefined))
     if not posterior.converged:
@@ -201,8 +218,7 @@ def posterior_particles(
     """
     problem.check(data)
     count = check_count(count, "count", 256)
-    particles = temper(quick(key), Target(problem, data), 1.0, 1, count + count % 2)
+    particles = temper(quick(key), Target(problem, data), 1.0, 1.0, count + count % 2)
     failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)
-    return _values(problem, particles.z[None, :count])[
-        0
-    ] + failure, particles.log_evidence + failure
+    values = _values(problem, particles.z[None, :count])[0]
+    return values + failure, particles.log_evidence + failure

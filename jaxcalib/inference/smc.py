@@ -69,20 +69,20 @@ def _reweigh(key: PRNGKeyArray, state: Particles, goal: Array) -> Particles:
 
 @partial(jax.jit, static_argnames="count")
 def temper(
-    key: PRNGKeyArray, target: Target, power: float, effort: int, count: int = PARTICLES
+    key: PRNGKeyArray, target: Target, power: float, effort: float, count: int = PARTICLES
 ) -> Particles:
     """Draw `count` particles from the prior times the likelihood to the `power`. Pure.
 
-    Each stage repeats its moves `effort` times. If the result's own `power` is lower than was
-    asked, the tempering failed to arrive.
+    Each stage repeats its moves `effort` times; an effort below 1 shortens the last stage. If the
+    result's own `power` is lower than was asked, the tempering failed to arrive.
     """
-    goal = jnp.asarray(power, float)
+    goal, patience = jnp.asarray(power, float), jnp.minimum(effort, 1.0)
     z = target.problem.unknowns.latent_sample(key, count)
     log_parts = target.log_parts(z)
     modes = find_modes(target, z, log_parts.sum(axis=1))
 
     def moved(key: PRNGKeyArray, state: Particles) -> Particles:
-        end = move(key, target, state.z, state.log_parts, state.power, modes)
+        end = move(key, target, state.z, state.log_parts, state.power, modes, patience)
         # Importance sampling, where it works, is far more precise than the product over stages.
         evidence = jnp.where(jnp.isnan(end.log_evidence), state.log_evidence, end.log_evidence)
         return Particles(end.z, end.log_parts, state.power, evidence, state.undefined, end.memory)
@@ -92,7 +92,10 @@ def temper(
         own = jax.random.fold_in(key, index + 1000)
         state = _reweigh(own, state, goal)
         state = jax.lax.fori_loop(
-            0, effort, lambda i, s: moved(jax.random.fold_in(own, i), s), state
+            0,
+            jnp.ceil(effort).astype(int),
+            lambda i, s: moved(jax.random.fold_in(own, i), s),
+            state,
         )
         return index + 1, state
 

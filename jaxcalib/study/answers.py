@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxcalib.design import criteria
-from jaxcalib.design.optimize import Design, optimize_design
+from jaxcalib.design.optimize import optimize_design
 from jaxcalib.io.archive import load, save
 from jaxcalib.keys import seeded
 from jaxcalib.problem import Problem
@@ -100,7 +100,7 @@ def robust(study: Study) -> Answer:
     return _finish(study, {"robust": result}, figures, repr(result))
 
 
-def _design(study: Study, points: int) -> Design:
+def _design(study: Study, points: int) -> dict[str, Any]:
     own, controls = study.spec.design, study.varying("controls")
     if not controls or study.spec.field.noise_sd is None:
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
@@ -116,12 +116,16 @@ def _design(study: Study, points: int) -> Design:
     problem = Problem(surrogate, prior, noise_sd, discrepancy=questions.discrepancy(study))
     limits: dict[str, Any] = {"candidates": candidates, "min_distance": own.min_distance}
     criterion, key = _CRITERIA[own.criterion], seeded(study.seed)
-    return optimize_design(key, problem, surrogate.domain, points, criterion, given=given, **limits)
+    found = optimize_design(
+        key, problem, surrogate.domain, points, criterion, given=given, **limits
+    )
+    return {"design": found, "surrogate": surrogate}
 
 
 def design(study: Study, points: int | None) -> Answer:
     """Make space-filling runs, and choose where to measure next."""
-    _keep(study, "design", found := _design(study, points or study.spec.design.points))
+    _keep(study, "design", result := _design(study, points or study.spec.design.points))
+    found = result["design"]
     outputs, rows = questions.measured_outputs(study), found.x.tolist()
     path = study.results / "design.csv"
     write_csv(path, [*found.names, *outputs], (row + [None] * len(outputs) for row in rows))
@@ -132,7 +136,7 @@ def design(study: Study, points: int | None) -> Answer:
     }
     figures = {"design": [dict(zip(found.names, row, strict=True)) for row in rows], "score": score}
     text = f"{found!r}\nCopy {path}, fill it in, and name it as the [field] file."
-    return _finish(study, {"design": found}, figures | {"file": str(path)}, text)
+    return _finish(study, {"design": result}, figures | {"file": str(path)}, text)
 
 
 def report(study: Study) -> Answer:

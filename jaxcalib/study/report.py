@@ -17,15 +17,23 @@ from jaxcalib.design.optimize import Design
 from jaxcalib.keys import seeded
 from jaxcalib.loops.calibrate import Calibration
 from jaxcalib.loops.robust import RobustCalibration
+from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey
 from jaxcalib.study import questions
 from jaxcalib.study.advice import headline, next_steps
+from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 from jaxcalib.study.supervisor import write_whole
 from jaxcalib.surrogate.surrogate import Surrogate
 
 # So many outputs, parameters and failed runs are drawn or listed. The CSV files hold them all.
 _OUTPUTS, _PARAMETERS, _FAILURES = 4, 5, 50
+_MARKS = {
+    "given": (".", MUTED),
+    "space-filling": (".", "black"),
+    "targeted": (".", MAIN),
+    "failed": ("x", ACCENT),
+}
 
 
 class Section(NamedTuple):
@@ -109,6 +117,22 @@ def _design(found: Design) -> Section:
     return Section("Where to measure", [text], [["", *found.names], *rows], {})
 
 
+def _layout(study: Study, records: list[Record]) -> Figure:
+    """Each varying input against the run's place in the order."""
+    names = [name for name in study.spec.inputs if name not in study.spec.fixed][: 2 * _PARAMETERS]
+    groups = np.array(["failed" if own.failed else own.kind for own in records])
+    with canvas(len(names), 1, (6.5, 1.5), sharex=True) as (figure, grid):
+        for [axes], name in zip(grid, names, strict=True):
+            values = np.array([own.inputs[name] for own in records])
+            for group, (mark, colour) in _MARKS.items():
+                if len(rows := np.flatnonzero(groups == group)):
+                    axes.plot(rows + 1, values[rows], mark, color=colour, label=group)
+            axes.set_ylabel(name)
+        grid[-1, 0].set_xlabel("run")
+        figure.legend(handles=grid[0, 0].lines, loc="outside upper center", ncols=4)
+    return figure
+
+
 def _runs(study: Study) -> Section:
     records, inputs = study.records(), list(study.spec.inputs)
     kinds = Counter(record.kind for record in records if record.status == "done")
@@ -120,7 +144,10 @@ def _runs(study: Study) -> Section:
         [str(own.id or "given"), *(f"{own.inputs[name]:.5g}" for name in inputs), own.reason]
         for own in failed[-_FAILURES:]
     ]
-    return Section("Simulator runs", text, rows and [["failed run", *inputs, "reason"], *rows], {})
+    ended = [own for own in records if own.failed or own.status == "done"]
+    figures = {"The design of the runs": _embedded(_layout(study, ended))} if ended else {}
+    table = rows and [["failed run", *inputs, "reason"], *rows]
+    return Section("Simulator runs", text, table, figures)
 
 
 def write_report(study: Study, results: dict[str, Any]) -> Path:
@@ -135,7 +162,10 @@ def write_report(study: Study, results: dict[str, Any]) -> Path:
         sections.append(_robust(study, robust))
         sections.append(_surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
     if design := results.get("design"):
-        sections.append(_design(design))
+        if not calibration:
+            outputs = questions.measured_outputs(study)
+            sections.append(_surrogate("The surrogate", design["surrogate"], outputs))
+        sections.append(_design(design["design"]))
     loader = jinja2.PackageLoader("jaxcalib.study", ".")
     page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(
         "report.html"

@@ -12,7 +12,7 @@ def status(study: Study) -> Answer:
     lines = [
         f"{counts['done']} runs done, {counts['failed']} failed ({counts['timed_out']} of them "
         f"timed out), {counts['pending']} pending and {counts['asked']} asked for."
-        + f" The budget is {study.budget}."
+        + f" The budget of each question is {study.budget}."
         * bool(study.budget)
     ]
     lines += [f"Run {record.id or 'in a table'} {record.reason}" for record in failed[-5:]]
