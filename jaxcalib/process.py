@@ -1,5 +1,6 @@
 """Settings for a process that jaxcalib owns: the command line's, and the tests'."""
 
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -12,13 +13,15 @@ def prepare(cache: Path) -> None:
         "OPENBLAS_NUM_THREADS": "1",
         "MPLBACKEND": "agg",
         # XLA would remark on every program that it takes from the cache.
-        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
     }
     if version("jaxlib").startswith("0.9."):
         # The older code generator compiles a third sooner, and its code is as fast.
         settings["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
     own = {name: value for name, value in settings.items() if name not in os.environ}
     os.environ.update(own)
+    # Importing and tracing make millions of objects that last, which the collector would revisit.
+    gc.set_threshold(100_000)
     import jax
     import jax.scipy.linalg
     import matplotlib  # noqa: F401

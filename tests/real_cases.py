@@ -19,6 +19,11 @@ def posteriordb(name):
     return json.loads(outside_data(f"posteriordb/{name}.json").read_text())
 
 
+def reference(name):
+    found = posteriordb(f"{name}.reference")
+    return np.array(found["mean"]), np.array(found["sd"])
+
+
 def mesquite():
     bushes = {name: np.array(values) for name, values in posteriordb("mesquite.data").items()}
     volume = bushes["diam1"] * bushes["diam2"] * bushes["canopy_height"]

@@ -23,7 +23,7 @@ from jaxcalib.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
 MAX_DRAWS = 10_000_000
-# How many times the usual moves SMC makes at first if likelihoods are dear, and on a second attempt.
+# Multiples of SMC's usual moves: at first if likelihoods are dear, and on a second attempt.
 _LIGHT_EFFORT, _GREAT_EFFORT = 0.4, 6.0
 # A likelihood is dear if it holds more numbers than this.
 _DEAR = 8000

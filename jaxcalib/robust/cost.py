@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib.arrays import is_traced
 from jaxcalib.callables import Carried
 from jaxcalib.problem import check_names
 from jaxcalib.robust.environment import Record
@@ -92,6 +93,25 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
             "use jc.robust.misfit(model, y)."
         )
     return Cost(carried, box, work, width)
+
+
+def check_spread(cost: Cost, source: Prior | Record) -> None:
+    """Refuse a surrogate whose runs never changed an input that varies: it would look robust."""
+    fitted = cost.source.surrogate if isinstance(cost.source, SurrogateMean) else cost.source
+    if not isinstance(fitted, Surrogate) or is_traced((fitted, source)):
+        return
+    runs, names = fitted.runs, fitted.domain.names + fitted.parameters.names
+    if isinstance(source, Prior):
+        varies = [name in source.free for name in source.names]
+    else:
+        varies = list(np.ptp(source.u, axis=0) > 0)
+    columns = np.hstack([runs.x, runs.theta]).T
+    for name, column, needed in zip(names, columns, varies + [True] * len(cost.box), strict=True):
+        if needed and not np.ptp(column):
+            raise ValueError(
+                f"Every run has {name} = {column[0]:g}, so the surrogate cannot tell what a change "
+                "of it costs. Add runs at other values."
+            )
 
 
 def _call(cost: Carried, theta: Array, u: Array) -> Array:

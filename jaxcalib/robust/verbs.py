@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
 from jaxcalib.keys import quick
-from jaxcalib.robust.cost import as_cost
+from jaxcalib.robust.cost import as_cost, check_spread
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import MAX_ENVIRONMENTS, Record, as_source, check_bounded
 from jaxcalib.robust.objectives import Objective, check_objective
@@ -36,6 +36,7 @@ def _survey(
 ) -> Survey:
     key, source = quick(key), as_source(environment)
     own = as_cost(cost, box, source)
+    check_spread(own, source)
     dimension = len(source.free) if isinstance(source, Prior) else 1
     effort = Effort.for_work(own.work, len(own.box), dimension)
     if samples is not None:

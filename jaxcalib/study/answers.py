@@ -141,8 +141,8 @@ def design(study: Study, points: int | None) -> Answer:
 
 def report(study: Study) -> Answer:
     """Write the report of the runs so far, without making any."""
-    results = _kept(study, {}, refresh=True)
-    if not results.keys() & _VIEWS and study.counts()["done"] >= 2:
+    results = _kept(study, {}, refresh=(enough := study.counts()["done"] >= 2))
+    if enough and not results.keys() & _VIEWS:
         name = "robust" if study.is_robust else "calibration"
         if name == "robust" or study.measured:
             results[name] = _solve(study, name, run=False)

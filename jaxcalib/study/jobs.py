@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from jaxcalib.study import supervisor
 from jaxcalib.study.outputs import parse_outputs
 from jaxcalib.study.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED, write_whole
@@ -94,8 +96,13 @@ def _stop_orphan(job: Job) -> None:
     """Stop a program that is overdue although, or because, its supervisor is gone."""
     with suppress(FileNotFoundError, ValueError):
         started = json.loads((job.folder / STARTED).read_text("utf-8"))
+        written = (job.folder / STARTED).stat().st_mtime
         due = min(started["deadline"], job.stop.stat().st_mtime if job.stop.exists() else 1e18)
         if time.time() > due + 3 and started["host"] == os.uname().nodename:
+            with suppress(psutil.NoSuchProcess):
+                # A process that began later has only been given the same number.
+                if psutil.Process(started["pid"]).create_time() > written + 2:
+                    return
             supervisor.kill_family(started["pid"])
 
 

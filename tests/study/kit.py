@@ -20,7 +20,7 @@ time = [0, 5]
 rate = [0.2, 2]
 
 [simulator]
-command = ["sh", "model.sh", "{{time}}", "{{rate}}", "{{output}}", "{{study}}/calls"]
+command = ["sh", "model.sh", "{{time}}", "{{rate}}", "{{output}}", "{{study}}"]
 outputs = ["amount"]
 {simulator}
 
@@ -32,13 +32,13 @@ file = "field.csv"
 noise_sd = 0.1
 """
 PROGRAM = """
-echo "start $1 $2" >> "$4"
+echo "start $1 $2" >> "$4/calls"
 {before}
 amount=$(awk -v t="$1" -v r="$2" 'BEGIN {{ printf "%.12f", 2 * exp(-t * r) }}')
 printf '{{"amount": %s}}' "$amount" > "$3"
-echo "end $1 $2" >> "$4"
+echo "end $1 $2" >> "$4/calls"
 """
-# By the ninth and tenth decimals of the rate, a fifth of the runs go wrong, the same ones each time.
+# A fifth of the runs go wrong, the same ones each time, by two late decimals of the rate.
 FAULTS = """
 case $(printf %.10f "$2" | tail -c 2) in
   0[0-6]) echo "solver diverged" >&2; echo '{"amount": 9}' > "$3"; exit 3;;
@@ -72,7 +72,8 @@ def run(*arguments, status=0):
 def background(*arguments):
     """A command in a process of its own, forked from one that has paid for the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxcalib.study.answers", __name__])
+    # Not BlackJAX, whose import starts JAX's threads; these do not survive a fork.
+    context.set_forkserver_preload(["jax", "matplotlib.figure", "scipy.stats", "numpyro", __name__])
     (process := context.Process(target=_command, args=arguments)).start()
     return process
 
@@ -81,11 +82,12 @@ def _command(*arguments):
     app(list(map(str, arguments)))
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(0.02)
+    return found
 
 
 def calls(folder, kind):
@@ -96,7 +98,7 @@ def calls(folder, kind):
 
 def alive(folder):
     """The processes that work in a run's folder."""
-    found = psutil.process_iter(["cwd", "status"])
+    found = psutil.process_iter(["cwd", "name"])
     inside = str(folder / "study-results" / "runs")
     return [p for p in found if (p.info["cwd"] or "").startswith(inside)]
 

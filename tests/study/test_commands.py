@@ -3,16 +3,19 @@
 import math
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 
 from jaxcalib.study.study import Study
+from tests.cases import outside_data
 from tests.study.kit import (
     FAULTS,
     alive,
@@ -76,23 +79,30 @@ def test_twenty_kills_and_faulty_runs_lose_nothing(tmp_path):
 
 def test_a_dask_worker_may_die_mid_run(tmp_path):
     distributed = pytest.importorskip("distributed")
-    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
     with distributed.LocalCluster(n_workers=2, silence_logs=50, **options) as cluster:
-        # The third run kills the worker that started it: its supervisor's parent.
-        killer = """
-        [ "$(grep -c start "$4")" -ge 3 ] && mkdir "$4.killed" 2> /dev/null &&
-          kill -9 "$(cut -d ' ' -f 4 /proc/$PPID/stat)" && sleep 0.5
-        """
-        study = write(tmp_path, 20, f'dask = "{cluster.scheduler_address}"', killer)
-        assert_sound(found := run("calibrate", study))
-    assert (tmp_path / "calls.killed").exists() and found["runs"]["failed"] == 0
+        # The third run waits, and the worker that started it is killed meanwhile.
+        wait = '[ "$(grep -c start "$4/calls")" -ge 3 ] && mkdir "$4/waits" && sleep 2.5'
+        study = write(tmp_path, 20, f'dask = "{cluster.scheduler_address}"', wait)
+        workers = [psutil.Process(nanny.pid) for nanny in cluster.workers.values()]
+
+        def busy():
+            families = {own: own.children(recursive=True) for own in workers}
+            waiting = {own for own in alive(tmp_path) if own.info["name"] == "sleep"}
+            return [own for own, family in families.items() if waiting & set(family)]
+
+        with ThreadPoolExecutor() as pool:
+            killed = pool.submit(lambda: until(busy)[0].kill())
+            assert_sound(found := run("calibrate", study))
+            killed.result()
+    assert found["runs"]["failed"] == 0
     assert_each_made_once(study)
 
 
 def test_one_driver_at_a_time_and_ctrl_c_stops_its_simulators(tmp_path):
     study = write(tmp_path, 20, "workers = 2", "setsid sleep 987 & sleep 987")
     driver = background("calibrate", study)
-    until(lambda: sum(own.name() == "sleep" for own in alive(tmp_path)) == 4)
+    until(lambda: sum(own.info["name"] == "sleep" for own in alive(tmp_path)) == 4)
     assert "Another jaxcalib" in run("calibrate", study, status=1)
     os.kill(driver.pid, signal.SIGINT)
     driver.join()
@@ -101,17 +111,18 @@ def test_one_driver_at_a_time_and_ctrl_c_stops_its_simulators(tmp_path):
 
 
 def test_a_failed_write_leaves_the_store_readable(tmp_path):
-    store = Study(write(tmp_path)).store
+    store = Study(study := write(tmp_path)).store
     store.path.parent.mkdir()
     kept = store.add("posterior", [("targeted", {"time": 1.0, "rate": 1.0})])
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (store.path.stat().st_size + 8192, limits[1]))
-    try:
-        with pytest.raises(OSError, match="Check the disk"):
-            store.add("posterior", [("targeted", {"time": 2.0, "rate": 1.0})] * 5000)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert store.records() == kept
+    program = f"""if True:
+        import pathlib, resource
+        from jaxcalib.study.study import Study
+        store = Study(pathlib.Path({str(study)!r})).store
+        resource.setrlimit(resource.RLIMIT_FSIZE, [store.path.stat().st_size + 8192] * 2)
+        store.add("posterior", [("targeted", dict(time=2.0, rate=1.0))] * 5000)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Check the disk" in done.stderr and store.records() == kept
 
 
 def test_a_simulator_that_always_fails_is_quoted(tmp_path):
@@ -120,10 +131,9 @@ def test_a_simulator_that_always_fails_is_quoted(tmp_path):
 
 
 def results(path, rows, failed=()):
-    lines = [
-        f"{'NaN' if own['run'] in failed else 2 * math.exp(-own['time'] * own['rate'])};{own['run']}"
-        for own in rows
-    ]
+    amounts = {own["run"]: 2 * math.exp(-own["time"] * own["rate"]) for own in rows}
+    amounts |= dict.fromkeys(failed, "NaN")
+    lines = [f"{amounts[own['run']]};{own['run']}" for own in rows]
     path.write_text("\n".join(["Amount;Run", *lines]).replace(".", ","))
     return path
 
@@ -188,3 +198,36 @@ def test_the_starter_runs_as_it_is(tmp_path):
 def test_help_imports_no_numerics():
     program = "import sys, jaxcalib.cli; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.slow
+def test_spot_welds_from_tables_alone(tmp_path):
+    runs, welds = (outside_data(f"spotweld/spotweld{kind}.csv") for kind in ("model", "field"))
+    (study := tmp_path / "weld.toml").write_text(f"""
+        [controls]
+        load = [3.8, 5.5]
+        current = [20, 30]
+        thickness = [1, 2]
+        [parameters]
+        tuning = [0.8, 8]
+        [runs]
+        files = ["{runs}"]
+        [field]
+        file = "{welds}"
+        noise_sd = "unknown"
+        discrepancy = true
+    """)
+    found = run("calibrate", study)
+    # Welds made at one setting scatter by 0.45.
+    assert found["converged"] and abs(found["parameters"]["noise_sd"]["mean"] - 0.45) < 0.03
+    assert found["runs"]["done"] == 35 and "tuning" in Path(found["report"]).read_text()
+
+
+def test_a_store_of_format_one_opens_whole(tmp_path):
+    stored = Path(__file__).with_name("format-1.sqlite")
+    store = Study(write(tmp_path)).store
+    store.path.parent.mkdir()
+    shutil.copy(stored, store.path)
+    done, failed, asked = store.records()
+    assert (done.inputs, done.outputs) == ({"time": 1.0, "rate": 0.5}, {"amount": 1.25})
+    assert (failed.reason, asked.status, asked.purpose) == ("crashed", "asked", "posterior")

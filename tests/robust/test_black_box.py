@@ -1,0 +1,61 @@
+"""Robust calibration from few runs of a cost."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import owens_t
+
+import jaxcalib as jc
+from jaxcalib.robust.rules import doubt_removed
+from tests.cases import KEY
+
+R, EXAMPLE = jc.robust, jc.examples.branin()
+SPACES, OBJECTIVE = EXAMPLE[1:], R.RelativeRegret(probability=0.9)
+
+
+def fitted(cost, count=30):
+    u, theta = map(np.asarray, jc.plan_runs(KEY, *SPACES[::-1], count))
+    costs = [cost(*row) for row in zip(theta, u, strict=True)]
+    return jc.fit_surrogate(KEY, jc.Runs(u, theta, costs), *SPACES[::-1])
+
+
+def test_forty_five_runs_give_alpha_despite_failures(tmp_path):
+    calls = []
+
+    def cost(theta, u):
+        calls.append((*theta, *u))
+        return np.nan if len(calls) in (7, 20) else float(EXAMPLE.cost(theta, u))
+
+    result = R.calibrate(KEY, cost, *SPACES, OBJECTIVE, budget=47)
+    low, high = result.estimate.interval
+    assert abs(result.estimate.alpha - 1.6462) < 0.005 and low < 1.6462 < high < low + 0.05
+    assert len(result.failures) == 2 and len(set(calls)) == 47
+    jc.save(tmp_path / "robust", result)
+    assert repr(jc.load(tmp_path / "robust")) == repr(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["PEI", "AKMCS", "IntegratedVariance"])
+def test_each_rule_gives_a_batch_of_distinct_runs(rule):
+    rule = getattr(R.rules, rule)()
+    runs = np.hstack(R.propose_runs(KEY, fitted(EXAMPLE.cost), *SPACES, OBJECTIVE, 3, rule=rule))
+    assert len(np.unique(runs.round(2), axis=0)) == 3 and ((runs >= 0) & (runs <= 5)).all()
+
+
+def test_a_surrogate_that_dips_below_zero_is_named():
+    surrogate = fitted(lambda theta, u: 1e-6 + np.sin(theta[0] - u[0]) ** 4)
+    with pytest.raises(ValueError, match=r"surrogate predicts a least cost J\* ≤ 0"):
+        R.estimate(KEY, surrogate, *SPACES, OBJECTIVE)
+
+
+def test_runs_at_one_environment_say_nothing_of_the_others():
+    theta = np.linspace(0, 5, 30)
+    surrogate = jc.fit_surrogate(KEY, jc.Runs(np.full(30, 2), theta, 1 + theta), *SPACES[::-1])
+    with pytest.raises(ValueError, match="Every run has u = 2"):
+        R.estimate(KEY, surrogate, *SPACES, OBJECTIVE)
+
+
+def test_the_look_ahead_is_owens_t():
+    score, share = np.meshgrid(np.linspace(-3, 3, 7), [0.01, 0.5, 0.99])
+    exact = 2 * owens_t(score, 1) - 2 * owens_t(score, np.sqrt((1 - share) / (1 + share)))
+    assert_allclose(doubt_removed(score, share), exact, atol=1e-5)
