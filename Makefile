@@ -3,12 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
 
-.PHONY: demo test lint benchmark peers
+.PHONY: demo test test-all lint benchmark gpu notebooks peers
 
 demo: .venv/.installed
 	$(BIN)/jaxcalib demo
 
 test: .venv/.developing
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: .venv/.developing
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/.developing
@@ -18,6 +21,18 @@ lint: .venv/.developing
 
 benchmark: peers
 	$(BIN)/python -m benchmarks.criteria
+
+# The checks and the benchmarks on an NVIDIA card. It stops at once if JAX finds none.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: .venv/.developing
+	nvidia-smi --list-gpus
+	$(BIN)/python -m pip install --quiet "jax[cuda12]==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	$(BIN)/python -m pytest tests/test_devices.py tests/design tests/inference tests/robust tests/surrogate
+	$(BIN)/python -m benchmarks.verbs
+
+notebooks: .venv/.developing
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 peers: .venv/.developing $(PEERS)/.installed
 

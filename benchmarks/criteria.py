@@ -14,6 +14,7 @@ from jax.scipy.linalg import solve_triangular
 
 import jaxcalib as jc
 from benchmarks.timing import Timed, peer, seconds, timed
+from jaxcalib.design.likelihoods import fast_exp
 from jaxcalib.text import columns
 from tests.cases import KEY, information, linear_case
 
@@ -105,6 +106,19 @@ def surrogate():
     side_by_side(f"Surrogate of 80 runs, n = 10, N = K = {COUNT}, weighted nodes", contenders)
 
 
+def machine_rates():
+    """What the kernel's two parts would take at the best rates that this machine shows."""
+    square, row = jnp.ones((2048, 2048)), -jnp.linspace(0, 30, 2**12)
+    product = timed(lambda: (square @ square)[0, 0]).warm / (2 * 2048**3)
+    print(f"\nMatrix products: {1e-9 / product:.0f} GFLOP/s")
+    print(f"  the kernel's 12 features at that rate: {seconds(product * 24 * COUNT**2)}")
+    for name, exp in ("XLA's exp", jnp.exp), ("the kernel's exp", fast_exp):
+        # The arguments stay in the cache, so this is the arithmetic alone.
+        total = jax.jit(lambda row, exp=exp: exp(row[:, None] + row[None]).sum(axis=1))
+        each = timed(lambda total=total: total(row)[0], 21).warm / len(row) ** 2
+        print(f"{name}: {1e-9 / each:.2f} billion a second; N × K take {seconds(each * COUNT**2)}")
+
+
 def memory():
     print("\nValue and gradient at N = K = 20,000, the whole process")
     for model, estimator in ("exact", "shared"), ("surrogate", "shared"), ("surrogate", "auto"):
@@ -115,5 +129,6 @@ def memory():
 if __name__ == "__main__":
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     exact_model()
+    machine_rates()
     surrogate()
     memory()

@@ -32,6 +32,7 @@ from .io.archive import save as save
 from .io.export import to_arviz as to_arviz
 from .loops.calibrate import Calibration as Calibration
 from .loops.calibrate import calibrate as calibrate
+from .mapping import sharded as sharded
 from .model import Model as Model
 from .problem import Problem as Problem
 from .space.box import Box as Box

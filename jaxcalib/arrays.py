@@ -2,7 +2,6 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -79,25 +78,3 @@ def check_count(value: Any, name: str, least: int = 1, most: int | None = None) 
     if most is not None and value > most:
         raise ValueError(f"{name} is {value:,}, above the limit of {most:,}. Ask for fewer.")
     return int(value)
-
-
-def blocked(fn: Callable[[Any], Any], rows: Any, cost: int) -> Any:
-    """Map `fn` over the leading axis of `rows`, a block at a time, in flat memory.
-
-    `cost` is how many numbers the largest intermediate of one row holds. The gradient recomputes
-    each block instead of storing it.
-    """
-    count = len(jax.tree.leaves(rows)[0])
-    room = 2**20 if jax.default_backend() == "cpu" else 2**26
-    blocks = -(-count // max(1, room // max(cost, 1)))
-    if blocks <= 1:
-        return jax.vmap(fn)(rows)
-    # Equal blocks, the last padded with repeats, so that `fn` is compiled once.
-    size = -(-count // blocks)
-
-    def split(array: Array) -> Array:
-        padding = [(0, blocks * size - count)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode="edge").reshape(blocks, size, *array.shape[1:])
-
-    stacked = jax.lax.map(jax.checkpoint(jax.vmap(fn)), jax.tree.map(split, rows))
-    return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], stacked)

@@ -1,5 +1,7 @@
 """Imperfect models, many outputs and correlated errors, against dense formulas and known truths."""
 
+from itertools import product
+
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -38,16 +40,16 @@ def test_a_biased_code_predicts_well_only_with_a_discrepancy():
         return 1 + 2 * x + 0.4 * np.sin(7 * x)
 
     rng, x, fresh = np.random.default_rng(0), np.linspace(0, 1, 30), np.linspace(0, 1, 200)
-    data = jc.Observations(x, reality(x) + 0.05 * rng.normal(size=30))
-    errors, later = [], reality(fresh) + 0.05 * rng.normal(size=200)
-    for bias in None, jc.Discrepancy():
+    errors, covered = [], []
+    for _, bias in product(range(8), [None, jc.Discrepancy()]):
+        data = jc.Observations(x, reality(x) + 0.05 * rng.normal(size=30))
         problem = jc.Problem(line, SQUARE, dist.LogUniform(1e-3, 1), domain=UNIT, discrepancy=bias)
         posterior = jc.sample_posterior(KEY, problem, data)
         found = posterior.predict(KEY, fresh, noise=True)
+        later, (low, high) = reality(fresh) + 0.05 * rng.normal(size=200), found.band()
         errors.append(np.sqrt(np.mean((found.mean - reality(fresh)) ** 2)))
-    low, high = found.band()
-    print(np.mean((low < later) & (later < high)), errors)
-    assert 0.9 <= np.mean((low < later) & (later < high)) <= 0.99 and errors[1] < 0.2 * errors[0]
+        covered.append((low < later) & (later < high))
+    assert 0.9 <= np.mean(covered[1::2]) <= 0.99 and sum(errors[1::2]) < 0.2 * sum(errors[::2])
     alone = posterior.predict(KEY, fresh, discrepancy=False).mean
     assert_allclose(np.diff(alone, 2), 0, atol=1e-9)
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcalib.acquisition.failures import Rows, best_row
-from jaxcalib.arrays import blocked
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.process import Process, Projection
 from jaxcalib.surrogate.surrogate import Surrogate, each

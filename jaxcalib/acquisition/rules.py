@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Rows
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.arrays import blocked
 from jaxcalib.inference.density import Target
+from jaxcalib.mapping import blocked
 from jaxcalib.space.sobol import normal_points, unit_points
 from jaxcalib.surrogate.table import Table
 

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import ndtri
 
-from jaxcalib.arrays import blocked, check_count, floats, table
+from jaxcalib.arrays import check_count, floats, table
 from jaxcalib.data import Observations
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 from jaxcalib.text import columns
 

@@ -11,9 +11,10 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import stdtrit
 
-from jaxcalib.arrays import blocked, check_count, is_traced
+from jaxcalib.arrays import check_count, is_traced
 from jaxcalib.callables import Carried
 from jaxcalib.keys import quick
+from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.problem import Problem, check_names
 from jaxcalib.robust.environment import Record, as_record

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxcalib.arrays import blocked
 from jaxcalib.design.objective import Question
 from jaxcalib.keys import seeded
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpyro
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked, floats
+from jaxcalib.arrays import floats
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 
 

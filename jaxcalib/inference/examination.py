@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import chdtrc
 
-from jaxcalib.arrays import blocked
 from jaxcalib.data import Observations
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 
 _DRAWS = 64

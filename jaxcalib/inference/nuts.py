@@ -14,6 +14,7 @@ from numpyro.infer.hmc import hmc
 
 from jaxcalib.gaussian import cholesky
 from jaxcalib.inference.density import Target
+from jaxcalib.mapping import one_by_one
 
 
 class Chains(NamedTuple):
@@ -98,7 +99,7 @@ def run_nuts(
     white = solve_triangular(root, (guide - centre[None]).T, lower=True).T
     density = jax.tree_util.Partial(lambda white: target.log_density(centre + root @ white))
     sampler = {"blackjax": _blackjax, "numpyro": _numpyro}[library]
-    white, diverged = jax.lax.map(
+    white, diverged = one_by_one(
         lambda own: sampler(own[0], density, own[1], warmup, draws, acceptance),
         (jax.random.split(key, chains), _spread_out(white[:: max(1, len(white) // 256)], chains)),
     )

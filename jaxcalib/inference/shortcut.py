@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import logsumexp
 
-from jaxcalib.arrays import blocked, leaf
+from jaxcalib.arrays import leaf
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.keys import numpy_generator
+from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.surrogate.surrogate import Surrogate, each
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked
+from jaxcalib.mapping import blocked
 
 MOST_MODES = 8
 

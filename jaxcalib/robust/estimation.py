@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import blocked, is_traced, warn
+from jaxcalib.arrays import is_traced, warn
+from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.density import find_modes
 from jaxcalib.robust.environment import Environments

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked
+from jaxcalib.mapping import blocked, one_by_one
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import Environments
@@ -110,5 +110,5 @@ def search(
         plan = np.arange(stages + 1), softness, np.array(evaluations)
         return jax.lax.scan(stage, (point, point, jnp.array(jnp.inf, float)), plan)[0][1:]
 
-    points, ranks = jax.lax.map(refine, distinct_best(minima.pool, ranks, effort.finalists))
+    points, ranks = one_by_one(refine, distinct_best(minima.pool, ranks, effort.finalists))
     return jax.lax.stop_gradient(jax.tree.map(lambda part: part[ranks.argmin()], points))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import blocked, check_count, floats, is_traced, table
+from jaxcalib.arrays import check_count, floats, is_traced, table
 from jaxcalib.callables import Jittable
+from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.delta import Delta, see
 from jaxcalib.robust.effort import Effort

@@ -11,6 +11,7 @@ from jaxcalib.arrays import check_count, is_traced, leaf, table, warn
 from jaxcalib.callables import Carried
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
+from jaxcalib.mapping import one_by_one
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.surrogate.frame import TRENDS, Frame
@@ -127,7 +128,7 @@ def _search(
     held, sites, components = jax.lax.stop_gradient(
         (frame, sites_of(frame, padded), outputs.reduce(padded.y))
     )
-    rates, nugget = jax.lax.map(
+    rates, nugget = one_by_one(
         lambda own: fit_hyperparameters(key, held, sites, own[0], own[1], starts),
         (components, first),
     )

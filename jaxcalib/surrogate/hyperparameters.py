@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib.mapping import lanes, one_by_one
 from jaxcalib.search.minimize import minimize
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.kernels import matern_slopes
@@ -102,7 +103,12 @@ def fit_hyperparameters(
 
     # Among many runs the likelihood has few summits.
     starts = starts if len(y) <= _SCREENING_RUNS else (starts + 2) // 3
-    position, _ = jax.lax.fori_loop(0, starts, attempt, (positions[0], jnp.array(jnp.inf, float)))
+    edges, nothing = starts * np.arange(lanes() + 1) // lanes(), jnp.array(jnp.inf, float)
+    ends, values = one_by_one(
+        lambda own: jax.lax.fori_loop(*own, attempt, (positions[0], nothing)),
+        (edges[:-1], edges[1:]),
+    )
+    position = ends[values.argmin()]
     if len(y) > _SCREENING_RUNS:
         # Roughness may show only among all the runs, and a nugget at its floor has no slope to
         # climb by. So restart from one worth at least 1% of the output's sd.

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked, floats, is_traced, leaf, table, warn
+from jaxcalib.arrays import floats, is_traced, leaf, table, warn
 from jaxcalib.callables import Jittable
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
+from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.space.box import Box
 from jaxcalib.surrogate.frame import Frame

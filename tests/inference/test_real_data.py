@@ -44,7 +44,10 @@ def test_the_wiffle_ball_needs_a_discrepancy():
     assert "cannot match" in str(jc.sample_posterior(KEY, *real_cases.wiffle_ball(None)))
     problem, data = real_cases.wiffle_ball(jc.Discrepancy())
     errors, covered = held_out(problem, data, np.arange(len(data)) % 3 == 1)
-    assert covered.mean() >= 0.85 and errors.std() < 0.05
+    # Each height has three drops, so two of them predict the third with this mean square.
+    x, y = np.ravel(data.x), np.asarray(data.y)
+    scatter = 1.5 * np.mean([y[x == height].var(ddof=1) for height in set(x)])
+    assert covered.mean() >= 0.85 and np.mean(errors**2) < scatter
 
 
 @pytest.mark.slow
@@ -52,5 +55,4 @@ def test_spot_welds_at_settings_left_out():
     problem, data = real_cases.spot_weld()
     setting = np.unique(data.x, axis=0, return_inverse=True)[1].ravel()
     covered = np.concatenate([held_out(problem, data, setting % 4 == k)[1] for k in range(4)])
-    print(covered.mean())
     assert 0.9 <= covered.mean() <= 0.99

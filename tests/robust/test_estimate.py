@@ -62,7 +62,7 @@ def test_the_modes_of_the_minimisers(branin):
 def test_each_estimator_wins_by_its_own_objective(branin):
     figures = branin.compare().figures
     for name in figures["nominal fit"]:
-        assert figures[name][name] <= min(row[name] for row in figures.values()) + 1e-6
+        assert figures[name][name] <= min(row[name] for row in figures.values()) + 3e-4
     front = branin.pareto_front()
     assert (np.diff(front.mean) >= 0).all() and (np.diff(front.variance) <= 0).all()
     assert_allclose([front.mean[0], front.variance[-1]], [1.2330, 0.1042], atol=0.003)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked, leaf
+from jaxcalib.arrays import leaf
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import ParameterCriterion, soft_least
 from jaxcalib.design.criteria.psi import Psi, inverse_root
@@ -17,6 +17,7 @@ from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
 from jaxcalib.gaussian import cholesky
+from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.prior import Prior

@@ -1,14 +1,13 @@
 """What a search minimises: the criterion on fixed draws, turned so that lower is better."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import blocked
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.objective import Question
 from jaxcalib.design.samples import Samples
+from jaxcalib.mapping import blocked, one_by_one
 
 # Ranks above every cost: a criterion that is not finite, and above that an infeasible design.
 UNDEFINED, INFEASIBLE = 1e290, 1e295
@@ -39,7 +38,7 @@ class Landscape(eqx.Module):
             return self.cost(x.at[row].set(point), weight, 0.01)
 
         if self.budget.nodes:
-            return jax.lax.map(one, points)
+            return one_by_one(one, points)
         problem = self.question.problem
         return blocked(one, points, self.budget.draws * problem.cost(x) * len(problem.names))
 

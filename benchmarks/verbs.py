@@ -1,0 +1,181 @@
+"""Every verb at a usual size and at ten times that, each in a process of its own.
+
+python -m benchmarks.verbs [fit_surrogate ...]
+
+The problem is a cooling fin, on which nothing was tuned.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+import jaxcalib as jc
+from benchmarks.timing import clock, seconds
+from jaxcalib.text import columns
+
+KEY, R = jax.random.key(0), jc.robust
+DOMAIN = jc.Box({"position": (0, 1), "time": (0, 4)})
+PRIOR = jc.Prior({"base": (1, 3), "loss": (0.5, 3), "rate": dist.LogUniform(0.3, 3)})
+BOX, AIR = jc.Box({"base": (1, 3), "loss": (0.5, 3)}), jc.Prior({"rate": (0.8, 1.6)})
+REGRET = R.RelativeRegret(probability=0.9)
+
+
+@jax.jit
+def fin(x, theta):
+    shape = jnp.cosh(theta[1] * (1 - x[0])) / jnp.cosh(theta[1])
+    return theta[0] * shape * (1 - jnp.exp(-theta[2] * x[1]))
+
+
+FIN = jc.examples.Example(fin, DOMAIN, PRIOR, 0.1, (2.0, 1.5, 1.2))
+
+
+def points(n):
+    return np.random.default_rng(0).uniform([0, 0], [1, 4], (n, 2))
+
+
+def data(n=10):
+    return FIN.measure(KEY, points(n))
+
+
+def problem(runs=100):
+    surrogate = jc.fit_surrogate(KEY, FIN.runs(KEY, runs), DOMAIN, PRIOR)
+    return jc.Problem(surrogate, PRIOR, FIN.noise_sd)
+
+
+def cost():
+    measured = data()
+    outputs = jax.jit(lambda t, u: jax.vmap(fin, (0, None))(measured.x, jnp.append(t, u)))
+    return R.misfit(outputs, measured.y, FIN.noise_sd)
+
+
+def cost_surrogate(runs):
+    u, theta = jc.plan_runs(KEY, AIR, BOX, runs)
+    return jc.fit_surrogate(KEY, jc.Runs(u, theta, jax.vmap(cost())(theta, u)), AIR, BOX)
+
+
+def stored(surrogate):
+    with tempfile.TemporaryDirectory() as folder:
+        jc.save(path := Path(folder) / "surrogate.npz", surrogate)
+        return jc.load(path)
+
+
+def slope(n):
+    return jax.jit(jax.value_and_grad(jc.design_objective(KEY, problem(), jc.criteria.KL(), n)))
+
+
+def call(fn, *arguments, **options):
+    return lambda: fn(*arguments, **options)
+
+
+# What grows, its usual size, and the call at any size. Only the call is timed.
+CASES = {
+    "plan_runs": ("runs", 100, lambda n: call(jc.plan_runs, KEY, DOMAIN, PRIOR, n)),
+    "maximin_lhs": ("points", 100, lambda n: call(jc.maximin_lhs, KEY, DOMAIN, n)),
+    "sobol": ("points", 10_000, lambda n: call(jc.sobol, KEY, DOMAIN, n)),
+    "fit_surrogate": (
+        "runs", 100, lambda n: call(jc.fit_surrogate, KEY, FIN.runs(KEY, n), DOMAIN, PRIOR),
+    ),
+    "surrogate.predict": (
+        "points", 10_000, lambda n: call(problem().model.predict, points(n), FIN.truth),
+    ),
+    "save, load": ("runs", 100, lambda n: call(stored, problem(n).model)),
+    "score_design": ("points", 6, lambda n: call(jc.score_design, KEY, problem(), points(n))),
+    "compare_designs": (
+        "designs", 2,
+        lambda n: call(
+            jc.compare_designs, KEY, problem(), dict(enumerate(points(6 * n).reshape(n, 6, 2)))
+        ),
+    ),
+    "design_objective, jit, grad": ("points", 6, lambda n: call(slope(n), points(n))),
+    "optimize_design": ("points", 4, lambda n: call(jc.optimize_design, KEY, problem(), DOMAIN, n)),
+    "gain_curve, Fisher": (
+        "points", 4,
+        lambda n: call(jc.gain_curve, KEY, FIN.problem, DOMAIN, [n, 2 * n], jc.criteria.Fisher()),
+    ),
+    "relax_design, Fisher": (
+        "candidates", 100,
+        lambda n: call(jc.relax_design, KEY, FIN.problem, points(n), 10, jc.criteria.Fisher()),
+    ),
+    "propose_runs": ("runs", 50, lambda n: call(jc.propose_runs, KEY, problem(n), data())),
+    "log_posterior": (
+        "measurements", 10, lambda n: call(jc.log_posterior, problem(), data(n), FIN.truth),
+    ),
+    "sample_posterior": (
+        "measurements", 10, lambda n: call(jc.sample_posterior, KEY, problem(), data(n)),
+    ),
+    "posterior_particles, jit": (
+        "measurements", 100,
+        lambda n: call(jax.jit(jc.posterior_particles), KEY, FIN.problem, data(n)),
+    ),
+    "posterior.predict": (
+        "points", 50,
+        lambda n: call(jc.sample_posterior(KEY, problem(), data()).predict, KEY, points(n)),
+    ),
+    "calibrate": (
+        "runs", 30,
+        lambda n: call(jc.calibrate, KEY, fin, DOMAIN, PRIOR, data(), 0.1, budget=n, tolerance=0),
+    ),
+    "sobol_indices": (
+        "samples", 8192, lambda n: call(jc.sobol_indices, KEY, problem(), samples=n),
+    ),
+    "history_match": (
+        "samples", 32_768, lambda n: call(jc.history_match, KEY, problem(), data(), samples=n),
+    ),
+    "robust.survey": (
+        "environments", 1024, lambda n: call(R.survey, KEY, cost(), BOX, AIR, samples=n),
+    ),
+    "robust.estimate": (
+        "environments", 1024, lambda n: call(R.estimate, KEY, cost(), BOX, AIR, REGRET, samples=n),
+    ),
+    "robust.pareto_front": (
+        "environments", 1024, lambda n: call(R.pareto_front, KEY, cost(), BOX, AIR, samples=n),
+    ),
+    "robust.propose_runs": (
+        "runs", 50, lambda n: call(R.propose_runs, KEY, cost_surrogate(n), BOX, AIR, REGRET),
+    ),
+    "robust.calibrate": (
+        "runs", 30, lambda n: call(R.calibrate, KEY, cost(), BOX, AIR, R.Mean(), budget=n),
+    ),
+}  # fmt: skip
+
+
+def measure(name, size):
+    """The first call's seconds, a later one's, and the process's peak in MB."""
+    fn = CASES[name][2](size)
+    first = clock(fn)[1]
+    warm = [clock(fn)[1]]
+    while sum(warm) < 1 and len(warm) < 9:
+        warm.append(clock(fn)[1])
+    return first, np.median(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def in_a_process(name, size):
+    command = [sys.executable, "-m", "benchmarks.verbs", "--one", name, str(size)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    first, warm, peak = json.loads(done.stdout)
+    return seconds(first), seconds(warm), f"{peak:.0f} MB"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        sys.exit(print(json.dumps(measure(sys.argv[2], int(sys.argv[3])))))
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    header = [" " * 28, " " * 14 + "size", *(["   first", "    warm", "    peak"] * 2)]
+    print(columns([header]))
+    for name in sys.argv[1:] or CASES:
+        unit, size, _ = CASES[name]
+        cells = [
+            name,
+            f"{size:,} {unit}",
+            *in_a_process(name, size),
+            *in_a_process(name, 10 * size),
+        ]
+        print(columns([header, cells]).splitlines()[1], flush=True)
