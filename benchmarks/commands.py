@@ -28,7 +28,9 @@ environment.heat = [0.9, 1.1]
 robust.objective = "mean"
 design.points = 4
 field = {{ file = "field.csv", noise_sd = 0.1 }}
-simulator = {{ command = ["awk", "-v", "OFMT=%.12f", "{PROGRAM}"], outputs = "amount", workers = 1 }}
+simulator.command = ["awk", "-v", "OFMT=%.12f", "{PROGRAM}"]
+simulator.outputs = "amount"
+simulator.workers = 1
 """
 
 

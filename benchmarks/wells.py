@@ -21,7 +21,7 @@ RUNS = 400
 
 def log_errors(key, example, problem, x, truth):
     """The mean log of the parameters' posterior root-mean-square errors, and their coverage."""
-    draws = np.asarray(jc.posterior_particles(key, problem, example.measure(key, x, truth))[0])
+    draws = jc.sample_posterior(key, problem, example.measure(key, x, truth), chains=2).pooled
     low, high = np.quantile(draws, [0.025, 0.975], axis=0)
     return np.log(((draws - truth) ** 2).mean(axis=0)).mean() / 2, np.mean(
         (low < truth) & (truth < high)

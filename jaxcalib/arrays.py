@@ -11,7 +11,11 @@ from jaxtyping import Array, Float
 
 
 class CalibrationWarning(UserWarning):
-    """A result was returned, but something about it should not be trusted blindly."""
+    """A result was returned, but something about it should not be trusted blindly.
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", jc.CalibrationWarning)  # Stop at the first.
+    """
 
 
 def warn(message: str) -> None:

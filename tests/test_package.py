@@ -1,11 +1,11 @@
 import ast
+import inspect
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from matplotlib.image import imread
 
 import jaxcalib as jc
@@ -36,6 +36,19 @@ def test_imports_run_downwards():
                 assert floor[node.module.split(".")[1]] <= own, f"{path} imports {node.module}"
 
 
+def public_names():
+    for module in jc, jc.criteria, jc.rules, jc.robust, jc.robust.rules, jc.plot, jc.examples:
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield name, value
+
+
+def test_every_public_name_has_an_example_and_is_in_the_manual():
+    page = (ROOT.parent / "docs" / "api.md").read_text()
+    assert not [name for name, value in public_names() if ">>>" not in (value.__doc__ or "")]
+    assert not [name for name, _ in public_names() if not re.search(rf"[`.]{name}\b", page)]
+
+
 def test_importing_changes_no_setting_and_single_precision_is_refused():
     program = "import jax; from jaxcalib import *; Box({'x': (0, 1)})"
     assert 'jax.config.update("jax_enable_x64", True)' in python("-c", program).stderr
@@ -54,11 +67,3 @@ def test_the_demo_beats_the_plain_plan_and_saves_its_figure(tmp_path):
 def test_a_figure_that_cannot_be_saved_is_refused_at_once(tmp_path):
     done = python("-m", "jaxcalib", "demo", "--figure", tmp_path / "absent" / "a.png")
     assert done.returncode == 2 and "writable" in done.stderr
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_the_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT.parent / page).read_text(), re.S), {}
-    exec("\n".join(blocks), names)
-    assert names["result"].posterior.converged

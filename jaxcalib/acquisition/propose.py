@@ -37,6 +37,8 @@ class Proposal:
     Attributes:
         gain: For each run, the nats that it should reveal about the measured outputs.
         left: The nats that the simulator itself would reveal. Near 0, more runs change nothing.
+
+    >>> x, theta = jc.propose_runs(key, jc.Problem(surrogate, prior, 0.1), data)
     """
 
     x: Float[Array, "count d"]

@@ -22,7 +22,12 @@ Run = tuple[Float[Array, " d"], Float[Array, " p"]]
 
 
 class Rule(eqx.Module):
-    """Chooses one run from an `Outlook`."""
+    """Chooses one run from an `Outlook`.
+
+    >>> class Lowest(jc.rules.Rule):
+    ...     def choose(self, key, outlook):
+    ...         return outlook.best(outlook.grid, -outlook.grid[1][:, 0])
+    """
 
     needs_data: ClassVar[bool] = True
 

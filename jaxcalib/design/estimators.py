@@ -25,6 +25,9 @@ class Estimate(NamedTuple):
 
     The strain is about the largest bias, relative or in nats, that too few nodes could cause.
     For a Fisher criterion it is the share of singular matrices.
+
+    >>> float(jc.criteria.Estimate(jnp.array(2.0)).strain)
+    0.0
     """
 
     value: Float[Array, ""]

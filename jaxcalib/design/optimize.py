@@ -42,6 +42,10 @@ class Design:
         x: The points, `[n, d]`, in the order of `names`.
         score: The criterion, on draws that the search never saw.
         history: The best value so far, on the search's own draws, after each round or step.
+
+    >>> design = jc.optimize_design(key, problem, domain, n=2)
+    >>> design.x.shape, round(design.score.value, 1)
+    ((2, 1), 2.0)
     """
 
     names: tuple[str, ...]

@@ -41,6 +41,9 @@ class Relaxation:
         efficiency: A lower bound on the efficiency of `x` against any weights on the candidates.
             It is `None` unless the criterion is a concave Fisher one.
         weights_efficiency: The same bound for the `weights`: how far the optimisation converged.
+
+    >>> jc.relax_design(key, problem, [0.0, 0.5, 1.0], 2, jc.criteria.Fisher()).x.tolist()
+    [[1.0], [1.0]]
     """
 
     candidates: Float[Array, "C d"]

@@ -24,6 +24,10 @@ class Score:
         bias: The likely size of the error that all replicates share, from having finite nodes.
         ess: The effective number of nodes for each draw of one replicate; empty if there are none.
         method: The sizes of one replicate.
+
+    >>> score = jc.score_design(key, problem, [1.0])
+    >>> round(score.value, 1), score.stderr < 0.01
+    (1.7, True)
     """
 
     criterion: str

@@ -15,7 +15,10 @@ from jaxcalib.space.prior import Prior
 
 
 class RobustExample(NamedTuple):
-    """A JAX function `cost(theta, u)`, the parameters' ranges and the environment's prior."""
+    """A JAX function `cost(theta, u)`, the parameters' ranges and the environment's prior.
+
+    >>> cost, box, environment = jc.examples.branin()
+    """
 
     cost: Callable[[Any, Any], Array]
     box: Box

@@ -19,7 +19,11 @@ from jaxcalib.space.prior import Prior
 
 
 class Example(NamedTuple):
-    """A JAX function `code(x, theta)`, with its domain, prior, noise and true parameters."""
+    """A JAX function `code(x, theta)`, with its domain, prior, noise and true parameters.
+
+    >>> jc.examples.quadratic().measure(key, [[1.0, 2.0]]).y.shape
+    (1,)
+    """
 
     code: Callable[[Any, Any], Array]
     domain: Box

@@ -32,6 +32,9 @@ class Posterior:
         divergences: How many NUTS steps diverged.
         log_evidence: The log density of the data under the prior, estimated by tempering.
         undefined: The share of the prior on which the model is not finite.
+
+    >>> posterior.converged, round(posterior.mode["a"], 2)
+    (True, 1.5)
     """
 
     problem: Problem

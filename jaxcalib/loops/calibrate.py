@@ -34,7 +34,12 @@ _CONFIRMATIONS = 5
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Calibration(Outcome):
-    """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and a `history`."""
+    """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and a `history`.
+
+    >>> result = jc.calibrate(key, np.dot, domain, prior, data, 0.1, budget=20)
+    >>> result.posterior.names, result.failures
+    (('a',), [])
+    """
 
     posterior: Posterior
     history: list[Run]

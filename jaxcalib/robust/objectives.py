@@ -17,7 +17,13 @@ Losses = Float[Array, " N"]
 
 
 class Objective(eqx.Module):
-    """A figure of merit for one `theta`, from its loss in each environment."""
+    """A figure of merit for one `theta`, from its loss in each environment.
+
+    >>> class MeanSquare(jc.robust.Objective):
+    ...     label = "mean square"
+    ...     def value(self, losses, weight):
+    ...         return weight @ losses**2
+    """
 
     needs_minimizers: ClassVar[bool] = False
     smooth: ClassVar[bool] = True

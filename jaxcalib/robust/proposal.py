@@ -76,9 +76,11 @@ def propose(
     environments = sample_environments(key, source, _EFFORT.samples, objective.extreme)
     # Pending runs leave the mean as it is, so one estimate serves the whole batch.
     point = _standing(key, as_cost(surrogate, box, source), environments, objective)
+    # Doubt that only a failing run could settle is not worth chasing.
+    pending = np.concatenate([pending[0], failed[0]]), np.concatenate([pending[1], failed[1]])
     for index in range(count):
         surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
-        turn = rule.turns[(surrogate.table.size + len(failed[0])) % len(rule.turns)]
+        turn = rule.turns[surrogate.table.size % len(rule.turns)]
         prospect = Prospect(as_cost(surrogate, box, source), objective, point, failures)
         chosen.append(jax.device_get(_choose(jax.random.fold_in(key, index + 2), turn, prospect)))
         pending = chosen[-1][0][None], chosen[-1][1][None]

@@ -27,6 +27,10 @@ class Estimate(eqx.Module):
         level, probability: For a regret, the factor or the margin that `theta` stays within, and
             in what share of the environments. `alpha` and `beta` are names for the level.
         modes, shares: For `MostProbable`, every mode, and the share of environments that each has.
+
+    >>> found = survey.estimate(jc.robust.RelativeRegret(alpha=1.5))
+    >>> round(float(found.probability), 2)
+    0.82
     """
 
     names: tuple[str, ...] = eqx.field(static=True)

@@ -21,7 +21,13 @@ __all__ = ["AKMCS", "PEI", "Alternate", "GoalOriented", "IntegratedVariance", "L
 
 
 class Rule(eqx.Module):
-    """Chooses one run from a `Prospect`."""
+    """Chooses one run from a `Prospect`.
+
+    >>> class Doubtful(jc.robust.rules.Rule):
+    ...     def choose(self, key, prospect):
+    ...         runs = prospect.spread(key, 16)[0]
+    ...         return prospect.best(runs, runs.variance)
+    """
 
     needs_threshold: ClassVar[bool] = False
 

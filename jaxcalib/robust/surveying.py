@@ -42,7 +42,11 @@ from jaxcalib.surrogate.surrogate import Prediction, Surrogate
 
 
 class Survey(Jittable):
-    """Environments `u`, each with its `best_theta` and `best_cost`; made by `survey`."""
+    """Environments `u`, each with its `best_theta` and `best_cost`; made by `survey`.
+
+    >>> survey.best_theta.shape
+    (4096, 1)
+    """
 
     key: PRNGKeyArray
     cost: Cost

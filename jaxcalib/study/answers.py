@@ -1,5 +1,6 @@
 """The commands that compute: `design`, `calibrate`, `robust` and `report`."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,10 @@ def robust(study: Study) -> Answer:
     for name in "value", "interval", "alpha", "beta", "probability", "modes", "shares":
         if (own := getattr(found, name)) is not None:
             figures[name] = own.tolist()
-    return _finish(study, {"robust": result}, figures, repr(result))
+    ended = Counter(own.status for own in study.records() if own.purpose in ("", "robust"))
+    text = f"{found!r}\n{ended['done']} runs gave {len(result.runs)} costs."
+    text += f" {len(result.failures)} more lacked a run that failed." * bool(result.failures)
+    return _finish(study, {"robust": result}, figures, text)
 
 
 def _design(study: Study, points: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from bs4.dammit import UnicodeDammit
 
 from jaxcalib.study.supervisor import write_whole
 
@@ -22,15 +22,10 @@ def check_size(path: Path, most: int) -> None:
 def read_text(path: Path, most: int) -> str:
     """The text of a file in UTF-8, UTF-16 or the Windows encoding."""
     check_size(path, most)
-    found = from_bytes(
-        path.read_bytes(),
-        threshold=99,
-        cp_isolation=["utf_8", "utf_16", "cp1252"],
-        preemptive_behaviour=False,
-    )
-    if (best := found.best()) is None:
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    if "\0" in text:
         raise ValueError(f"{path} is not text. Save it as CSV in UTF-8, or as .xlsx.")
-    return str(best)
+    return text
 
 
 def _inert(cell: Any) -> Any:

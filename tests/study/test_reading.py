@@ -39,6 +39,12 @@ def test_spellings_of_a_table(tmp_path, text, encoding):
     assert_clean(study)
 
 
+def test_one_unusual_sign_does_not_change_the_encoding(tmp_path):
+    study = write(tmp_path)
+    (tmp_path / "field.csv").write_text("time,amount\n1,−0.105\n", "utf-8")
+    assert Study(study).field["amount"] == [-0.105]
+
+
 def test_a_workbook(tmp_path):
     edit(study := write(tmp_path), "field.csv", "field.xlsx")
     book = openpyxl.Workbook()

@@ -4,6 +4,7 @@ from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.geometric import CodeVariation, Maximin
 from jaxcalib.design.criteria.posterior import KL, MAE, MSE, SOV, PosteriorCovariance, PosteriorLoss
+from jaxcalib.design.estimators import Estimate
 
 __all__ = [
     "KL",
@@ -12,6 +13,7 @@ __all__ = [
     "SOV",
     "CodeVariation",
     "Criterion",
+    "Estimate",
     "Fisher",
     "Maximin",
     "PosteriorCovariance",

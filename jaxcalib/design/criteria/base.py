@@ -18,7 +18,15 @@ from jaxcalib.problem import Problem
 
 
 class Criterion(eqx.Module):
-    """A number that says how good a design is."""
+    """A number that says how good a design is.
+
+    >>> class Reach(jc.criteria.Criterion):
+    ...     maximize = True
+    ...     def estimate(self, experiment, samples, budget, softness):
+    ...         return jc.criteria.Estimate(experiment.x.sum())
+    >>> jc.score_design(key, problem, [0.5, 1.0], Reach()).value
+    1.5
+    """
 
     # Whether it simulates experiments, and so needs nodes as well as draws.
     simulates: ClassVar[bool] = False

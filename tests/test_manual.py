@@ -1,0 +1,57 @@
+"""The code of the manual and of the notebooks, each with a check on what it finds."""
+
+import json
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+from jaxcalib.study.spec import read_spec
+
+ROOT, slow = Path(__file__).parents[1], pytest.mark.slow
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def code(page):
+    if page.endswith(".md"):
+        return "\n".join(blocks(page, "python"))
+    cells = json.loads((ROOT / page).read_text())["cells"]
+    assert any("image/png" in str(cell.get("outputs")) for cell in cells)
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+@pytest.mark.parametrize(
+    ("page", "claim"),
+    [
+        ("README.md", "result.posterior.converged"),
+        ("docs/guide.md", "result.posterior.converged"),
+        ("docs/robust.md", "abs(result.estimate.alpha - best.alpha) < 0.01"),
+        ("docs/extending.md", "abs(design.x[0, 0] - 1) < 1e-3 and abs(best.theta[0] - 0.5) < 0.01"),
+        pytest.param(
+            "docs/measurements.md", "posterior.converged and kept.share < 0.5", marks=slow
+        ),
+        ("notebooks/1-quick-start.ipynb", "abs(result.posterior.mode['rate'] - 0.72) < 0.1"),
+        pytest.param("notebooks/2-design-study.ipynb", "scores.best != 'LHS'", marks=slow),
+        pytest.param("notebooks/3-co2-wells.ipynb", "scores.best == 'designed'", marks=slow),
+        pytest.param("notebooks/4-relaxation.ipynb", "relaxed.efficiency > 0.98", marks=slow),
+        pytest.param("notebooks/5-pipeline.ipynb", "abs(slope / quotient - 1) < 0.01", marks=slow),
+        pytest.param("notebooks/6-friction.ipynb", "abs(best.alpha - 1.171) < 0.01", marks=slow),
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_the_code_runs(page, claim, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXCALIB_SMALL", "1")
+    exec(code(page), names := {})
+    plt.close("all")
+    assert eval(claim, names)
+
+
+def test_the_study_files_are_valid(tmp_path):
+    for text in blocks("docs/study.md", "toml"):
+        (tmp_path / "study.toml").write_text(text)
+        assert read_spec(tmp_path / "study.toml").parameters
