@@ -22,8 +22,7 @@ def canvas(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 4.0), **options: Any
 ) -> Iterator[tuple[Figure, Any]]:
     """A figure and its grid of axes, each of about that `size` in inches."""
+    # Outside the style: a notebook's first figure turns on its display, which the style would undo.
+    figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     with plt.rc_context(_STYLE):
-        inches = size[0] * columns, size[1] * rows
-        yield plt.subplots(
-            rows, columns, figsize=inches, squeeze=False, layout="constrained", **options
-        )
+        yield figure, figure.subplots(rows, columns, squeeze=False, **options)

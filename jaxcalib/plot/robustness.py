@@ -57,7 +57,7 @@ def cost(survey: Survey, estimate: Estimate | None = None, parameter: str | None
     levels = np.unique(np.quantile(costs.compressed(), np.linspace(0, 1, 13)))
     with canvas(size=(6.5, 4.4)) as (figure, [[axes]]):
         filled = axes.contourf(*grid, costs, levels if len(levels) > 1 else 1, colors=_BLUES)
-        figure.colorbar(filled, label="cost", format="%.3g")
+        figure.colorbar(filled, label="cost", format="%.4g")
         keys = axes.plot(best[:, index], u, ".", color="black", label="best of each environment")
         if estimate is not None:
             keys.append(axes.axvline(estimate.theta[index], color=ACCENT, label="estimate"))
