@@ -108,9 +108,11 @@ def search(
     gradients = method in ("auto", "gradient") and differentiable and not region.discrete
     # An optimised design is worth about two space-filling ones, and the nodes must cope with it.
     for landscape in landscapes(draw_key, question, x, weight=2.0):
-        # Where a surrogate is so large that even the draws had to be cut, exchanges take hours.
-        exchanges = not (gradients and landscape.budget.held and landscape.budget.draws <= 32)
-        plan = _plan(method if exchanges else "gradient", landscape, region, len(x), afresh)
+        # Where a surrogate is so large that even the draws had to be cut, there is time for one
+        # forward pass; and among many points, only for gradients.
+        dear = gradients and landscape.budget.held and landscape.budget.draws <= 32
+        exchanges = not dear or len(x) <= 24
+        plan = _plan("gradient" if dear else method, landscape, region, len(x), afresh)
         x, costs, strain = run_rounds(
             key, landscape, region, x, plan, exchanges=exchanges, gradients=gradients
         )
