@@ -35,6 +35,7 @@ def test_a_discrepancy_is_the_dense_formula_with_gaps(q, along, tolerance):
     assert_allclose(found, exact - np.log(100), atol=tolerance + 1e-8)
 
 
+@pytest.mark.slow
 def test_a_biased_code_predicts_well_only_with_a_discrepancy():
     def reality(x):
         return 1 + 2 * x + 0.4 * np.sin(7 * x)

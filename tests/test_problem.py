@@ -94,5 +94,5 @@ def test_mistakes_are_named(wave):
 
 @pytest.mark.parametrize("model", [lambda x, t: t[2] * x[0], lambda x, t: t[0] * x[1]])
 def test_a_model_that_reads_past_its_inputs_is_refused(model):
-    with pytest.raises(IndexError, match=r"1 control.*2 parameter"):
+    with pytest.raises(IndexError, match=r"1 value.* in x and 2 value.* in theta"):
         jc.log_posterior(jc.Problem(model, PRIOR, 1), jc.Observations(FIVE, Y), VALUES)

@@ -105,7 +105,7 @@ def fit_hyperparameters(
     starts = starts if len(y) <= _SCREENING_RUNS else (starts + 2) // 3
     edges, nothing = starts * np.arange(lanes() + 1) // lanes(), jnp.array(jnp.inf, float)
     ends, values = one_by_one(
-        lambda own: jax.lax.fori_loop(*own, attempt, (positions[0], nothing)),
+        lambda own: jax.lax.fori_loop(own[0], own[1], attempt, (positions[0], nothing)),
         (edges[:-1], edges[1:]),
     )
     position = ends[values.argmin()]

@@ -49,6 +49,7 @@ def test_the_huan_marzouk_pair():
     assert_allclose(design.score.value, 3.737, atol=0.01)
 
 
+@pytest.mark.slow
 def test_pharmacokinetics_beats_the_published_design():
     example = jc.examples.pharmacokinetics()
     design = jc.optimize_design(KEY, example.problem, example.domain, 15, min_distance=0.25)
@@ -110,6 +111,7 @@ def test_relaxation_finds_equal_weights_and_bounds_the_rounding():
     assert_allclose(relaxed.efficiency, 3 * (2 / 64) ** (1 / 3), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_relaxation_of_a_posterior_criterion():
     relaxed = jc.relax_design(KEY, LINE, np.linspace(-2, 2, 5), 6, jc.criteria.SOV())
     assert_allclose(relaxed.weights, [0.5, 0, 0, 0, 0.5], atol=0.1)

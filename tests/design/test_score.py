@@ -103,6 +103,7 @@ def test_a_surrogate_against_quadrature(wave, sequential):
     assert_allclose(variance, (joint * (theta - centres[:, None]) ** 2).sum(), rtol=0.03)
 
 
+@pytest.mark.slow
 def test_an_informative_sequential_design():
     problem, x, first = linear_case(2, 0.3)
     given, later = jc.Observations(x, x @ [0.5, -1.0]), 100 * x[:3]

@@ -31,7 +31,9 @@ SQUARE = jc.Prior({"a": (0, 1), "b": (0, 1)})
 
 def assert_moments(draws, mean, sd):
     assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=0.12)
-    assert_allclose(draws.std(axis=0), sd, rtol=0.08)
+    # In a heavy tail, even independent draws give an sd with this relative error.
+    error = np.sqrt((stats.kurtosis(draws) + 2) / (4 * len(draws)))
+    assert (np.abs(draws.std(axis=0) / sd - 1) < np.maximum(0.08, 3 * error)).all()
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -68,6 +68,7 @@ def test_each_estimator_wins_by_its_own_objective(branin):
     assert_allclose([front.mean[0], front.variance[-1]], [1.2330, 0.1042], atol=0.003)
 
 
+@pytest.mark.slow
 def test_two_parameters_and_two_environments():
     found = R.survey(KEY, *jc.examples.oscillator())
     assert abs(found.estimate(R.RelativeRegret(probability=0.9)).alpha - 1.915) < 0.01
