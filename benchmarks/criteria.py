@@ -108,14 +108,14 @@ def surrogate():
 
 def machine_rates():
     """What the kernel's two parts would take at the best rates that this machine shows."""
-    square, row = jnp.ones((2048, 2048)), -jnp.linspace(0, 30, 2**12)
+    square, row = jnp.ones((2048, 2048)), -jnp.linspace(0, 30, 2**19)
     product = timed(lambda: (square @ square)[0, 0]).warm / (2 * 2048**3)
     print(f"\nMatrix products: {1e-9 / product:.0f} GFLOP/s")
     print(f"  the kernel's 12 features at that rate: {seconds(product * 24 * COUNT**2)}")
     for name, exp in ("XLA's exp", jnp.exp), ("the kernel's exp", fast_exp):
-        # The arguments stay in the cache, so this is the arithmetic alone.
-        total = jax.jit(lambda row, exp=exp: exp(row[:, None] + row[None]).sum(axis=1))
-        each = timed(lambda total=total: total(row)[0], 21).warm / len(row) ** 2
+        # In place and within the cache, so this is the arithmetic alone.
+        again = jax.jit(lambda a, exp=exp: jax.lax.fori_loop(0, 64, lambda _, a: -exp(a), a)[0])
+        each = timed(lambda again=again: again(row), 21).warm / (64 * len(row))
         print(f"{name}: {1e-9 / each:.2f} billion a second; N × K take {seconds(each * COUNT**2)}")
 
 

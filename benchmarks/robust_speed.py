@@ -3,9 +3,11 @@
 python -m benchmarks.robust_speed
 """
 
+from functools import partial
+
 import jax
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import brute, minimize, minimize_scalar
 from scipy.stats import qmc
 
 import jaxcalib as jc
@@ -39,13 +41,21 @@ def lowest(fn, grid, box, method):
     return minimize_scalar(lambda theta: fn(np.array([theta])), bounds=ends).fun
 
 
-def by_scipy(cost, example, count):
-    """A NumPy cost, vectorised wherever a loop over the environments allows."""
+def by_brute(fn, box):
+    """SciPy's own scan of 64 points, and its local search."""
+    ranges = np.column_stack([box.low, box.high]).tolist()
+    start = brute(fn, ranges, Ns=round(64 ** (1 / len(box))), finish=None)
+    return minimize(fn, start, bounds=ranges).fun
+
+
+def by_scipy(cost, example, count, plain):
+    """A loop over the environments with a NumPy cost; unless `plain`, its scans are vectorised."""
     grid, u = (
         qmc.scale(qmc.Sobol(len(box), rng=0).random(size), box.low, box.high)
         for box, size in ((example.box, 64), (example.environment.box(), count))
     )
-    least = [lowest(lambda t, own=own: cost(t, own), grid, example.box, "L-BFGS-B") for own in u]
+    solve = by_brute if plain else partial(lowest, grid=grid, method="L-BFGS-B")
+    least = [solve(partial(cost, u=own), box=example.box) for own in u]
 
     def alpha(theta):
         return np.quantile(cost(theta[..., None, :], u) / least, 0.9, axis=-1)
@@ -54,21 +64,22 @@ def by_scipy(cost, example, count):
 
 
 def compare(cost, truth):
-    example, rows = getattr(jc.examples, cost.__name__)(), []
-    for count in 1024, 4096:
+    example = getattr(jc.examples, cost.__name__)()
 
-        def ours(key=KEY, count=count):
-            return jc.robust.estimate(key, *example, OBJECTIVE, samples=count).alpha
+    def ours(key):
+        return jc.robust.estimate(key, *example, OBJECTIVE).alpha
 
-        jitted = jax.jit(ours)
-        found = {
-            "jaxcalib": timed(ours),
-            "jaxcalib, under jit": timed(lambda jitted=jitted: jitted(KEY)),
-            "SciPy": timed(lambda count=count: by_scipy(cost, example, count), 1),
-        }
-        for name, (value, first, warm) in found.items():
-            figures = seconds(first), seconds(warm), f"{warm / found['jaxcalib'].warm:.1f}"
-            rows.append([f"{name}, {count} environments", f"{value - truth:+.4f}", *figures])
+    found = {
+        "jaxcalib": timed(partial(ours, KEY)),
+        "jaxcalib, under jit": timed(partial(jax.jit(ours), KEY)),
+        "SciPy, brute and minimize": timed(partial(by_scipy, cost, example, 4096, True), 1),
+        "SciPy, tuned": timed(partial(by_scipy, cost, example, 4096, False), 3),
+    }
+    base = found["jaxcalib"].warm
+    rows = [
+        [name, f"{value - truth:+.4f}", seconds(first), seconds(warm), f"{warm / base:.1f}"]
+        for name, (value, first, warm) in found.items()
+    ]
     print(columns([[cost.__name__, "error", "first call", "warm", "ratio"], *rows]))
 
 

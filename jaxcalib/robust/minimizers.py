@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
@@ -28,42 +28,61 @@ class Minima(NamedTuple):
 
 def distinct_best(
     points: Float[Array, "P p"], values: Float[Array, " P"], count: int
-) -> Float[Array, "count p"]:
-    """The point of least value, then each time the best that is not near an earlier one."""
+) -> Int[Array, " count"]:
+    """The row of least value, then each time the best that is not near an earlier one."""
     chosen = []
     for _ in range(count):
-        chosen.append(point := points[values.argmin()])
-        near = ((points - point[None]) ** 2).mean(axis=1) < 0.12**2
+        chosen.append(row := values.argmin())
+        near = ((points - points[row][None]) ** 2).mean(axis=1) < 0.12**2
         values = jnp.where(near, jnp.inf, values)
     return jnp.stack(chosen)
 
 
-def _descend(cost: Cost, pool: Array, row: Array, u: Array, effort: Effort) -> tuple[Array, Array]:
-    """Local searches in the environment `u`, where the `pool` costs `row`."""
-    if not effort.starts:
-        return pool[row.argmin()][None], row.min()[None]
+def _descend(
+    cost: Cost, start: Array, row: Array, u: Array, wanted: Array, effort: Effort
+) -> tuple[Array, Array]:
+    """A local search in the environment `u`, where the pool costs `row`; if it is `wanted`."""
     # Small against the cost, for ratios, and against its range, for differences.
     second = jnp.where(row > row.min(), row, jnp.inf).min()
     small = jnp.minimum(jnp.abs(row.min()), 1e3 * (second - row.min())) / effort.samples**2
-    sloped = cost.sloped(lambda unit: cost(unit, u))
+    sloped, evaluations = cost.sloped(lambda unit: cost(unit, u)), wanted * (20 + 15 * len(start))
+    return minimize(
+        sloped, start, 0.0, 1.0, evaluations=evaluations, tolerance=small, first_step=0.02
+    )[:2]
 
-    def search(start: Array) -> tuple[Array, Array]:
-        evaluations = 20 + 15 * len(start)
-        return minimize(
-            sloped, start, 0.0, 1.0, evaluations=evaluations, tolerance=small, first_step=0.02
-        )[:2]
 
-    return jax.vmap(search)(distinct_best(pool, row, effort.starts))
+def _descents(
+    cost: Cost, pool: Array, table: Array, u: Array, thorough: Array, effort: Effort
+) -> tuple[Float[Array, "starts N p"], Float[Array, "starts N"]]:
+    """Searches from each environment's best few distinct points of the `pool`.
+
+    Unless `thorough`, a later one is skipped if it starts too high to win, going by the most that
+    any of the first ones gained.
+    """
+    if not effort.starts:
+        return pool[table.argmin(axis=1)][None], table.min(axis=1)[None]
+    starts = jax.vmap(lambda row: distinct_best(pool, row, effort.starts), out_axes=1)(table)
+
+    def turn(bar: Array, index: Array) -> tuple[Array, tuple[Array, Array]]:
+        height = jnp.take_along_axis(table, index[:, None], axis=1)[:, 0]
+        rows = pool[index], table, u, thorough | (height <= bar)
+        width = (2 * len(cost.box) + 1) * cost.width
+        ends, values = blocked(lambda own: _descend(cost, *own, effort), rows, width)
+        gain = jnp.where(jnp.isfinite(height), height - values, 0.0).max()
+        return jnp.where(jnp.isinf(bar), values + 4 * gain, bar), (ends, values)
+
+    return jax.lax.scan(turn, jnp.full(len(u), jnp.inf), starts)[1]
 
 
 @jax.jit(static_argnames="effort")
 def find_minima(
-    key: PRNGKeyArray, cost: Cost, environments: Environments, effort: Effort
+    key: PRNGKeyArray, cost: Cost, environments: Environments, effort: Effort, thorough: bool
 ) -> Minima:
     """Scan the box in every environment, and descend from the best few distinct points.
 
     A first block of environments scouts: all its local minimisers join the scan of the others, who
-    so start close to the bottom of every basin that any scout found.
+    so start close to the bottom of every basin that any scout found. If `thorough`, as when one
+    rare environment may decide, the others search as widely as the scouts.
     """
     size, count, p = effort.block, len(environments), len(cost.box)
     rows = np.append(environments.some(size), np.arange(-(-count // size) * size) % count)
@@ -71,16 +90,12 @@ def find_minima(
     def block(state: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], tuple]:
         pool, scouting = state
         table = blocked(lambda u: jax.vmap(cost, (0, None))(pool, u), u, len(pool) * cost.width)
-        ends, values = blocked(
-            lambda own: _descend(cost, pool, own[0], own[1], effort),
-            (table, u),
-            max(effort.starts, 1) * (2 * p + 1) * cost.width,
-        )
+        ends, values = _descents(cost, pool, table, u, scouting | thorough, effort)
         each = np.arange(size)
-        found = pool.at[effort.scan :].set(ends[each, each % ends.shape[1]])
+        found = pool.at[effort.scan :].set(ends[each % len(ends), each])
         pool = jnp.where(scouting & (effort.starts > 0), found, pool)
-        best = values.argmin(axis=1)
-        return (pool, jnp.array(False)), (ends[each, best], values.min(axis=1), table)
+        best = values.argmin(axis=0)
+        return (pool, jnp.array(False)), (ends[best, each], values.min(axis=0), table)
 
     first = to_the_ends(key, effort.scan + size, p), jnp.array(True)
     (pool, _), parts = jax.lax.scan(block, first, environments.u[rows.reshape(-1, size)])

@@ -54,7 +54,7 @@ def _standing(
     if environments.recorded and len(environments) > _EFFORT.samples:
         rows = jax.random.choice(key, len(environments), (_EFFORT.samples,), replace=False)
         environments = eqx.tree_at(lambda e: e.u, environments, environments.u[rows])
-    minima = find_minima(key, cost, environments, _EFFORT)
+    minima = find_minima(key, cost, environments, _EFFORT, False)
     return search(cost, environments, minima, objective, _EFFORT)
 
 

@@ -17,6 +17,8 @@ from jaxcalib.robust.objectives import Objective
 from jaxcalib.search.minimize import minimize
 
 _CLIMBS = 8
+# Finalists this close, as a share of each range, are one.
+_SAME = 0.005
 
 
 class Point(NamedTuple):
@@ -26,6 +28,13 @@ class Point(NamedTuple):
     u: Float[Array, "N d"]
     best_unit: Float[Array, "N p"]
     least: Float[Array, " N"]
+
+
+class _Finalist(NamedTuple):
+    point: Point
+    best: Point
+    rank: Array
+    going: Array
 
 
 def losses_at(cost: Cost, objective: Objective, point: Point, sloped: bool = False) -> Array:
@@ -88,9 +97,9 @@ def search(
     each = (30 if objective.smooth else 2 * stages - 2) * (1 + len(cost.box))
     evaluations = [each] * stages + [1]
 
-    def stage(state: tuple[Point, Point, Array], plan: tuple) -> tuple[tuple, None]:
-        (point, best, best_rank), (slot, softness, evaluations) = state, plan
-        point = with_worst(cost, environments, objective, point, slot)
+    def refined(own: _Finalist, plan: tuple) -> _Finalist:
+        slot, softness, evaluations = plan
+        point = with_worst(cost, environments, objective, own.point, slot)
         losses = losses_at(cost, objective, point)
         rank, softened = objective.rank(losses), objective.softened(losses, softness)
         unit = minimize(
@@ -102,13 +111,22 @@ def search(
             tolerance=1e-3 / len(losses) ** 1.5 if objective.smooth else 1 / len(losses),
             first_step=0.01,
         ).x
-        best = optax.tree.where(rank <= best_rank, point, best)
-        return (point._replace(unit=unit), best, jnp.minimum(rank, best_rank)), None
+        best = optax.tree.where(rank <= own.rank, point, own.best)
+        return _Finalist(point._replace(unit=unit), best, jnp.minimum(rank, own.rank), own.going)
 
-    def refine(start: Array) -> tuple[Point, Array]:
+    def stage(finalists: _Finalist, plan: tuple) -> tuple[_Finalist, None]:
+        # One that has joined an earlier finalist would only repeat its work.
+        units = finalists.point.unit
+        near = (jnp.abs(units[:, None] - units[None]).max(axis=2) < _SAME) & finalists.going[None]
+        finalists = finalists._replace(going=finalists.going & ~jnp.tril(near, -1).any(axis=1))
+        return one_by_one(
+            lambda own: jax.lax.cond(own.going, lambda: refined(own, plan), lambda: own), finalists
+        ), None
+
+    def finalist(start: Array) -> _Finalist:
         point = Point(start, environments.u, minima.unit, minima.least)
-        plan = np.arange(stages + 1), softness, np.array(evaluations)
-        return jax.lax.scan(stage, (point, point, jnp.array(jnp.inf, float)), plan)[0][1:]
+        return _Finalist(point, point, jnp.array(jnp.inf, float), jnp.array(True))
 
-    points, ranks = one_by_one(refine, distinct_best(minima.pool, ranks, effort.finalists))
-    return jax.lax.stop_gradient(jax.tree.map(lambda part: part[ranks.argmin()], points))
+    first = jax.vmap(finalist)(minima.pool[distinct_best(minima.pool, ranks, effort.finalists)])
+    last = jax.lax.scan(stage, first, (np.arange(stages + 1), softness, np.array(evaluations)))[0]
+    return jax.lax.stop_gradient(jax.tree.map(lambda part: part[last.rank.argmin()], last.best))

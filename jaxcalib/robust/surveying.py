@@ -62,7 +62,7 @@ class Survey(Jittable):
     ) -> "Survey":
         """The survey on checked input. If `extreme`, it covers the ranges whatever is likely."""
         environments = sample_environments(key, source, effort.samples, extreme)
-        minima = find_minima(jax.random.fold_in(key, 1), cost, environments, effort)
+        minima = find_minima(jax.random.fold_in(key, 1), cost, environments, effort, extreme)
         return cls(key, cost, source, environments, minima, effort, extreme)
 
     def __repr__(self) -> str:
@@ -180,7 +180,7 @@ class Survey(Jittable):
         # As one row of the sample, the nominal environment needs no compilation of its own.
         rows = np.concatenate([table(u[None], "nominal", len(self.names)), self.u[1:]])
         plain = eqx.tree_at(lambda e: e.u, self.environments, jnp.asarray(rows))
-        unit = find_minima(self.key, self.cost, plain, self.effort).unit[0]
+        unit = find_minima(self.key, self.cost, plain, self.effort, False).unit[0]
         theta = {"nominal fit": np.asarray(self.box.from_unit(unit))}
         theta |= {name: np.asarray(self.estimate(each).theta) for name, each in objectives.items()}
         judged = {

@@ -41,7 +41,7 @@ def minimize(
     Optima on the boundary are reached exactly, and a point where `fn` or its gradient is not finite
     is stepped back from. Each turn of the one loop evaluates one point, so `fn` compiles once.
     """
-    lbfgs = optax.scale_by_lbfgs(memory_size=8)
+    lbfgs = optax.scale_by_lbfgs(memory_size=min(8, 2 * start.size))
     start = jnp.clip(start, low, high)
 
     def advance(state: _State, x: Array, value: Array, gradient: Array) -> _State:
