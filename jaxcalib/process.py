@@ -12,13 +12,14 @@ def prepare(cache: Path) -> None:
         # The matrices here are small, and OpenBLAS's threads would only fight XLA's.
         "OPENBLAS_NUM_THREADS": "1",
         "MPLBACKEND": "agg",
-        # XLA would remark on every program that it takes from the cache.
-        "TF_CPP_MIN_LOG_LEVEL": "3",
     }
     if version("jaxlib").startswith("0.9."):
         # The older code generator compiles a third sooner, and its code is as fast.
         settings["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
     own = {name: value for name, value in settings.items() if name not in os.environ}
+    # XLA would remark on every program that it takes from the cache. This one is set regardless,
+    # since any parent process that has imported JAX passes on a lower level.
+    own["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ.update(own)
     # Importing and tracing make millions of objects that last, which the collector would revisit.
     gc.set_threshold(100_000)

@@ -1,6 +1,5 @@
 """The commands that compute: `design`, `calibrate`, `robust` and `report`."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxcalib.study.answer import Answer
 from jaxcalib.study.driver import drive
 from jaxcalib.study.report import write_report
 from jaxcalib.study.simulator import digest
+from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 from jaxcalib.study.tables import Wanted, gather
 from jaxcalib.study.text_files import write_csv
@@ -28,13 +28,22 @@ _CRITERIA = {
 _VIEWS = {"calibration": questions.posterior_view, "robust": questions.robust_view}
 
 
+def _records(study: Study, name: str) -> list[Record]:
+    """The runs that may serve a calibration, or a robust one."""
+    purpose = "robust" if name == "robust" else "posterior"
+    return [own for own in study.records() if own.purpose in ("", purpose)]
+
+
+def _done(study: Study, name: str) -> int:
+    return sum(own.status == "done" for own in _records(study, name))
+
+
 def _basis(study: Study, name: str) -> str:
     """A digest of all that a result rests on. A design stays valid as runs and data arrive."""
     spec = study.spec
     parts: list[Any] = [spec.model_dump(include={"controls", "parameters", "environment"})]
     if name != "design":
-        purpose = "robust" if name == "robust" else "posterior"
-        ended = [r[3:6] for r in study.records() if r.purpose in ("", purpose)]
+        ended = [(own.inputs, own.status, own.outputs) for own in _records(study, name)]
         field = {k: v.tolist() for k, v in study.field.items()} if study.measured else None
         parts += [spec.model_dump(include={"field", name}), ended, field]
     return digest([*parts, study.program.definition])
@@ -57,7 +66,7 @@ def _kept(study: Study, known: dict[str, Any], refresh: bool) -> dict[str, Any]:
         if (path := study.results / f"{name}.npz").exists():
             if (stored := load(path))["basis"] == _basis(study, name):
                 found[name] = stored["result"]
-            elif refresh and name in _VIEWS:
+            elif refresh and name in _VIEWS and _done(study, name) >= 2:
                 found[name] = _solve(study, name, run=False)
     return found
 
@@ -98,8 +107,7 @@ def robust(study: Study) -> Answer:
     for name in "value", "interval", "alpha", "beta", "probability", "modes", "shares":
         if (own := getattr(found, name)) is not None:
             figures[name] = own.tolist()
-    ended = Counter(own.status for own in study.records() if own.purpose in ("", "robust"))
-    text = f"{found!r}\n{ended['done']} runs gave {len(result.runs)} costs."
+    text = f"{found!r}\n{_done(study, 'robust')} runs gave {len(result.runs)} costs."
     text += f" {len(result.failures)} more lacked a run that failed." * bool(result.failures)
     return _finish(study, {"robust": result}, figures, text)
 
@@ -145,9 +153,8 @@ def design(study: Study, points: int | None) -> Answer:
 
 def report(study: Study) -> Answer:
     """Write the report of the runs so far, without making any."""
-    results = _kept(study, {}, refresh=(enough := study.counts()["done"] >= 2))
-    if enough and not results.keys() & _VIEWS:
-        name = "robust" if study.is_robust else "calibration"
-        if name == "robust" or study.measured:
+    results = _kept(study, {}, refresh=True)
+    for name, possible in ("robust", study.is_robust), ("calibration", study.measured):
+        if possible and not results.keys() & _VIEWS and _done(study, name) >= 2:
             results[name] = _solve(study, name, run=False)
     return _finish(study, results, {}, "")

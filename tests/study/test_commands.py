@@ -181,6 +181,8 @@ def test_a_templated_program_goes_through_design_and_robust(tmp_path):
     edit(study, "[runs]", '[design]\ncriterion = "Fisher"\n[runs]')
     edit(study, "[runs]", '[environment]\nheat = [0.9, 1.1]\n[robust]\nobjective = "mean"\n[runs]')
     assert_sound(run("calibrate", study))
+    (tmp_path / "study-results" / "calibration.npz").unlink()
+    assert "<h2>Parameters" in Path(run("report", study)["report"]).read_text()
     # The slope in the rate, 2t·exp(-rate·t), peaks at t = 1/rate.
     assert 0.8 < run("design", study, "-n", 1)["design"][0]["time"] < 2
     assert run("robust", study, "--budget", 96)["theta"]["rate"] == pytest.approx(0.7, abs=0.02)
