@@ -44,4 +44,4 @@ if __name__ == "__main__":
             "variance": data.sd[0] ** 2,
         }
         draws, seconds, _ = peer("surmise_ess", 0, **arrays)
-        show("surmise", np.array(draws)[None], seconds, prior.names)
+        show("surmise", np.array(draws), seconds, prior.names)

@@ -171,9 +171,11 @@ def botorch_fit(x, y, test_x, test_y):
 
 def surmise_ess(theta, outputs, y, variance):
     """The draws of surmise's tempered sampler on its principal-component process, fit included."""
+    from surmise import set_RNG
     from surmise.calibration import calibrator
     from surmise.emulation import emulator
 
+    set_RNG(np.random.default_rng(0))
     low, high, x = theta.min(axis=0), theta.max(axis=0), np.arange(len(y))[:, None]
 
     class Uniform:
@@ -188,8 +190,10 @@ def surmise_ess(theta, outputs, y, variance):
 
     def call():
         fitted = emulator(x=x, theta=theta, f=outputs.T, method="PCGP")
-        options = {"method": "directbayes", "yvar": variance, "args": {"sampler": "PTLMC"}}
-        return calibrator(fitted, y, x, Uniform, **options).info["thetarnd"].tolist()
+        sizes = {"nSamples": 6400, "nTemperatures": 32, "nChains": 16, "samplesPerChain": 400}
+        options = {"sampler": "PTLMC", "theta0": None, "maxTemperature": 30, "verbose": False}
+        found = calibrator(x, y, variance, Uniform, sizes | options, fitted)
+        return found.info["thetarnd"].reshape(16, 400, -1).tolist()
 
     return call
 
