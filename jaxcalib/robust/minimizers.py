@@ -39,7 +39,7 @@ def distinct_best(
 
 
 def _descend(
-    cost: Cost, start: Array, row: Array, u: Array, wanted: Array, effort: Effort
+    cost: Cost, effort: Effort, start: Array, row: Array, u: Array, wanted: Array
 ) -> tuple[Array, Array]:
     """A local search in the environment `u`, where the pool costs `row`; if it is `wanted`."""
     # Small against the cost, for ratios, and against its range, for differences.
@@ -67,7 +67,7 @@ def _descents(
         height = jnp.take_along_axis(table, index[:, None], axis=1)[:, 0]
         rows = pool[index], table, u, thorough | (height <= bar)
         width = (2 * len(cost.box) + 1) * cost.width
-        ends, values = blocked(lambda own: _descend(cost, *own, effort), rows, width)
+        ends, values = blocked(lambda own: _descend(cost, effort, *own), rows, width)
         gain = jnp.where(jnp.isfinite(height), height - values, 0.0).max()
         return jnp.where(jnp.isinf(bar), values + 4 * gain, bar), (ends, values)
 
