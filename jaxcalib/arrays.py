@@ -75,6 +75,13 @@ def table(value: Any, name: str, columns: int | None = None) -> Float[Array, "ro
     return leaf(value)
 
 
+def one_or_many(value: Any, columns: int) -> tuple[Any, bool]:
+    """`value` with a single point made into one row, and whether it was a single point."""
+    value = floats(value)
+    single = value.shape == (columns,) or (value.shape, columns) == ((), 1)
+    return value.reshape(1, columns) if single else value, single
+
+
 def check_count(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
     """`value` as a whole number within its limits."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import ndtri
 
-from jaxcalib.arrays import check_count, floats, table
+from jaxcalib.arrays import check_count, one_or_many, table
 from jaxcalib.data import Observations
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
@@ -41,11 +41,8 @@ def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Ar
     5.0
     """
     problem.check(data)
-    theta, p = floats(theta), len(problem.prior)
-    single = theta.shape == (p,) or (theta.shape, p) == ((), 1)
-    found = _implausibility(
-        problem, data, table(theta.reshape(1, p) if single else theta, "theta", p)
-    )
+    theta, single = one_or_many(theta, len(problem.prior))
+    found = _implausibility(problem, data, table(theta, "theta", len(problem.prior)))
     return found[0] if single else found
 
 

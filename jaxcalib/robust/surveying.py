@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, floats, is_traced, table
+from jaxcalib.arrays import check_count, floats, is_traced, one_or_many, table
 from jaxcalib.callables import Jittable
 from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
@@ -107,9 +107,8 @@ class Survey(Jittable):
         )
 
     def _rows(self, theta: Any) -> tuple[Float[Array, "T p"], bool]:
-        theta, p = floats(theta), len(self.box)
-        single = theta.shape == (p,) or (theta.shape, p) == ((), 1)
-        return self.box.rows(theta.reshape(1, p) if single else theta, "theta"), single
+        theta, single = one_or_many(theta, len(self.box))
+        return self.box.rows(theta, "theta"), single
 
     def estimate(self, objective: Objective) -> Estimate:
         """The parameters that are best by the `objective`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf, table, warn
+from jaxcalib.arrays import floats, is_traced, leaf, one_or_many, table, warn
 from jaxcalib.callables import Jittable
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
@@ -145,12 +145,9 @@ class Surrogate(Jittable, AbstractModel):
         A single `x[d]` or `theta[p]` serves every row of the other; if both are single, so is the
         result. The variance includes the nugget.
         """
-        x, theta = floats(np.zeros(0) if x is None else x), floats(theta)
-        d, p = len(self.domain), len(self.parameters)
-        single = x.shape == (d,) or (x.shape, d) == ((), 1)
-        x = self.domain.rows(x.reshape(1, d) if single else x)
-        one_theta = theta.shape == (p,) or (theta.shape, p) == ((), 1)
-        theta = table(theta.reshape(1, p) if one_theta else theta, "theta", p)
+        x, single = one_or_many(np.zeros(0) if x is None else x, len(self.domain))
+        theta, one_theta = one_or_many(theta, len(self.parameters))
+        x, theta = self.domain.rows(x), table(theta, "theta", len(self.parameters))
         if len(x) != len(theta) and 1 not in (len(x), len(theta)):
             raise ValueError(
                 f"x has shape {x.shape} and theta has shape {theta.shape}, but predict goes row "
