@@ -31,9 +31,7 @@ SQUARE = jc.Prior({"a": (0, 1), "b": (0, 1)})
 
 def assert_moments(draws, mean, sd):
     assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=0.12)
-    # In a heavy tail, even independent draws give an sd with this relative error.
-    error = np.sqrt((stats.kurtosis(draws) + 2) / (4 * len(draws)))
-    assert (np.abs(draws.std(axis=0) / sd - 1) < np.maximum(0.08, 3 * error)).all()
+    assert_allclose(draws.std(axis=0), sd, rtol=0.08)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -127,7 +125,8 @@ def test_nist_modes_and_moments(name):
         (np.asarray(NIST[name]([a], np.exp(logs).T)) - b) ** 2 for a, b in zip(x, y, strict=True)
     )
     log_weight = -0.5 * squares / noise_sd**2 + logs.sum(axis=1) - proposal.logpdf(logs)
-    assert_moments(posterior.pooled, *grid_moments(log_weight, np.exp(logs)))
+    # Moments of the logs, since MGH09's own sds hang on a handful of draws in a far tail.
+    assert_moments(np.log(posterior.pooled), *grid_moments(log_weight, logs))
 
 
 def test_unknown_noise_matches_the_student_posterior_and_predicts():
