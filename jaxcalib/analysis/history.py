@@ -105,7 +105,7 @@ def history_match(
     problem.check(data)
     theta = problem.prior.sample(key, check_count(samples, "samples", most=MAX_SAMPLES))
     if threshold is None:
-        threshold = max(3.0, -ndtri(0.0125 / np.isfinite(data.y).sum()))
+        threshold = max(3.0, -ndtri(0.0125 / np.isfinite(np.asarray(data.y)).sum()))
     if not threshold > 0:
         raise ValueError(f"threshold must be positive, such as 3; got {threshold!r}.")
     found = np.asarray(_implausibility(problem, data, theta))

@@ -13,12 +13,14 @@ from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 def pairs(
     posterior: Posterior,
     names: Sequence[str] | None = None,
-    truth: Mapping[str, float] | None = None,
+    truth: Mapping[str, float] | Sequence[float] | None = None,
 ) -> Figure:
-    """Each value's histogram, and the draws of each pair; `truth` marks known values.
+    """Each value's histogram, and the draws of each pair; `truth`, a theta or by name, is marked.
 
     >>> figure = jc.plot.pairs(posterior, truth={"a": 1.5})
     """
+    if truth is not None and not isinstance(truth, Mapping):
+        truth = dict(zip(posterior.problem.prior.names, truth, strict=True))
     names, truth = names or posterior.names, truth or {}
     draws = [np.asarray(posterior.samples[name]).ravel() for name in names]
     side = max(4.0 / len(names), 2.2)

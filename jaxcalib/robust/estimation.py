@@ -114,9 +114,9 @@ def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estima
         good = defined & jnp.isfinite(estimate.value)
         spoilt = jax.tree.map(lambda part: jnp.where(good, part, jnp.nan), estimate)
         return eqx.tree_at(lambda e: e.objective, spoilt, estimate.objective)
-    share = 1 - np.isfinite(minima.table).mean()
+    share = 1 - np.isfinite(np.asarray(minima.table)).mean()
     undefined = f"The cost is NaN or not finite on {share:.1%} of the box and the environments"
-    if share == 1 or not np.isfinite(estimate.value):
+    if share == 1 or not np.isfinite(float(estimate.value)):
         raise ValueError(
             f"{undefined}, and no parameters have a finite {estimate.objective.label}. "
             "Narrow the ranges, or mend the cost there."

@@ -111,7 +111,7 @@ class Sheet:
         )
         for row in np.flatnonzero(np.isnan(values) & (not gaps))[:1]:
             raise ValueError(
-                f"{self.where(row, name)} has no value. Fill it in, or delete the row."
+                f"{self.where(int(row), name)} has no value. Fill it in, or delete the row."
             )
         return values
 

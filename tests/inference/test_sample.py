@@ -104,29 +104,33 @@ NIST = {
 }
 
 
-@pytest.mark.parametrize("name", NIST)
-def test_nist_modes_and_moments(name):
+# MGH09's sds hang on a far tail: from 4,000 independent draws they would scatter by 6%.
+@pytest.mark.parametrize(
+    ("name", "draws"),
+    [(name, 1000) for name in NIST if name != "MGH09"]
+    + [pytest.param("MGH09", 6000, marks=pytest.mark.slow)],
+)
+def test_nist_modes_and_moments(name, draws):
     text = outside_data(f"nist_strd/{name}.dat").read_text()
     rows = np.loadtxt(re.findall(r"^\s*b\d\s*=(.*)$", text, re.M))
     noise_sd = float(re.search(r"Residual Standard Deviation:\s*(\S+)", text)[1])
     (y, x), high = np.loadtxt(text.splitlines()[60:]).T, 2 * rows[:, :3].max(axis=1)
     prior = jc.Prior({f"b{i}": (0, end) for i, end in enumerate(high)})
     posterior = jc.sample_posterior(
-        KEY, jc.Problem(NIST[name], prior, noise_sd), jc.Observations(x, y)
+        KEY, jc.Problem(NIST[name], prior, noise_sd), jc.Observations(x, y), draws=draws
     )
     assert_allclose((list(posterior.mode.values()) - rows[:, 2]) / rows[:, 3], 0, atol=0.01)
 
     # Importance sampling in logs, from a heavy-tailed proposal twice as wide as the draws.
     logs = np.log(posterior.pooled)
-    proposal = stats.multivariate_t(logs.mean(axis=0), 2 * np.cov(logs.T), 3, seed=0)
-    logs = proposal.rvs(400_000)
+    proposal = stats.multivariate_t(logs.mean(axis=0), 3 * np.cov(logs.T), 3, seed=0)
+    logs = proposal.rvs(400 * draws)
     logs = logs[(logs < np.log(high)).all(axis=1) & (logs > -30).all(axis=1)]
     squares = sum(
         (np.asarray(NIST[name]([a], np.exp(logs).T)) - b) ** 2 for a, b in zip(x, y, strict=True)
     )
     log_weight = -0.5 * squares / noise_sd**2 + logs.sum(axis=1) - proposal.logpdf(logs)
-    # Moments of the logs, since MGH09's own sds hang on a handful of draws in a far tail.
-    assert_moments(np.log(posterior.pooled), *grid_moments(log_weight, logs))
+    assert_moments(posterior.pooled, *grid_moments(log_weight, np.exp(logs)))
 
 
 def test_unknown_noise_matches_the_student_posterior_and_predicts():
