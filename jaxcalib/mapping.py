@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 _AXIS = "jaxcalib"
-# How many numbers a block may hold: 8 MB stays in a CPU's cache, and 512 MB fills a GPU's cores.
+# How many numbers a block may hold: 8 MB for a CPU's cache, and 512 MB, untuned, for a GPU.
 _CPU_ROOM, _ACCELERATOR_ROOM = 2**20, 2**26
 
 
