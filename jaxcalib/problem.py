@@ -19,7 +19,7 @@ from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
-from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 
 
 class Problem(eqx.Module):
@@ -61,8 +61,7 @@ class Problem(eqx.Module):
         self.model = model if isinstance(model, AbstractModel) else Model(model)
         self.prior = as_prior(prior)
         self.noise = None if noise_sd is None else Noise(noise_sd)
-        fitted = model.surrogate if isinstance(model, SurrogateMean) else model
-        if isinstance(fitted, Surrogate):
+        if (fitted := surrogate_of(model)) is not None:
             domain = fitted.domain if domain is None else domain
             check_names("parameters", fitted.parameters.names, self.prior.names)
             check_names("controls", fitted.domain.names, domain.names)

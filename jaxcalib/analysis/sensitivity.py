@@ -22,7 +22,7 @@ from jaxcalib.space.blocks import Normal, Uniform
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
-from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 from jaxcalib.text import columns
 from jaxcalib.work import weigh
 
@@ -166,8 +166,7 @@ def sobol_indices(
                 "The problem has no domain; give the spaces: (problem, domain, prior)."
             )
         spaces, model = spaces or (model.domain, model.prior), model.model
-    fitted = model.surrogate if isinstance(model, SurrogateMean) else model
-    if isinstance(fitted, Surrogate):
+    if (fitted := surrogate_of(model)) is not None:
         own = fitted.domain, fitted.parameters
         spaces = spaces or own
         if getattr(spaces[0], "names", None) == own[1].names:  # A cost's order: (box, environment).
@@ -185,7 +184,7 @@ def sobol_indices(
     if isinstance(called, Carried):
         called.check_indexing("model", **shapes)
     work, width = weigh(_call, called, *map(np.ones, shapes.values()))[:2]
-    if isinstance(fitted, Surrogate):
+    if fitted is not None:
         work, width = 8 * fitted.cost * len(names), fitted.cost
     if samples is None:
         samples = 2 ** int(np.clip(np.log2(2e9 / (work + 1) / (len(names) + 2)), 9, 16))

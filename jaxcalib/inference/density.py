@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpyro
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats
+from jaxcalib.arrays import one_or_many
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.mapping import blocked
@@ -40,8 +40,8 @@ def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Ar
     -inf
     """
     problem.check(data)
-    values, size = floats(values), len(problem.names)
-    if values.shape != (size,) and (values.shape, size) != ((), 1):
+    values, single = one_or_many(values, size := len(problem.names))
+    if not single:
         raise ValueError(
             f"values has shape {values.shape}, but {problem.names} needs shape ({size},). "
             "Use jax.vmap for many at once."

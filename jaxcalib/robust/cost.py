@@ -15,7 +15,7 @@ from jaxcalib.problem import check_names
 from jaxcalib.robust.environment import Record
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
-from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
 from jaxcalib.work import weigh
 
 _STEP = 3e-5
@@ -73,8 +73,7 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
     """Check a user's cost against the parameters and the environment, and weigh it."""
     box = as_ranges(box)
     d = len(source) if isinstance(source, Prior) else source.u.shape[1]
-    fitted = cost.surrogate if isinstance(cost, SurrogateMean) else cost
-    if isinstance(fitted, Surrogate):
+    if (fitted := surrogate_of(cost)) is not None:
         check_names("parameters", fitted.parameters.names, box.names)
         check_names("environment", fitted.domain.names, source.names or fitted.domain.names)
         if len(fitted.domain) != d or len(fitted.outputs.scale) != 1:
@@ -97,8 +96,7 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
 
 def check_spread(cost: Cost, source: Prior | Record) -> None:
     """Refuse a surrogate whose runs never changed an input that varies: it would look robust."""
-    fitted = cost.source.surrogate if isinstance(cost.source, SurrogateMean) else cost.source
-    if not isinstance(fitted, Surrogate) or is_traced((fitted, source)):
+    if (fitted := surrogate_of(cost.source)) is None or is_traced((fitted, source)):
         return
     runs, names = fitted.runs, fitted.domain.names + fitted.parameters.names
     if isinstance(source, Prior):

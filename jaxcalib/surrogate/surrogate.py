@@ -231,3 +231,9 @@ class SurrogateMean(AbstractModel):
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self.surrogate.mean(x, theta)
+
+
+def surrogate_of(model: Any) -> Surrogate | None:
+    """The surrogate that `model` is, or is the mean of; `None` for any other model."""
+    fitted = model.surrogate if isinstance(model, SurrogateMean) else model
+    return fitted if isinstance(fitted, Surrogate) else None
