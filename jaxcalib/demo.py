@@ -13,7 +13,7 @@ from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.sample import sample_posterior
 from jaxcalib.keys import seeded
-from jaxcalib.loops.calibrate import calibrate
+from jaxcalib.loop.calibrate import calibrate
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.problem import Problem
 from jaxcalib.space.filling import maximin_lhs

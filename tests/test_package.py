@@ -16,7 +16,7 @@ FLOORS = [
     "model black_box_model noise discrepancy surrogate problem",
     "inference",
     "design acquisition robust analysis",
-    "loops io",
+    "loop io",
     "examples plot study demo cli __main__ __init__",
 ]
 

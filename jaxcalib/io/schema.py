@@ -21,9 +21,9 @@ from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.loops.calibrate import Calibration
-from jaxcalib.loops.ledger import Run
-from jaxcalib.loops.robust import RobustCalibration
+from jaxcalib.loop.calibrate import Calibration
+from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.model import Model
 from jaxcalib.problem import Problem
 from jaxcalib.robust.objectives import (

@@ -19,7 +19,7 @@ from jaxcalib.robust.surveying import Survey
 from jaxcalib.robust.verbs import estimate, pareto_front, survey
 
 if TYPE_CHECKING:
-    from jaxcalib.loops.robust import calibrate
+    from jaxcalib.loop.robust import calibrate
 
 __all__ = [
     "AdditiveRegret",
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> Any:
     """`calibrate` lives with the loop, which stands on this package, so it is fetched late."""
     if name != "calibrate":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jaxcalib.loops.robust import calibrate
+    from jaxcalib.loop.robust import calibrate
 
     return calibrate
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from jaxcalib.keys import seeded
-from jaxcalib.loops.loop import Loop
-from jaxcalib.loops.progress import progress_bar
+from jaxcalib.loop.loop import Loop
+from jaxcalib.loop.progress import progress_bar
 from jaxcalib.study.study import Study
 from jaxcalib.study.views import StoredLedger, View
 from jaxcalib.study.workers import Workers, workers_for

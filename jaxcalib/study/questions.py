@@ -10,10 +10,10 @@ from scipy.special import ndtr, ndtri
 
 from jaxcalib.data import Observations
 from jaxcalib.discrepancy import Discrepancy
-from jaxcalib.loops.calibrate import PosteriorGoal
-from jaxcalib.loops.goal import Goal
-from jaxcalib.loops.ledger import Run
-from jaxcalib.loops.robust import RobustGoal
+from jaxcalib.loop.calibrate import PosteriorGoal
+from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.robust import RobustGoal
 from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box

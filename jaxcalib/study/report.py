@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from jaxcalib import plot
 from jaxcalib.design.optimize import Design
 from jaxcalib.keys import seeded
-from jaxcalib.loops.calibrate import Calibration
-from jaxcalib.loops.robust import RobustCalibration
+from jaxcalib.loop.calibrate import Calibration
+from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey
 from jaxcalib.study import questions

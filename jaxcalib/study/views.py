@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxcalib.arrays import warn
-from jaxcalib.loops.goal import Goal
-from jaxcalib.loops.ledger import Ledger, Run, RunFailed
+from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.ledger import Ledger, Run, RunFailed
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 

@@ -10,10 +10,10 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.data import Runs
-from jaxcalib.loops.goal import Goal
-from jaxcalib.loops.ledger import Run
-from jaxcalib.loops.loop import Callback, Loop
-from jaxcalib.loops.outcome import Outcome
+from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.loop import Callback, Loop
+from jaxcalib.loop.outcome import Outcome
 from jaxcalib.robust.cost import as_ranges
 from jaxcalib.robust.environment import Record
 from jaxcalib.robust.objectives import Objective

@@ -12,9 +12,9 @@ from jaxtyping import PRNGKeyArray
 from jaxcalib.arrays import check_count
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
-from jaxcalib.loops.goal import Goal
-from jaxcalib.loops.ledger import Ledger, Run
-from jaxcalib.loops.progress import Progress, progress_bar
+from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.ledger import Ledger, Run
+from jaxcalib.loop.progress import Progress, progress_bar
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import MAX_RUNS, check_runs, fit
 from jaxcalib.surrogate.surrogate import Surrogate

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jaxcalib.loops.ledger import Run
+from jaxcalib.loop.ledger import Run
 
 
 class Progress(NamedTuple):

@@ -18,10 +18,10 @@ from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.sample import draw_posterior
-from jaxcalib.loops.goal import Goal
-from jaxcalib.loops.ledger import Run
-from jaxcalib.loops.loop import Callback, Loop
-from jaxcalib.loops.outcome import Outcome
+from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.loop import Callback, Loop
+from jaxcalib.loop.outcome import Outcome
 from jaxcalib.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior

@@ -1,7 +1,7 @@
 """What the results of both kinds of calibration have in common."""
 
 from jaxcalib.data import Runs
-from jaxcalib.loops.ledger import Run
+from jaxcalib.loop.ledger import Run
 from jaxcalib.surrogate.surrogate import Surrogate
 
 _ENDINGS = {

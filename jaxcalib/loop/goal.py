@@ -7,7 +7,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
-from jaxcalib.loops.ledger import Run
+from jaxcalib.loop.ledger import Run
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import plan_runs
 from jaxcalib.space.prior import Prior
