@@ -14,7 +14,7 @@ from jaxcalib.inference.density import Target
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.process import Process, Projection
-from jaxcalib.surrogate.surrogate import Surrogate, each
+from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 from jaxcalib.surrogate.table import Table
 
 _GROUP = 16
@@ -40,9 +40,9 @@ class Outlook(eqx.Module):
     failed: Table
 
     @property
-    def surrogate(self) -> Surrogate:
+    def surrogate(self) -> GlobalSurrogate:
         """The problem's model."""
-        assert isinstance(self.problem.model, Surrogate)
+        assert isinstance(self.problem.model, GlobalSurrogate)
         return self.problem.model
 
     @property

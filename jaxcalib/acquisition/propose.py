@@ -20,6 +20,7 @@ from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.problem import Problem
+from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 from jaxcalib.text import columns
@@ -145,8 +146,8 @@ def propose(
     failed: Inputs,
 ) -> Proposal:
     """`propose_runs` on checked input."""
-    surrogate = problem.model
-    assert isinstance(surrogate, Surrogate)
+    assert isinstance(problem.model, Surrogate)
+    surrogate = as_global(problem.model)
     failures, chosen = failure_table(*failed, surrogate), []
     field = np.zeros((1, len(surrogate.domain)))
     if data is not None and field.size:

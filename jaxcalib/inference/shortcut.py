@@ -20,7 +20,7 @@ from jaxcalib.inference.posterior import Posterior
 from jaxcalib.keys import numpy_generator
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
-from jaxcalib.surrogate.surrogate import Surrogate, each
+from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 
 # Below this arithmetic for one likelihood, compiling a second one would cost more than it saves.
 _DEAR = 10**6
@@ -32,7 +32,7 @@ _SLACK, _EFFECTIVE = 4.0, 0.4
 class _Held(AbstractModel):
     """A surrogate whose components have one `covariance` at the field points, whatever theta is."""
 
-    surrogate: Surrogate
+    surrogate: GlobalSurrogate
     covariance: Float[Array, "C n n"]
 
     @property
@@ -56,7 +56,7 @@ class _Held(AbstractModel):
 def _hold(key: PRNGKeyArray, target: Target) -> tuple[Target, Array]:
     """The target at the prior's mean covariance, and how far the true variance exceeds that."""
     problem, data, surrogate = target.problem, target.data, target.problem.model
-    assert isinstance(surrogate, Surrogate)
+    assert isinstance(surrogate, GlobalSurrogate)
     x = data.x[np.unique(data.originals)] if data.originals else data.x
 
     def covariance(theta: Array) -> Array:
@@ -72,7 +72,10 @@ def _hold(key: PRNGKeyArray, target: Target) -> tuple[Target, Array]:
 
 def stand_in(key: PRNGKeyArray, target: Target) -> Target | None:
     """A much cheaper target that should be close to this one, if there is one."""
-    if len(target.data) * target.problem.model.covariance_operations < _DEAR:
+    model = target.problem.model
+    if not isinstance(model, GlobalSurrogate):
+        return None
+    if len(target.data) * model.covariance_operations < _DEAR:
         return None
     held, excess = _hold(key, target)
     return held if excess < _SLACK else None

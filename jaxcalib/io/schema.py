@@ -40,7 +40,8 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.outputs import Outputs
-from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, condition
+from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
+from jaxcalib.surrogate.surrogate import SurrogateMean
 from jaxcalib.surrogate.table import Table
 
 
@@ -79,7 +80,7 @@ def _box_fields(box: Box) -> dict[str, Any]:
     }
 
 
-def _surrogate_fields(surrogate: Surrogate) -> dict[str, Any]:
+def _surrogate_fields(surrogate: GlobalSurrogate) -> dict[str, Any]:
     frame, process = surrogate.frame, surrogate.process
     return {
         **_attributes("runs", "domain", "parameters")(surrogate),
@@ -96,7 +97,7 @@ def _surrogate_fields(surrogate: Surrogate) -> dict[str, Any]:
 
 def _surrogate(
     runs: Runs, domain: Box, parameters: Box, kernel: Any, trend: Any, capacity: int, **arrays: Any
-) -> Surrogate:
+) -> GlobalSurrogate:
     own = {name: leaf(array) for name, array in arrays.items()}
     frame = eqx.tree_at(
         lambda frame: (frame.spread, frame.projection),
@@ -153,7 +154,7 @@ KINDS = {
     "prior": _plain(Prior, "entries"),
     "runs": _plain(Runs, "x", "theta", "y"),
     "observations": _plain(Observations, "x", "y", "sd", "cov"),
-    "surrogate": Kind(Surrogate, _surrogate_fields, _surrogate),
+    "surrogate": Kind(GlobalSurrogate, _surrogate_fields, _surrogate),
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
     "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
     "problem": Kind(Problem, _problem_fields, Problem),

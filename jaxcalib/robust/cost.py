@@ -15,6 +15,8 @@ from jaxcalib.problem import check_names
 from jaxcalib.robust.environment import Record
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.surrogate.fit import as_global
+from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
 from jaxcalib.work import weigh
 
@@ -27,7 +29,7 @@ class Cost(eqx.Module):
     One call computes about `work` numbers, and holds about `width`.
     """
 
-    source: Carried | Surrogate | SurrogateMean
+    source: Carried | GlobalSurrogate | SurrogateMean
     box: Box
     work: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
@@ -76,11 +78,13 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
     if (fitted := surrogate_of(cost)) is not None:
         check_names("parameters", fitted.parameters.names, box.names)
         check_names("environment", fitted.domain.names, source.names or fitted.domain.names)
-        if len(fitted.domain) != d or len(fitted.outputs.scale) != 1:
+        if len(fitted.domain) != d or fitted.table.y.shape[1] != 1:
             raise ValueError(
                 f"A cost's surrogate has one output and {d} environment variable(s): "
                 "jc.fit_surrogate(key, jc.Runs(u, theta, cost), environment, box)."
             )
+        if isinstance(cost, Surrogate):
+            cost = fitted = as_global(cost)
         return Cost(cost, box, 8 * fitted.cost * (len(box) + d), fitted.cost)
     if not callable(cost):
         raise TypeError(f"A cost is a function of (theta, u), or a surrogate; got {cost!r}.")

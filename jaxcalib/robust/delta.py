@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib.acquisition.failures import Rows
 from jaxcalib.surrogate.process import Process, Projection
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.stationary import GlobalSurrogate
 
 
 class Seen(NamedTuple):
@@ -25,11 +25,11 @@ class Seen(NamedTuple):
         return jax.tree.map(lambda part: part[index], self)
 
 
-def _process(surrogate: Surrogate) -> Process:
+def _process(surrogate: GlobalSurrogate) -> Process:
     return jax.tree.map(lambda part: part[0], surrogate.process)
 
 
-def see(surrogate: Surrogate, u: Float[Array, "n d"], theta: Float[Array, "*n p"]) -> Seen:
+def see(surrogate: GlobalSurrogate, u: Float[Array, "n d"], theta: Float[Array, "*n p"]) -> Seen:
     """The process at each environment, for one `theta` or a row of it each."""
     rows = u, jnp.broadcast_to(theta, (len(u), theta.shape[-1]))
     projection, variance = _process(surrogate).at_rows(surrogate.frame, *rows)
@@ -42,7 +42,7 @@ def joined(*parts: Seen) -> Seen:
     return jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
 
 
-def covariance(surrogate: Surrogate, a: Seen, b: Seen) -> Float[Array, "n m"]:
+def covariance(surrogate: GlobalSurrogate, a: Seen, b: Seen) -> Float[Array, "n m"]:
     """The covariance of every row of `a` with every row of `b`."""
     between = _process(surrogate).between
     scale = surrogate.outputs.scale[0]
@@ -59,7 +59,7 @@ class Delta(NamedTuple):
     variance: Float[Array, " n"]
 
     @classmethod
-    def of(cls, surrogate: Surrogate, here: Seen, best: Seen, a: Any, b: Any) -> "Delta":
+    def of(cls, surrogate: GlobalSurrogate, here: Seen, best: Seen, a: Any, b: Any) -> "Delta":
         """The margin, of mean `m − a·m* − b` and variance `s² + a²s*² − 2a·cov`."""
 
         def paired(*pair: Seen) -> Array:
@@ -84,7 +84,7 @@ class Delta(NamedTuple):
         here, best = self.here.take(index), self.best.take(index)
         return Delta(here, best, self.a, self.mean[index], self.variance[index])
 
-    def removed(self, surrogate: Surrogate, runs: Seen) -> Float[Array, "n C"]:
+    def removed(self, surrogate: GlobalSurrogate, runs: Seen) -> Float[Array, "n C"]:
         """The share of each row's variance that each of the `runs` would remove."""
         shared = covariance(surrogate, self.here, runs)
         shared -= self.a * covariance(surrogate, self.best, runs)

@@ -28,6 +28,7 @@ from jaxcalib.robust.search import Point, search
 from jaxcalib.robust.verbs import check_question
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.surrogate import Surrogate
 
 _EFFORT = Effort(samples=256, scan=64, block=64, starts=1, finalists=1, stages=3)
@@ -70,6 +71,7 @@ def propose(
     failed: Inputs,
 ) -> Inputs:
     """`propose_runs` on checked input."""
+    surrogate = as_global(surrogate)
     if isinstance(objective, RelativeRegret):
         check_positive_runs(surrogate)
     failures, chosen = failure_table(*failed, surrogate), []

@@ -11,7 +11,7 @@ from jaxcalib.robust.delta import Delta, Seen, joined, see
 from jaxcalib.robust.environment import to_the_ends
 from jaxcalib.robust.objectives import Objective, Threshold
 from jaxcalib.robust.search import Point
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.table import Table
 
 Run = tuple[Float[Array, " d"], Float[Array, " p"]]
@@ -32,9 +32,9 @@ class Prospect(eqx.Module):
     failed: Table
 
     @property
-    def surrogate(self) -> Surrogate:
+    def surrogate(self) -> GlobalSurrogate:
         """The cost's surrogate."""
-        assert isinstance(self.cost.source, Surrogate)
+        assert isinstance(self.cost.source, GlobalSurrogate)
         return self.cost.source
 
     def at(self, unit: Float[Array, "*N p"]) -> Seen:

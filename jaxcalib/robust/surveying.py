@@ -38,7 +38,8 @@ from jaxcalib.robust.results import Estimate, EstimatorTable, Family, Front
 from jaxcalib.robust.search import Point, losses_at, search, with_worst
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.surrogate import Prediction, Surrogate
+from jaxcalib.surrogate.stationary import GlobalSurrogate
+from jaxcalib.surrogate.surrogate import Prediction
 
 
 class Survey(Jittable):
@@ -222,7 +223,7 @@ def _figures(survey: Survey, objective: Objective, theta: Float[Array, "T p"]) -
 @jax.jit
 def _delta(survey: Survey, theta: Float[Array, " p"], alpha: Any) -> Delta:
     surrogate = survey.cost.source
-    if not isinstance(surrogate, Surrogate):
+    if not isinstance(surrogate, GlobalSurrogate):
         raise TypeError("Only a surrogate of the cost is uncertain; this cost is exact.")
     here, best = (see(surrogate, survey.u, each) for each in (theta, survey.best_theta))
     return Delta.of(surrogate, here, best, alpha, 0.0)

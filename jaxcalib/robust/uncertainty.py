@@ -10,13 +10,13 @@ from jaxcalib.robust.delta import covariance, joined, see
 from jaxcalib.robust.environment import Environments
 from jaxcalib.robust.objectives import Objective
 from jaxcalib.robust.search import Point
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.stationary import GlobalSurrogate
 
 _REPLICATES, _ANCHORS, _MOST_ENVIRONMENTS = 200, 128, 4096
 
 
 def _paths(
-    key: PRNGKeyArray, surrogate: Surrogate, cost: Cost, point: Point, anchors: np.ndarray
+    key: PRNGKeyArray, surrogate: GlobalSurrogate, cost: Cost, point: Point, anchors: np.ndarray
 ) -> Float[Array, "replicates 2 N"]:
     """Joint draws of the surrogate's error at the point and at each environment's minimiser.
 
@@ -50,7 +50,7 @@ def interval(
     resampled = jax.vmap(lambda weight: objective.value(losses, weight / weight.sum()))(weights)
     replicates = value + gain * (resampled - value)
 
-    if isinstance(cost.source, Surrogate):
+    if isinstance(cost.source, GlobalSurrogate):
         rows = environments.some(min(len(losses), _MOST_ENVIRONMENTS))
         part = Point(point.unit, *(each[rows] for each in point[1:]))
         anchors = np.arange(min(len(rows), _ANCHORS))

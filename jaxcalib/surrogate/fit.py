@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxcalib.arrays import check_count, is_traced, leaf, table, warn
 from jaxcalib.callables import Carried
 from jaxcalib.data import Runs
-from jaxcalib.keys import quick
+from jaxcalib.keys import quick, seeded
 from jaxcalib.mapping import one_by_one
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
@@ -18,7 +18,8 @@ from jaxcalib.surrogate.frame import TRENDS, Frame
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS, fit_hyperparameters
 from jaxcalib.surrogate.kernels import checked_kernel
 from jaxcalib.surrogate.outputs import Outputs, count_components
-from jaxcalib.surrogate.surrogate import Surrogate, condition, sites_of
+from jaxcalib.surrogate.stationary import GlobalSurrogate, condition, sites_of
+from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 
 MAX_RUNS = 10_000
@@ -46,7 +47,7 @@ def fit_surrogate(
     kernel: Any = None,
     trend: str | Callable[[Array, Array], Array] = "constant",
     starts: int = 12,
-) -> Surrogate:
+) -> GlobalSurrogate:
     """Fit a Gaussian process in `(x, theta)` to the finished `runs`.
 
     Args:
@@ -92,7 +93,7 @@ def fit(
     starts: int = 12,
     capacity: int = 0,
     previous: Surrogate | None = None,
-) -> Surrogate:
+) -> GlobalSurrogate:
     """Fit with room for `capacity` runs, starting one search where a `previous` fit ended."""
     finished = len(runs) if is_traced(runs) else int(runs.finished.sum())
     if finished < 2:
@@ -101,6 +102,7 @@ def fit(
             f"Make about {10 * (len(frame.domain) + len(frame.parameters))}, with jc.plan_runs."
         )
     padded = Table.of(runs, capacity)
+    previous = previous if isinstance(previous, GlobalSurrogate) else None
     components = count_components(padded.y, padded.mask)
     if previous is not None and components < runs.outputs:
         # Each new number of components recompiles everything, so change it seldom.
@@ -119,6 +121,15 @@ def fit(
     return surrogate
 
 
+def as_global(surrogate: Surrogate) -> GlobalSurrogate:
+    """`surrogate` if it is global, or else a global one fitted to its runs."""
+    if isinstance(surrogate, GlobalSurrogate):
+        return surrogate
+    if is_traced(surrogate):
+        raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
+    return fit_surrogate(seeded(0), surrogate.runs, surrogate.domain, surrogate.parameters)
+
+
 @jax.jit
 def _search(
     key: PRNGKeyArray, frame: Frame, padded: Table, first: tuple[Array, Array], starts: Array
@@ -135,7 +146,7 @@ def _search(
     return frame, outputs, rates, nugget
 
 
-def _check_fit(surrogate: Surrogate, finished: int) -> None:
+def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:
     terms = int(np.asarray(surrogate.frame.projection).any(axis=0).sum())
     if finished <= terms:
         raise ValueError(
