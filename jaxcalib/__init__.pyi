@@ -30,8 +30,8 @@ from .inference.sample import sample_posterior as sample_posterior
 from .io.archive import load as load
 from .io.archive import save as save
 from .io.export import to_arviz as to_arviz
-from .loop.calibrate import Calibration as Calibration
 from .loop.calibrate import calibrate as calibrate
+from .loop.calibration import Calibration as Calibration
 from .mapping import sharded as sharded
 from .model import Model as Model
 from .problem import Problem as Problem

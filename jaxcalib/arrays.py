@@ -89,3 +89,16 @@ def check_count(value: Any, name: str, least: int = 1, most: int | None = None) 
     if most is not None and value > most:
         raise ValueError(f"{name} is {value:,}, above the limit of {most:,}. Ask for fewer.")
     return int(value)
+
+
+def namespace(*trees: Any) -> Any:
+    """NumPy if all the arrays in `trees` are NumPy's, and otherwise `jax.numpy`.
+
+    A formula written with it serves both inside `jit` and on the host, where it compiles nothing.
+    """
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def padded(array: np.ndarray, rows: int) -> np.ndarray:
+    """`array` with rows of zeros after it, up to so many in all."""
+    return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])

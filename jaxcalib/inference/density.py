@@ -1,7 +1,7 @@
 """The posterior density, in users' units and in the latent coordinates that samplers move in."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
@@ -71,6 +71,17 @@ def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str
         return named
 
     return model
+
+
+class Tempered(Protocol):
+    """A density in two factors: SMC starts from the first, and raises the second from power 0."""
+
+    @property
+    def problem(self) -> Problem:
+        """The problem whose latent coordinates the density is of."""
+
+    def log_parts(self, z: Float[Array, "K latent"]) -> Float[Array, "K 2"]:
+        """The logs of the two factors at each row."""
 
 
 class Target(eqx.Module):

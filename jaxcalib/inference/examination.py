@@ -1,6 +1,8 @@
 """Look at the problem from where the posterior lies: fit, identifiability, the surrogate's part."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,11 @@ from jaxcalib.data import Observations
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 
-_DRAWS = 64
+_DRAWS = 32
+# So many outputs of one run are taken for a series, in which neighbours' errors may agree.
+_SERIES = 8
+# Residuals are not noise if they are this unlikely, or agree by this many standard errors.
+MISFIT_P, PATTERN_Z = 1e-3, 3.5
 
 
 class Examination(NamedTuple):
@@ -42,7 +48,7 @@ class Examination(NamedTuple):
     @property
     def misfit(self) -> bool:
         """Whether the residuals are too large, or too regular, to be noise."""
-        return self.misfit_p < 1e-3 or self.pattern_z > 3.5
+        return bool(self.misfit_p < MISFIT_P or self.pattern_z > PATTERN_Z)
 
     @property
     def needs_runs(self) -> bool:
@@ -50,17 +56,34 @@ class Examination(NamedTuple):
         return bool(self.surrogate_share.max() > 0.2 or self.surrogate_variance > 0.5)
 
 
+class Linearised(NamedTuple):
+    """The problem at each of some draws.
+
+    Attributes:
+        residuals, white: The residuals over their sds, and whitened.
+        information, exact_information: Fisher's matrix, with the surrogate's error and without.
+        surrogate_variance: The surrogate's share of the error variance.
+    """
+
+    residuals: Float[Any, "K m"]
+    white: Float[Any, "K m"]
+    log_likelihood: Float[Any, " K"]
+    information: Float[Any, "K p p"]
+    exact_information: Float[Any, "K p p"]
+    surrogate_variance: Float[Any, " K"]
+
+
 @jax.jit
 def _linearise(
     problem: Problem, data: Observations, draws: Float[Array, "K values"], probes: Array
-) -> tuple[Array, ...]:
-    def one(values: Array) -> tuple[Array, ...]:
+) -> Linearised:
+    def one(values: Array) -> Linearised:
         full, exact = problem.observed(data, values), problem.plug_in().observed(data, values)
         points = values[None] + jnp.eye(len(probes), len(values)) * probes[:, None]
         means = jax.vmap(lambda point: problem.plug_in().observed(data, point).mean)(points)
         slopes, residual = (means - exact.mean[None]).T / probes[None], data.flat - full.mean
         white, exact_white = full.whiten(jnp.column_stack([residual, slopes])), exact.whiten(slopes)
-        return (
+        return Linearised(
             residual / jnp.sqrt(full.variance),
             white[:, 0],
             full.log_prob_of_sample(white[:, 0]),
@@ -91,14 +114,35 @@ def _pattern(x: np.ndarray, residuals: np.ndarray) -> float:
     return max(statistic(min(neighbours, len(x) // 3)) for neighbours in (3, 8, 24))
 
 
-def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examination:
-    """Examine the problem at some of the posterior `draws[K, values]`."""
+def residual_pattern(x: np.ndarray, white: Float[np.ndarray, " m"]) -> float:
+    """How strongly neighbouring residuals agree, in standard errors: in `x`, or along a series."""
+    rows = white.reshape(len(x), -1)
+    products = rows[:, 1:] * rows[:, :-1]
+    pairs = np.count_nonzero(products)
+    along = products.sum() / max((rows**2).sum() / np.count_nonzero(rows), 1.0) if pairs else 0.0
+    return max(
+        _pattern(x, rows), along / np.sqrt(pairs) if rows.shape[1] >= _SERIES and pairs else 0.0
+    )
+
+
+def examine(
+    problem: Problem,
+    data: Observations,
+    draws: np.ndarray,
+    linearise: Callable[[np.ndarray, np.ndarray], Linearised] | None = None,
+) -> Examination:
+    """Examine the problem at some of the posterior `draws[K, values]`.
+
+    `linearise(draws, probes)` takes slopes by steps of `probes`; by default, of the problem's model.
+    """
+    linearise = linearise or partial(_linearise, problem, data)
     free, seen = len(problem.prior.free), ~np.isnan(np.asarray(data.y))
-    sd, prior_sd = draws[:, :free].std(axis=0), np.asarray(problem.prior.sd())
+    sd, prior_sd = (
+        draws[:, :free].std(axis=0),
+        np.asarray(problem.unknowns.spread())[:, :free].std(axis=0),
+    )
     chosen = draws[np.linspace(0, len(draws) - 1, _DRAWS).astype(int)]
-    parts = [
-        np.asarray(part) for part in _linearise(problem, data, chosen, 1e-4 * sd + 1e-9 * prior_sd)
-    ]
+    parts = jax.device_get(linearise(chosen, 1e-4 * sd + 1e-9 * prior_sd))
     residuals, white, log_likelihood, full, exact, variance = parts
     best = np.nanargmax(log_likelihood)
 
@@ -117,7 +161,7 @@ def examine(problem: Problem, data: Observations, draws: np.ndarray) -> Examinat
     return Examination(
         residuals=np.where(seen, residuals[best].reshape(seen.shape), np.nan),
         misfit_p=float(chdtrc(seen.sum(), (white[best] ** 2).sum())),
-        pattern_z=_pattern(np.asarray(data.x), white[best].reshape(len(seen), -1)),
+        pattern_z=residual_pattern(np.asarray(data.x), white[best] * seen.ravel()),
         width_ratio=sd / prior_sd,
         unidentified=np.quantile(weak, 0.3, axis=0),
         surrogate_share=np.clip(1 - width(exact) / width(full), 0, 1),

@@ -1,13 +1,50 @@
-"""Say in plain words what an engineer should know before using a posterior."""
+"""Decide whether a posterior can be used, and say in plain words what an engineer should know."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxcalib.inference.diagnostics import Diagnostics
-from jaxcalib.inference.examination import Examination
+from jaxcalib.inference.examination import MISFIT_P, Examination
 from jaxcalib.problem import Problem
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
+
+# A posterior is usable while the surrogate's error is expected to move it by less than these nats.
+USABLE = 0.05
+# Scatter or roughness below this share of the noise sd is not worth a sentence.
+NOTABLE_SCATTER = 0.1
+
+
+class Finding(NamedTuple):
+    """A sentence; if it is `grave`, the numbers should not be used as they are."""
+
+    text: str
+    grave: bool = False
+
+
+class SurrogateCheck(NamedTuple):
+    """What is known of the error of a surrogate that follows the posterior.
+
+    Attributes:
+        divergence: The nats expected between this posterior and the simulator's own, allowing for
+            how well the latest runs were predicted.
+        checks: How many of the latest runs were draws from the posterior.
+        check_error: How far they were from their predictions, in noise sds, as a root mean square.
+        scatter: The sd of repeated runs in noise sds; NaN if none was repeated.
+        roughness: The sd that the surrogate does not follow, in noise sds, if that is most of its
+            error; else 0.
+        failing: The share of the posterior that would lie where the simulator fails.
+        unexplored: Whether a place apart from the runs may fit as well.
+    """
+
+    divergence: float
+    checks: int
+    check_error: float
+    scatter: float
+    roughness: float
+    failing: float
+    unexplored: bool
 
 
 def _listed(names: tuple[str, ...], chosen: np.ndarray) -> str:
@@ -15,18 +52,40 @@ def _listed(names: tuple[str, ...], chosen: np.ndarray) -> str:
     return " and ".join(filter(None, [", ".join(picked[:-1]), *picked[-1:]]))
 
 
-def sampler_verdict(names: tuple[str, ...], diagnostics: Diagnostics) -> str:
-    """One sentence on whether the draws can be used."""
+def sampler_verdict(
+    names: tuple[str, ...], diagnostics: Diagnostics, adjustable: bool = True
+) -> str:
+    """One sentence on whether the draws can be used; the user sets the sampler if `adjustable`."""
     worst = int(np.argmax(diagnostics.rhat))
     figures = f"R-hat {diagnostics.rhat[worst]:.3f}, least ESS {diagnostics.ess.min():.0f}"
     if diagnostics.divergent:
         figures += f", {diagnostics.divergent:.1%} of steps diverged"
     if diagnostics.converged:
         return f"The sampler converged ({figures})."
+    mend = "make more runs, or narrow the prior"
+    if adjustable:
+        mend = 'ask for more draws=, or use sampler="smc" if there may be several modes'
     return (
         f"The sampler did NOT converge, least of all for {names[worst]} ({figures}). Do not use "
-        'these draws: ask for more draws=, or use sampler="smc" if there may be several modes.'
+        f"these draws: {mend}."
     )
+
+
+def _undefined(problem: Problem, share: float, check: SurrogateCheck | None) -> Iterator[Finding]:
+    if share and surrogate_of(problem.model) is None:
+        yield Finding(undefined_part(share))
+    elif check and check.failing > 0.5:
+        yield Finding(
+            "The data point to where the simulator fails, and the posterior can give that part no "
+            "mass, so it is pressed against the edge. Mend the simulator there.",
+            grave=True,
+        )
+    elif share:
+        lost = f", where {check.failing:.0%} of it would lie" if check and check.failing else ""
+        yield Finding(
+            f"The simulator fails on about {share:.0%} of the prior, and the posterior has no mass "
+            f"there{lost}."
+        )
 
 
 def undefined_part(share: float) -> str:
@@ -37,36 +96,77 @@ def undefined_part(share: float) -> str:
     )
 
 
-def _fit(problem: Problem, seen: Examination) -> Iterator[str]:
+def _fit(problem: Problem, seen: Examination, unsure: bool) -> Iterator[Finding]:
     suspect = "check the model and the noise" + ", or add a discrepancy" * (not problem.discrepancy)
-    suspect = "make more runs" if seen.surrogate_variance > 0.5 else suspect
-    advice = f"The estimates are likely biased and too narrow: {suspect}."
-    if seen.misfit_p < 1e-3:
-        size = np.sqrt(np.nanmean(seen.residuals**2))
-        yield f"The model cannot match the data: the misfit is {size:.1f} times the noise. {advice}"
-    elif seen.misfit:
-        yield f"The model cannot match the data: the misfit follows a pattern in x. {advice}"
+    subject, suspect = ("best fit so far", "make more runs") if unsure else ("model", suspect)
+    if seen.misfit_p < MISFIT_P:
+        how = f"is {np.sqrt(np.nanmean(seen.residuals**2)):.1f} times the noise"
+    else:
+        how = "follows a pattern, in x or along the outputs"
+    if seen.misfit:
+        yield Finding(
+            f"The {subject} cannot match the data: the misfit {how}. The estimates are likely "
+            f"biased and too narrow: {suspect}.",
+            grave=True,
+        )
 
 
-def _surrogate(problem: Problem, seen: Examination) -> Iterator[str]:
-    if not isinstance(problem.model, Surrogate):
-        return
-    q2, share = np.median(problem.model.validate().q2), seen.surrogate_share.max()
-    fruitless = seen.width_ratio.min() > 0.8 or (q2 < 0.5 and seen.misfit_p < 1e-3)
+def _global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Finding]:
+    q2, share = np.median(surrogate.validate().q2), seen.surrogate_share.max()
+    fruitless = seen.width_ratio.min() > 0.8 or (q2 < 0.5 and seen.misfit_p < MISFIT_P)
     if seen.surrogate_variance > 0.5 and fruitless:
-        yield (
+        yield Finding(
             "The surrogate cannot predict the simulator well enough for the data to count "
-            f"(leave-one-out Q² {q2:.2f}); its length scales may have collapsed. Make more runs."
+            f"(leave-one-out Q² {q2:.2f}); its length scales may have collapsed. Make more runs.",
+            grave=True,
         )
     elif seen.needs_runs:
-        yield (
+        yield Finding(
             f"The surrogate's error makes up {seen.surrogate_variance:.0%} of the error variance "
-            f"and up to {share:.0%} of a parameter's width: more simulator runs would help."
+            f"and up to {share:.0%} of a parameter's width: more simulator runs would help.",
+            grave=True,
         )
     else:
-        yield (
+        yield Finding(
             f"The surrogate's error makes up at most {max(share, 0.01):.0%} of a parameter's "
             "width: to narrow it, take more measurements rather than more runs."
+        )
+
+
+def _local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
+    if check.scatter > NOTABLE_SCATTER:
+        yield Finding(
+            f"The simulator has random scatter: repeated runs differ by {check.scatter:.2g} times "
+            "the noise, which widens the posterior. Fix its seed, or average inside it."
+        )
+    elif check.roughness > NOTABLE_SCATTER:
+        cause = "is rough" if check.scatter >= 0 else "is rough, or has random scatter"
+        yield Finding(
+            f"The simulator {cause}: near the posterior its runs stray from any smooth surrogate "
+            f"by {check.roughness:.2g} times the noise, which widens the posterior."
+        )
+    if check.unexplored:
+        yield Finding(
+            "Parameters apart from these may fit the data as well, and too few runs have been made "
+            "there. Make more runs.",
+            grave=True,
+        )
+    tested = ""
+    if check.checks:
+        tested = (
+            f" The last {check.checks} runs, draws from the posterior, were predicted to "
+            f"{check.check_error:.2g} times the noise."
+        )
+    if check.divergence > USABLE:
+        yield Finding(
+            f"The surrogate's error still matters: it moves the posterior by about "
+            f"{check.divergence:.2g} nats, and under {USABLE} is wanted.{tested} Make more runs.",
+            grave=True,
+        )
+    elif not check.unexplored:
+        yield Finding(
+            f"The surrogate's error moves the posterior by about {max(check.divergence, 1e-4):.1g} "
+            f"nats.{tested} To narrow it, take more measurements rather than more runs."
         )
 
 
@@ -87,14 +187,7 @@ def _shape(problem: Problem, draws: np.ndarray) -> Iterator[str]:
                     yield f"{name} is piled at the prior's bound {value:g}; it may lie beyond."
 
 
-def findings(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator[str]:
-    """What stands out in the posterior `draws[K, values]`, the gravest first."""
-    yield from _fit(problem, seen)
-    if problem.discrepancy is not None:
-        yield (
-            "A discrepancy can stand in for a change of the parameters, so their values depend on "
-            "its prior. Trust predictions near the data more than the parameters themselves."
-        )
+def _identifiability(problem: Problem, seen: Examination) -> Iterator[str]:
     loose = _listed(problem.prior.free, seen.unidentified > 0.9)
     tangled = _listed(problem.prior.free, (seen.unidentified > 0.02) & (seen.unidentified <= 0.9))
     if loose:
@@ -103,5 +196,37 @@ def findings(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator
         yield f"The width of {tangled} comes partly from {loose}: the data fix a combination."
     elif " and " in tangled:
         yield f"{tangled} are not identifiable apart: the data fix only a combination of them."
-    yield from _shape(problem, draws)
-    yield from _surrogate(problem, seen)
+
+
+def needs_runs(seen: Examination, check: SurrogateCheck | None) -> bool:
+    """Whether the surrogate's error matters to the posterior."""
+    return seen.needs_runs if check is None else check.divergence > USABLE or check.unexplored
+
+
+def findings(
+    problem: Problem,
+    draws: np.ndarray,
+    diagnostics: Diagnostics,
+    seen: Examination,
+    undefined: float,
+    check: SurrogateCheck | None,
+) -> Iterator[Finding]:
+    """What stands out in the posterior `draws[K, values]`."""
+    verdict = sampler_verdict(problem.names, diagnostics, adjustable=check is None)
+    yield Finding(verdict, grave=not diagnostics.converged)
+    yield from _undefined(problem, undefined, check)
+    unsure = needs_runs(seen, check) if check else seen.surrogate_variance > 0.5
+    yield from _fit(problem, seen, unsure)
+    if problem.discrepancy is not None:
+        yield Finding(
+            "A discrepancy can stand in for a change of the parameters, so their values depend on "
+            "its prior. Trust predictions near the data more than the parameters themselves."
+        )
+    # A surrogate that is far off says nothing about what the data could identify.
+    if not (check and unsure):
+        yield from map(Finding, _identifiability(problem, seen))
+    yield from map(Finding, _shape(problem, draws))
+    if check:
+        yield from _local_surrogate(check)
+    elif isinstance(problem.model, Surrogate):
+        yield from _global_surrogate(problem.model, seen)

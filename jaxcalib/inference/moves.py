@@ -18,9 +18,8 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.gaussian import cholesky
-from jaxcalib.inference.density import Target
+from jaxcalib.inference.density import Tempered
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
-from jaxcalib.inference.modes import Modes
 from jaxcalib.space.prior import Prior
 
 # Below this correlation with where they began, particles count as independent draws.
@@ -91,17 +90,17 @@ def _step(
 
 def move(
     key: PRNGKeyArray,
-    target: Target,
+    target: Tempered,
     start: Float[Array, "K r"],
     log_parts: Float[Array, "K 2"],
     power: Array,
-    modes: Modes,
+    modes: Mixture,
     patience: Array,
 ) -> Moved:
     """Move until the particles forget where they were and their mean has settled."""
     count, r = start.shape
     whiten, others = _fit(start, jnp.ones(count))[1], start.reshape(2, -1, r)[::-1]
-    mixtures = jax.vmap(_mixture, (0, None, None))(others, whiten, modes.mixture(power))
+    mixtures = jax.vmap(_mixture, (0, None, None))(others, whiten, modes)
     spreads = jax.vmap(lambda mixture: mixture.spread)(mixtures)
     shares = jnp.cumsum(jax.nn.softmax(mixtures.log_weight[0]))
 

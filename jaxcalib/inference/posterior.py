@@ -14,7 +14,7 @@ from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import Diagnostics, diagnose
 from jaxcalib.inference.examination import Examination, examine
-from jaxcalib.inference.findings import findings, sampler_verdict, undefined_part
+from jaxcalib.inference.findings import Finding, SurrogateCheck, findings, needs_runs
 from jaxcalib.inference.laplace import Hill
 from jaxcalib.inference.prediction import Predictive, predict, predict_reality
 from jaxcalib.inference.summary import Summary
@@ -31,7 +31,8 @@ class Posterior:
         sampler: The sampler that made them.
         divergences: How many NUTS steps diverged.
         log_evidence: The log density of the data under the prior, estimated by tempering.
-        undefined: The share of the prior on which the model is not finite.
+        undefined: The share of the prior on which the model is not finite, or the simulator fails.
+        check: What is known of the surrogate's error, if it followed the posterior.
 
     >>> posterior.converged, round(posterior.mode["a"], 2)
     (True, 1.5)
@@ -44,6 +45,14 @@ class Posterior:
     divergences: int
     log_evidence: float
     undefined: float
+    check: SurrogateCheck | None = None
+
+    @classmethod
+    def examined(cls, examination: Examination, values: np.ndarray, **fields: Any) -> "Posterior":
+        """A posterior whose examination is known, so that its summary needs no model."""
+        posterior = cls(values=leaf(values), **fields)
+        vars(posterior)["examination"] = examination
+        return posterior
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -81,15 +90,31 @@ class Posterior:
     @cached_property
     def mode(self) -> dict[str, float]:
         """The values of highest posterior density, in users' units."""
-        best = _mode(Target(self.problem, self.data), self.pooled)
+        # Where the surrogate followed the posterior, its variance attracts no mass.
+        problem = self.problem.plug_in() if self.check else self.problem
+        best = _mode(Target(problem, self.data), self.pooled)
         return dict(zip(self.names, best.tolist(), strict=True))
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The verdict's sentences, each marked `grave` if it makes the posterior unreliable."""
+        known = self.diagnostics, self.examination, self.undefined, self.check
+        return list(findings(self.problem, self.pooled, *known))
 
     @property
     def verdict(self) -> list[str]:
         """Plain sentences on convergence, fit, identifiability and what would help."""
-        undefined = [undefined_part(self.undefined)] if self.undefined else []
-        found = findings(self.problem, self.pooled, self.examination)
-        return [sampler_verdict(self.names, self.diagnostics), *undefined, *found]
+        return [finding.text for finding in self.findings]
+
+    @property
+    def reliable(self) -> bool:
+        """False if any finding says that the numbers should not be used as they are."""
+        return not any(finding.grave for finding in self.findings)
+
+    @property
+    def needs_runs(self) -> bool:
+        """Whether the surrogate's error matters, so that more simulator runs would help."""
+        return needs_runs(self.examination, self.check)
 
     def summary(self) -> Summary:
         """Means, sds, quantiles and diagnostics by name; prints as a table with the verdict."""

@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     warmup: int
 
 
-_USUAL = Sizes(4, 1000, 200)
+USUAL = Sizes(4, 1000, 200)
 
 
 def populations(
@@ -124,9 +124,9 @@ def sample_posterior(
     data: Observations,
     *,
     sampler: str = "auto",
-    chains: int = _USUAL.chains,
-    draws: int = _USUAL.draws,
-    warmup: int = _USUAL.warmup,
+    chains: int = USUAL.chains,
+    draws: int = USUAL.draws,
+    warmup: int = USUAL.warmup,
 ) -> Posterior:
     """Draw from the posterior of `problem.names`, given `data`.
 
@@ -190,7 +190,7 @@ def _draw(key: PRNGKeyArray, target: Target, sampler: str, sizes: Sizes) -> Post
 
 
 def draw_posterior(
-    key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = _USUAL
+    key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = USUAL
 ) -> Posterior:
     """`sample_posterior` on checked input."""
     problem, cheap = target.problem, stand_in(key, target)

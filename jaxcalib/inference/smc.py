@@ -3,6 +3,7 @@
 The tempering rule and the resampling are BlackJAX's; the moves are in `moves.py`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from blackjax.smc.solver import dichotomy
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.inference.density import Target
+from jaxcalib.inference.density import Target, Tempered
+from jaxcalib.inference.mixture import Mixture
 from jaxcalib.inference.modes import find_modes
 from jaxcalib.inference.moves import move
 
@@ -76,13 +78,30 @@ def temper(
     Each stage repeats its moves `effort` times; an effort below 1 shortens the last stage. If the
     result's own `power` is lower than was asked, the tempering failed to arrive.
     """
-    goal, patience = jnp.asarray(power, float), jnp.minimum(effort, 1.0)
     z = target.problem.unknowns.latent_sample(key, count)
     log_parts = target.log_parts(z)
     modes = find_modes(target, z, log_parts.sum(axis=1))
+    return anneal(key, target, z, log_parts, modes.mixture, power, effort)
+
+
+def anneal(
+    key: PRNGKeyArray,
+    target: Tempered,
+    z: Float[Array, "K r"],
+    log_parts: Float[Array, "K 2"],
+    proposal: Callable[[Array], Mixture],
+    power: float,
+    effort: float,
+) -> Particles:
+    """Take draws `z` from the target's first factor to that times its second to the `power`.
+
+    `proposal` gives, for each power on the way, a mixture for the particles to jump to.
+    """
+    goal, patience = jnp.asarray(power, float), jnp.minimum(effort, 1.0)
 
     def moved(key: PRNGKeyArray, state: Particles) -> Particles:
-        end = move(key, target, state.z, state.log_parts, state.power, modes, patience)
+        jumps = proposal(state.power)
+        end = move(key, target, state.z, state.log_parts, state.power, jumps, patience)
         # Importance sampling, where it works, is far more precise than the product over stages.
         evidence = jnp.where(jnp.isnan(end.log_evidence), state.log_evidence, end.log_evidence)
         return Particles(end.z, end.log_parts, state.power, evidence, state.undefined, end.memory)

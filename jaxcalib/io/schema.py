@@ -21,7 +21,7 @@ from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.loop.calibrate import Calibration
+from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.model import Model

@@ -1,18 +1,48 @@
 """What a run budget is spent on."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
-from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import plan_runs
 from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.fit import fit
 from jaxcalib.surrogate.frame import Frame
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.stationary import GlobalSurrogate
+from jaxcalib.surrogate.table import capacity_for
+
+
+class Stage(NamedTuple):
+    """Where a loop stands: its key, its runs and its budget."""
+
+    seed: PRNGKeyArray
+    ledger: Ledger
+    budget: int
+
+    def key(self, purpose: int) -> PRNGKeyArray:
+        """One of four keys that change with each new run."""
+        return jax.random.fold_in(self.seed, 4 * len(self.ledger.entries) + purpose)
+
+    @property
+    def room(self) -> int:
+        """How many more runs the budget allows."""
+        return self.budget - len(self.ledger.entries)
+
+    @property
+    def capacity(self) -> int:
+        """The size that runs are padded to: one up to 128 runs, and one more for each doubling."""
+        count = len(self.ledger.entries)
+        return min(capacity_for(max(self.budget, count)), max(128, 2 ** count.bit_length()))
+
+    @property
+    def unfinished(self) -> tuple[Inputs, Inputs]:
+        """The inputs of the runs that are pending, and of those that failed."""
+        return self.ledger.inputs(list(self.ledger.open)), self.ledger.inputs(self.ledger.failed)
 
 
 class Goal(ABC):
@@ -47,13 +77,27 @@ class Goal(ABC):
         return jax.device_get(plan_runs(key, *self.spaces, count))
 
     @abstractmethod
-    def propose(
-        self, key: PRNGKeyArray, surrogate: Surrogate, count: int, pending: Inputs, failed: Inputs
-    ) -> list[Run]:
-        """So many targeted runs, or none if more would change nothing."""
+    def propose(self, stage: Stage, count: int) -> list[Run]:
+        """At least so many runs, within the budget, or none if more would change nothing."""
 
     @abstractmethod
-    def conclude(
-        self, key: PRNGKeyArray, surrogate: Surrogate, history: list[Run], stopped: str
-    ) -> Any:
+    def conclude(self, stage: Stage, stopped: str) -> Any:
         """The result."""
+
+
+class GlobalGoal(Goal):
+    """A goal that works from one global surrogate of all the runs."""
+
+    surrogate: GlobalSurrogate | None = None
+    searched = 0
+
+    def refit(self, stage: Stage, final: bool = False) -> GlobalSurrogate:
+        """The surrogate of the runs finished so far."""
+        runs = stage.ledger.runs()
+        # Among many runs, one more hardly moves the length scales, and a search is expensive.
+        due = len(runs) > 1.02 * self.searched or len(runs) <= 128
+        starts = 12 if final or self.surrogate is None else 3 * due
+        options = {"starts": starts, "capacity": stage.capacity, "previous": self.surrogate}
+        self.surrogate = fit(stage.key(1), runs, self.frame, **options)  # type: ignore[arg-type]
+        self.searched = len(runs) if starts else self.searched
+        return self.surrogate

@@ -21,10 +21,12 @@ class Run:
 
     Attributes:
         x, theta: Its inputs.
-        kind: `"given"`, `"space-filling"` or `"targeted"`.
+        kind: `"given"`, `"space-filling"`, `"targeted"`, `"exploring"` for a run in search of
+            other fits, or `"check"` for a draw from the posterior.
         gain: The nats that it was expected to reveal; NaN unless it was targeted.
         y: Its outputs, or `None` if it failed.
         error: Why it failed, or `None`.
+        predicted: The mean and the sd of its outputs, `[2, q]`, as predicted before it was made.
     """
 
     x: np.ndarray
@@ -33,6 +35,7 @@ class Run:
     gain: float = np.nan
     y: np.ndarray | None = None
     error: str | None = None
+    predicted: np.ndarray | None = None
 
 
 @dataclass(eq=False)

@@ -5,20 +5,17 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
-from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.goal import Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.loop.progress import Progress, progress_bar
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.fit import MAX_RUNS, check_runs, fit
-from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import capacity_for
+from jaxcalib.surrogate.fit import MAX_RUNS, check_runs
 
 # If this many runs fail before any finishes, the simulator is taken to be broken.
 _PATIENCE = 16
@@ -31,7 +28,7 @@ class Loop:
     """Keeps `workers` runs going until the `budget` is spent or the goal is reached.
 
     The first `initial` runs fill the space. All that it knows of earlier runs is in the ledger, so
-    a loop can take over from another.
+    a loop can take over from another. Runs that the goal proposes ahead wait in the `queue`.
     """
 
     key: PRNGKeyArray
@@ -41,8 +38,7 @@ class Loop:
     initial: int
     workers: int
     callbacks: list[Callback] = field(default_factory=list)
-    surrogate: Surrogate | None = None
-    searched: int = 0
+    queue: list[Run] = field(default_factory=list)
     converged: bool = False
 
     @classmethod
@@ -51,12 +47,12 @@ class Loop:
         key: PRNGKeyArray,
         goal: Goal,
         simulator: Callable[[np.ndarray, np.ndarray], Any],
-        budget: int,
+        budget: int | None,
         runs: Runs | None,
-        initial: int | None,
-        executor: Executor | None,
-        workers: int | None,
-        callback: Callback | None,
+        initial: int | None = None,
+        executor: Executor | None = None,
+        workers: int | None = None,
+        callback: Callback | None = None,
     ) -> "Loop":
         """The loop that a user's arguments ask for."""
         budget = check_count(budget, "budget", 2, MAX_RUNS)
@@ -71,8 +67,9 @@ class Loop:
             quick(key), goal, ledger, budget, initial, check_count(workers, "workers"), callbacks
         )
 
-    def _key(self, purpose: int) -> PRNGKeyArray:
-        return jax.random.fold_in(self.key, 4 * len(self.ledger.entries) + purpose)
+    @property
+    def _stage(self) -> Stage:
+        return Stage(self.key, self.ledger, self.budget)
 
     def _collect(self) -> None:
         ledger = self.ledger
@@ -94,26 +91,9 @@ class Loop:
             f"{', '.join(f'{name} = {value:.6g}' for name, value in where)}, {last.error}"
         )
 
-    def refit(self, final: bool = False) -> Surrogate:
-        """The surrogate of the runs finished so far."""
-        runs = self.ledger.runs()
-        if len(runs) < 2:
+    def _check_enough(self) -> None:
+        if len(self.ledger.finished) < 2:
             raise self._too_few()
-        # Few sizes, so few compilations: one for a budget up to 128, one more for each doubling.
-        room = min(capacity_for(self.budget), max(128, 2 ** len(self.ledger.entries).bit_length()))
-        # Among many runs, one more hardly moves the length scales, and a search is dear.
-        due = len(runs) > 1.02 * self.searched or len(runs) <= 128
-        starts = 12 if final or self.surrogate is None else 3 * due
-        self.surrogate = fit(
-            self._key(1),
-            runs,
-            self.goal.frame,
-            starts=starts,
-            capacity=room,
-            previous=self.surrogate,
-        )
-        self.searched = len(runs) if starts else self.searched
-        return self.surrogate
 
     def _unfilled(self, least: int) -> int:
         """How many space-filling runs are still wanted."""
@@ -135,16 +115,19 @@ class Loop:
         There are none if the budget is spent, the goal is reached, or results must come first.
         """
         ledger, least = self.ledger, min(self.initial, self.goal.inputs + 2)
-        room = self.budget - len(ledger.entries)
+        room = self._stage.room
         if (missing := min(self._unfilled(least), room)) > 0:
-            inputs = zip(*self.goal.fill(self._key(0), missing), strict=True)
+            inputs = zip(*self.goal.fill(self._stage.key(0), missing), strict=True)
             return [Run(x, theta, "space-filling") for x, theta in inputs]
         waiting = ledger.open and len(ledger.finished) < max(least, self.initial // 2)
         if waiting or self.converged or min(count, room) <= 0:
             return []
-        others = ledger.inputs(list(ledger.open)), ledger.inputs(ledger.failed)
-        runs = self.goal.propose(self._key(2), self.refit(), min(count, room), *others)
-        self.converged = not runs
+        count = min(count, room)
+        if len(self.queue) < count:
+            self._check_enough()
+            self.queue = self.goal.propose(self._stage, count)
+        runs, self.queue = self.queue[:count], self.queue[count:]
+        self.converged = not runs and not ledger.open
         return runs
 
     def run(self) -> str:
@@ -157,8 +140,8 @@ class Loop:
 
     def conclude(self, stopped: str) -> Any:
         """The goal's result, from the runs that have finished."""
-        surrogate = self.refit(final=True)
-        return self.goal.conclude(self._key(3), surrogate, self.ledger.entries, stopped)
+        self._check_enough()
+        return self.goal.conclude(self._stage, stopped)
 
     def spend(self, progress: bool | None) -> Any:
         """Run and conclude. Ctrl-C concludes early, and an error carries the finished runs."""

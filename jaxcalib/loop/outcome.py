@@ -6,7 +6,7 @@ from jaxcalib.surrogate.surrogate import Surrogate
 
 _ENDINGS = {
     "budget": "the budget was spent",
-    "converged": "the surrogate's error no longer mattered",
+    "converged": "more runs would not change the answer",
     "interrupted": "it was interrupted",
     "given": "no more runs were to be made",
 }

@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.data import Runs
-from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.goal import GlobalGoal, Stage
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.loop import Callback, Loop
 from jaxcalib.loop.outcome import Outcome
@@ -39,7 +39,7 @@ class RobustCalibration(Outcome):
         return f"{self.estimate!r}\n{self.ending}"
 
 
-class RobustGoal(Goal):
+class RobustGoal(GlobalGoal):
     """The robust estimate by an objective."""
 
     def __init__(
@@ -69,18 +69,15 @@ class RobustGoal(Goal):
         width = np.asarray(box.high) - np.asarray(box.low)
         return record[[(((record - row) / width) ** 2).sum(axis=1).argmin() for row in u]], theta
 
-    def propose(
-        self, key: PRNGKeyArray, surrogate: Surrogate, count: int, pending: Inputs, failed: Inputs
-    ) -> list[Run]:
-        question = self.box, self.source, self.objective
-        inputs = propose(key, surrogate, *question, count, self.rule, pending, failed)
+    def propose(self, stage: Stage, count: int) -> list[Run]:
+        question = self.refit(stage), self.box, self.source, self.objective
+        inputs = propose(stage.key(2), *question, count, self.rule, *stage.unfinished)
         return [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
 
-    def conclude(
-        self, key: PRNGKeyArray, surrogate: Surrogate, history: list[Run], stopped: str
-    ) -> RobustCalibration:
-        found = estimate(key, surrogate, self.box, self.source, self.objective)
-        return RobustCalibration(found, surrogate, history, stopped)
+    def conclude(self, stage: Stage, stopped: str) -> RobustCalibration:
+        surrogate = self.refit(stage, final=True)
+        found = estimate(stage.key(3), surrogate, self.box, self.source, self.objective)
+        return RobustCalibration(found, surrogate, stage.ledger.entries, stopped)
 
 
 @dataclass(frozen=True)

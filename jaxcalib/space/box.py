@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf, table, warn
+from jaxcalib.arrays import floats, is_traced, leaf, namespace, table, warn
 
 
 def check_range(name: Any, pair: Any) -> Any:
@@ -66,20 +66,21 @@ class Box(eqx.Module):
     def _where_log(self, fn: Any, points: Array) -> Array:
         if not any(self.log):
             return points
-        log = np.broadcast_to(self.log, points.shape)
-        return jnp.where(log, fn(jnp.where(log, points, 1.0)), points)
+        xp, log = namespace(points), np.broadcast_to(self.log, points.shape)
+        return xp.where(log, fn(xp.where(log, points, 1.0)), points)
 
-    def _ends(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        return jnp.broadcast_to(self.low, shape), jnp.broadcast_to(self.high, shape)
+    def _ends(self, xp: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return xp.broadcast_to(self.low, shape), xp.broadcast_to(self.high, shape)
 
-    def to_unit(self, points: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
-        """Scale `points` so that the box becomes the unit cube."""
-        low, high = (self._where_log(jnp.log, end) for end in self._ends(points.shape))
-        return (self._where_log(jnp.log, points) - low) / (high - low)
+    def to_unit(self, points: Any) -> Any:
+        """Scale `points[*rows, d]` so that the box becomes the unit cube. NumPy's stay NumPy's."""
+        xp = jnp if is_traced(self) else namespace(points)
+        low, high = (self._where_log(xp.log, end) for end in self._ends(xp, points.shape))
+        return (self._where_log(xp.log, points) - low) / (high - low)
 
     def from_unit(self, unit: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
         """Map points of the unit cube into the box; rounding never takes one outside."""
-        ends = self._ends(unit.shape)
+        ends = self._ends(jnp, unit.shape)
         low, high = (self._where_log(jnp.log, end) for end in ends)
         points = self._where_log(jnp.exp, low * (1 - unit) + high * unit)
         return points + jax.lax.stop_gradient(jnp.clip(points, *ends) - points)

@@ -166,9 +166,14 @@ class Prior(eqx.Module):
         return jax.vmap(self.theta)(self.latent_sample(quick(key), count))
 
     @jax.jit
+    def spread(self) -> Float[Array, "4096 free"]:
+        """One fixed set of evenly spread draws of the free values."""
+        return jax.vmap(self.from_latent)(self.latent_sample(seeded(0), 4096))
+
+    @jax.jit
     def sd(self) -> Float[Array, " free"]:
         """Each free parameter's standard deviation, to about three digits."""
-        return jax.vmap(self.from_latent)(self.latent_sample(seeded(0), 4096)).std(axis=0)
+        return self.spread().std(axis=0)
 
     def widths(self) -> Float[Array, " free"]:
         """A rough, cheap measure of each free parameter's spread."""

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import PRNGKeyArray
 from scipy.special import ndtr, ndtri
 
 from jaxcalib.data import Observations
 from jaxcalib.discrepancy import Discrepancy
-from jaxcalib.loop.calibrate import PosteriorGoal
-from jaxcalib.loop.goal import Goal
+from jaxcalib.loop.following import FollowingGoal
+from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.robust import RobustGoal
 from jaxcalib.robust import objectives
@@ -135,18 +134,18 @@ def discrepancy(study: Study) -> Discrepancy | None:
     return Discrepancy(output_coordinates=field.output_coordinates) if field.discrepancy else None
 
 
-class _SurrogateGoal(Goal):
+class _SurrogateGoal(GlobalGoal):
     """A surrogate of space-filling runs, for planning the measurements."""
 
     def __init__(self, domain: Box, prior: Prior, outputs: int) -> None:
         self.spaces, self.outputs = (domain, prior), outputs
         self.frame = frame_for(domain, prior, None, "constant")
 
-    def propose(self, *arguments: Any) -> list[Run]:  # type: ignore[override]
+    def propose(self, stage: Stage, count: int) -> list[Run]:
         return []
 
-    def conclude(self, key: PRNGKeyArray, surrogate: Surrogate, *rest: Any) -> Surrogate:  # type: ignore[override]
-        return surrogate
+    def conclude(self, stage: Stage, stopped: str) -> Surrogate:
+        return self.refit(stage, final=True)
 
 
 def _plain_view(study: Study, goal: Goal) -> View:
@@ -163,7 +162,7 @@ def posterior_view(study: Study) -> View:
     """The runs for `calibrate`."""
     data, spaces = observations(study), (_domain(study), _prior(study, "parameters"))
     errors = noise_sd(study, np.asarray(data.y)), discrepancy(study)
-    return _plain_view(study, PosteriorGoal(*spaces, data, *errors))
+    return _plain_view(study, FollowingGoal(*spaces, data, *errors))
 
 
 def _objective(study: Study) -> objectives.Objective:

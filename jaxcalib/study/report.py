@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from jaxcalib import plot
 from jaxcalib.design.optimize import Design
 from jaxcalib.keys import seeded
-from jaxcalib.loop.calibrate import Calibration
+from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey

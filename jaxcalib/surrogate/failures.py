@@ -6,16 +6,16 @@ of the parameters. Kernels are compared by the Laplace approximation of their ev
 """
 
 import math
+from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 from scipy.linalg.lapack import dposv
 from scipy.spatial.distance import cdist
 from scipy.special import betaln, expit, log_expit
 
-from jaxcalib.arrays import leaf
+from jaxcalib.arrays import namespace
 
 # One or two failures often lie at the edge of the runs by chance.
 _FEWEST_FAILURES = 3
@@ -40,26 +40,27 @@ class FailureRegion(eqx.Module):
 
     >>> unit = np.random.default_rng(0).random((30, 2))
     >>> region = FailureRegion.fit(unit, unit[:, 0] > 0.6)
-    >>> bool(region.contains(jnp.array([0.8, 0.5]))), bool(region.contains(jnp.array([0.4, 0.5])))
-    (True, False)
+    >>> region.contains(np.array([[0.8, 0.5], [0.4, 0.5]])).tolist()
+    [True, False]
     """
 
-    offset: Float[Array, ""]
-    slope: Float[Array, " p"]
-    inverse_lengths: Float[Array, " p"]
-    centres: Float[Array, "C p"]
-    weights: Float[Array, " C"]
+    offset: Float[Any, ""]
+    slope: Float[Any, " p"]
+    inverse_lengths: Float[Any, " p"]
+    centres: Float[Any, "C p"]
+    weights: Float[Any, " C"]
 
-    def contains(self, unit: Float[Array, " p"]) -> Bool[Array, ""]:
-        """Whether a run at `unit` is expected to fail, sporadic failures apart."""
-        squares = (self.centres - unit[None]) ** 2 @ self.inverse_lengths**2
-        return self.offset + self.slope @ (unit - 0.5) + self.weights @ jnp.exp(-squares / 2) > 0
+    def contains(self, unit: Float[Any, "K p"]) -> Bool[Any, " K"]:
+        """Whether a run at each row is expected to fail, sporadic failures apart."""
+        squares = (unit[:, None] - self.centres[None]) ** 2 @ self.inverse_lengths**2
+        curved = namespace(squares).exp(-squares / 2) @ self.weights
+        return self.offset + (unit - 0.5) @ self.slope + curved > 0
 
     @classmethod
-    def fit(cls, unit: np.ndarray, failed: np.ndarray, capacity: int = 0) -> "FailureRegion | None":
+    def fit(cls, unit: np.ndarray, failed: np.ndarray) -> "FailureRegion | None":
         """The region of the runs `unit[M, p]` that `failed[M]`, or `None` if they show no pattern.
 
-        The leaves' shapes depend on `p` alone, so they hold any `capacity` of runs.
+        The leaves' shapes depend on `p` alone, so new runs compile nothing.
         """
         unit, failed = np.asarray(unit, float), np.asarray(failed, bool)
         if failed.sum() < _FEWEST_FAILURES or failed.all():
@@ -80,7 +81,7 @@ class FailureRegion(eqx.Module):
         evidence, leaves = max(fits, key=lambda fit: fit[0])
         if evidence < _rate_evidence(failed.sum(), (~failed).sum()) + _CONVINCING:
             return None
-        return cls(*map(leaf, leaves))
+        return cls(*map(np.asarray, leaves))
 
 
 def _rate_evidence(failures: float, finished: float) -> float:

@@ -15,6 +15,7 @@ from jaxcalib.data import Runs
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.space.box import Box
+from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.table import Table
 from jaxcalib.surrogate.validation import Validation
@@ -42,6 +43,7 @@ class Surrogate(Jittable, AbstractModel):
     frame: Frame
     table: Table
     scalar: bool = eqx.field(static=True)
+    failures: FailureRegion | None = eqx.field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         names = ", ".join(self.domain.names + self.parameters.names)

@@ -12,7 +12,7 @@ REGIONS = {
     "corner": lambda unit: (unit[:, 0] > 0.5) & (unit[:, 1] < 0.5),
     "ball": lambda unit: np.linalg.norm(unit[:, :3] - 0.5, axis=1) < 0.4,
 }
-contains = jax.jit(jax.vmap(FailureRegion.contains, (None, 0)))
+contains = jax.jit(FailureRegion.contains)
 
 
 def accuracy(region, fails, points):

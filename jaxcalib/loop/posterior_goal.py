@@ -1,0 +1,76 @@
+"""The posterior as a loop's goal, and its pursuit by a rule on one global surrogate."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcalib.acquisition.propose import check_rule, propose
+from jaxcalib.acquisition.rules import Rule
+from jaxcalib.data import Observations
+from jaxcalib.discrepancy import Discrepancy
+from jaxcalib.inference.density import Target, log_posterior
+from jaxcalib.inference.frozen import stand_in
+from jaxcalib.inference.sample import draw_posterior
+from jaxcalib.loop.calibration import Calibration
+from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
+from jaxcalib.loop.ledger import Run
+from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.surrogate.fit import frame_for
+
+# A divergence of so many nats is below what 4,000 posterior draws can show.
+TOLERANCE = 1e-3
+# A rule stops early only after this many proposals in a row found nothing left to learn.
+_CONFIRMATIONS = 5
+
+
+class PosteriorGoal(Goal):
+    """The posterior, given `data`. Mistakes in the set-up are found before any run is paid for."""
+
+    def __init__(
+        self,
+        domain: Box,
+        prior: Prior,
+        data: Observations,
+        noise_sd: Any,
+        discrepancy: Discrepancy | None = None,
+        tolerance: float = TOLERANCE,
+        kernel: Any = None,
+        trend: Any = "constant",
+    ) -> None:
+        if not isinstance(data, Observations):
+            raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
+        self.spaces, self.frame = (domain, as_prior(prior)), frame_for(domain, prior, kernel, trend)
+        self.outputs, self.data, self.tolerance = data.y.size // len(data), data, tolerance
+        self.problem = partial(
+            Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy
+        )
+        self.modelless = self.problem(stand_in(data))
+        values = np.zeros(len(self.modelless.names))
+        jax.eval_shape(partial(log_posterior, self.modelless, data), values)
+
+
+class RuleGoal(PosteriorGoal, GlobalGoal):
+    """Runs are chosen by a `rule`, and the posterior is that of the global surrogate."""
+
+    def __init__(self, *question: Any, rule: Rule, kernel: Any, trend: Any) -> None:
+        check_rule(rule)
+        super().__init__(*question, kernel, trend)  # type: ignore[call-arg]
+        self.rule, self.left = rule, list[float]()
+
+    def propose(self, stage: Stage, count: int) -> list[Run]:
+        problem = self.problem(self.refit(stage))
+        proposal = propose(stage.key(2), problem, self.data, count, self.rule, *stage.unfinished)
+        self.left.append(proposal.left)
+        if len(self.left) >= _CONFIRMATIONS and max(self.left[-_CONFIRMATIONS:]) < self.tolerance:
+            return []
+        x, theta = jax.device_get((proposal.x, proposal.theta))
+        rows = zip(x, theta, proposal.gain.tolist(), strict=True)
+        return [Run(x, theta, "targeted", gain) for x, theta, gain in rows]
+
+    def conclude(self, stage: Stage, stopped: str) -> Calibration:
+        target = Target(self.problem(self.refit(stage, final=True)), self.data)
+        return Calibration(draw_posterior(stage.key(3), target), stage.ledger.entries, stopped)

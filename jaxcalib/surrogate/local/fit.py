@@ -1,0 +1,163 @@
+"""Fit a separable process to the runs that matter, and choose its output transform."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxcalib.arrays import padded
+from jaxcalib.gaussian import cholesky
+from jaxcalib.search.minimize import minimize
+from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search_space
+from jaxcalib.surrogate.local.process import SeparableProcess, principal
+from jaxcalib.surrogate.transform import Transform
+
+# The kernel is fitted to the leading directions of what a linear fit leaves: at most so many, and
+# none smaller than this share of the first.
+_DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
+# The search for hyperparameters sees at most this many runs, since its cost is cubic in them.
+SEARCHED_RUNS = 256
+# Evaluations of a search that starts afresh, and of one that goes on from an earlier fit.
+_COLD, _WARM = 60, 16
+# The covariance between outputs has this rank at most; the rest is kept on its diagonal.
+ERROR_RANK = 32
+
+
+class Training(NamedTuple):
+    """Runs, those that matter most first.
+
+    Attributes:
+        unit, y: Their inputs, in units of the declared ranges, and their outputs.
+        remoteness: 0 for a run at the posterior, and growing away from it.
+        core: How many of them set the centre and the scales of the inputs.
+        judged: The rows whose leave-one-out errors choose the transform and set the error bars.
+        noise_sd: Each output's measurement error; infinite if it is not measured.
+        controls: How many of the inputs are controls.
+    """
+
+    unit: Float[np.ndarray, "M D"]
+    y: Float[np.ndarray, "M q"]
+    remoteness: Float[np.ndarray, " M"]
+    core: int
+    judged: np.ndarray
+    noise_sd: Float[np.ndarray, " q"]
+    controls: int
+
+
+class Fit(NamedTuple):
+    """A process, its transform's name, and where each transform's latest search ended."""
+
+    process: SeparableProcess
+    transform: str
+    positions: Mapping[str, np.ndarray]
+
+
+@jax.jit
+def _search(
+    start: Array,
+    centre: Array,
+    whitener: Array,
+    unit: Float[Array, "M D"],
+    remoteness: Float[Array, " M"],
+    mask: Float[Array, " M"],
+    y: Float[Array, "M k"],
+    evaluations: Array,
+) -> Array:
+    """Maximise the mean log likelihood of the columns of `y`, each with its own variance."""
+    used, count = (y != 0).any(axis=0), mask.sum()
+    share = used / jnp.maximum(used.sum(), 1)
+
+    def loss(position: Array) -> Array:
+        matrix = Kernel.at(position, centre, whitener).gram(unit, remoteness)
+        matrix = jnp.where(jnp.outer(mask, mask) > 0, matrix, np.eye(len(mask)))
+        lower = cholesky(jax.lax.stop_gradient(matrix))
+        inverse = solve_triangular(lower, np.eye(len(mask)), lower=True)
+        white = inverse @ y
+        variance = (white**2).sum(axis=0) / count + 1e-200
+        value = count / 2 * share @ jnp.log(variance) + jnp.log(jnp.diag(lower)).sum()
+        # The slope in the matrix has a closed form, far cheaper than differentiating the
+        # factorisation. `linear` less its own value is zero, with that slope.
+        weights = inverse.T @ white
+        slope = inverse.T @ inverse - (weights * (share / variance)[None]) @ weights.T
+        linear = 0.5 * jnp.vdot(slope, matrix)
+        return value + (linear - jax.lax.stop_gradient(linear)) - share.max() * log_prior(position)
+
+    low, _, high = search_space(len(centre) - len(whitener), len(whitener))
+    return minimize(
+        loss, start, low, high, evaluations=evaluations, tolerance=0.01, first_step=0.5
+    ).x
+
+
+def _whitener(theta: Float[np.ndarray, "M p"]) -> Float[np.ndarray, "p p"]:
+    """The symmetric inverse root of the rows' covariance, and 0 for a column that is constant."""
+    varies = np.ptp(theta, axis=0) > 0
+    offsets = (theta - theta.mean(axis=0)) * varies
+    sizes, axes = np.linalg.eigh(offsets.T @ offsets / len(theta))
+    # Too few runs span only some directions. The others get the narrowest of their widths.
+    spanned = sizes > 1e-15 * sizes[-1]
+    sizes = np.where(spanned, sizes, sizes[spanned].min(initial=1.0))
+    return axes / np.sqrt(sizes) @ axes.T * np.outer(varies, varies)
+
+
+def _directions(runs: Training, scaled: np.ndarray, z: np.ndarray) -> Float[np.ndarray, "k q"]:
+    """The directions in which the core's `scaled` outputs depart most from a linear fit."""
+    weight = (1 + 1e3 * runs.remoteness[: runs.core, None]) ** -0.5
+    terms = np.column_stack([np.ones(runs.core), z[: runs.core]])
+    terms = terms if runs.core > terms.shape[1] + 1 else terms[:, :1]
+    basis, values = np.linalg.qr(terms * weight)[0], scaled[: runs.core] * weight
+    left = values - basis @ (basis.T @ values)
+    squares, mixes = principal(left, min(_DIRECTIONS, max(runs.core - terms.shape[1] - 1, 1)))
+    return mixes[squares >= _SMALLEST_DIRECTION**2 * squares[0]] @ left
+
+
+def _fit_with(
+    runs: Training, name: str, start: np.ndarray | None, capacity: int
+) -> tuple[float, SeparableProcess, np.ndarray]:
+    """With one transform: the mean log leave-one-out error, the process, and its position."""
+    d, judged = runs.controls, runs.judged
+    transform = Transform.named(name, runs.y[: runs.core], runs.noise_sd)
+    t = transform.forward(runs.y)
+    offset = t[: runs.core].mean(axis=0) if d else t[0]
+    scale = transform.slope(np.sqrt((runs.y[judged] ** 2).mean(axis=0))) / runs.noise_sd
+    centre, whitener = runs.unit[: runs.core].mean(axis=0), _whitener(runs.unit[: runs.core, d:])
+    scaled = (t - offset) * scale
+    leading = scaled @ _directions(runs, scaled, (runs.unit - centre)[:, d:] @ whitener).T
+    leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
+
+    size = min(capacity, SEARCHED_RUNS)
+    searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
+    position = _search(
+        search_space(d, len(whitener))[1] if start is None else restarted(start),
+        centre,
+        whitener,
+        *(padded(part[:size], size) for part in searched),
+        np.int64(_COLD if start is None else _WARM),
+    )
+    kernel, nothing = Kernel.at(position := np.asarray(position), centre, whitener), 0 * offset
+    process = SeparableProcess.condition(
+        kernel, transform, runs.unit, runs.remoteness, runs.y, offset, nothing[None], nothing
+    )
+    missed, variance = (part[judged] for part in process.leave_one_out())
+    standard = missed / np.sqrt(len(judged) * variance[:, None])
+    errors = principal(standard * scale, ERROR_RANK)[1] @ standard
+    rest = np.maximum((standard**2).sum(axis=0) - (errors**2).sum(axis=0), 0.0)
+    error = (transform.inverse(t[judged] - missed) - runs.y[judged]) / runs.noise_sd
+    score = np.log((error**2).sum(axis=1) + 1e-12).mean()
+    return score, process._replace(errors=errors, rest=rest), position
+
+
+def fit_separable(
+    runs: Training, transforms: Iterable[str], positions: Mapping[str, np.ndarray], capacity: int
+) -> Fit:
+    """The process, among those of the `transforms`, that best predicts the runs that are judged.
+
+    A search goes on from its transform's entry in `positions`, if it has one. Fits with the same
+    `capacity`, which is no less than the number of runs, share their compiled search.
+    """
+    fits = {name: _fit_with(runs, name, positions.get(name), capacity) for name in transforms}
+    best = min(fits, key=lambda name: np.nan_to_num(fits[name][0], nan=np.inf))
+    return Fit(fits[best][1], best, {**positions} | {name: fit[2] for name, fit in fits.items()})

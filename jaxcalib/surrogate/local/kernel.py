@@ -1,0 +1,122 @@
+"""A kernel that learns the directions, and the scale, on which a simulator varies.
+
+`k = kₓ(x, x′) · (level + slope · z·z′ + RQ(z·metric, z′·metric))`, where `z` is theta whitened by
+the runs that matter, RQ is the rational quadratic kernel, and `kₓ` is RQ with a length scale for
+each control. Before that each input is warped, by a learned step from linear towards logarithmic
+or exponential. Inputs are in the units of their declared ranges.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcalib.arrays import namespace
+
+# A search sees the logs of the variances divided by this, since they range widely.
+_STRIDE = 2.0
+# For the logs of the metric's size, `level`, `slope`, `nugget` and `growth`, as a search sees them:
+# the lowest value, the first, and the highest.
+_SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, 3]], float).T
+# The warps, the logs of the controls' rates, and the log of the metric's shape stay within this.
+_LIMIT = 4.0
+# The share of each run's own variance that keeps the Gram matrix positive definite.
+_JITTER = 3e-14
+
+
+def _rational_quadratic(a: Any, b: Any) -> Any:
+    xp = namespace(a, b)
+    squares = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1)[None] - 2 * a @ b.T
+    return (1 + xp.maximum(squares, 0.0) / 4) ** -2
+
+
+def _warped(offsets: Any, warp: Any) -> Any:
+    """`(exp(warp · offsets) − 1) / warp`, smooth through a warp of 0."""
+    xp = namespace(offsets, warp)
+    t = xp.clip(warp[None] * offsets, -30.0, 30.0)
+    small = xp.abs(t) < 1e-4
+    return offsets * xp.where(small, 1 + t / 2 + t * t / 6, xp.expm1(t) / xp.where(small, 1.0, t))
+
+
+class Kernel(NamedTuple):
+    """The hyperparameters of a process. The controls come first in `centre` and `warp`.
+
+    A run has the independent variance `nugget + growth · remoteness`, so that runs far from the
+    posterior guide the fit without bending it.
+    """
+
+    centre: Float[Any, " D"]
+    whitener: Float[Any, "p p"]
+    warp: Float[Any, " D"]
+    rates: Float[Any, " d"]
+    metric: Float[Any, "p p"]
+    level: Float[Any, ""]
+    slope: Float[Any, ""]
+    nugget: Float[Any, ""]
+    growth: Float[Any, ""]
+
+    @classmethod
+    def at(cls, position: Any, centre: Any, whitener: Any) -> "Kernel":
+        """The kernel at a `position` of the search."""
+        xp, inputs, p = namespace(position), len(centre), len(whitener)
+        warp, log_rates, log_shape = xp.split(position[5:], [inputs, 2 * inputs - p])
+        log_shape = log_shape.reshape(p, p)
+        # The matrix exponential, roughly, by four squarings.
+        metric = np.eye(p) + (log_shape + log_shape.T) / 32
+        for _ in range(4):
+            metric = metric @ metric
+        metric = metric * xp.exp(position[0]) / (2 * np.sqrt(p))
+        variances = xp.exp(_STRIDE * position[1:5])
+        return cls(centre, whitener, warp, 2 * xp.exp(log_rates), metric, *variances)
+
+    def whitened(self, theta: Float[Any, "n p"]) -> Float[Any, "n p"]:
+        """The coordinates `z` of rows of theta."""
+        d = len(self.rates)
+        return _warped(theta - self.centre[None, d:], self.warp[d:]) @ self.whitener
+
+    def radius(self, theta: Float[Any, "n p"]) -> Float[Any, " n"]:
+        """The Mahalanobis distance of each row from the runs that matter."""
+        white = (theta - self.centre[None, len(self.rates) :]) @ self.whitener
+        return namespace(white).sqrt((white * white).sum(axis=1))
+
+    def in_theta(self, a: Float[Any, "n p"], b: Float[Any, "m p"]) -> Float[Any, "n m"]:
+        """The kernel's factor between rows that are already `whitened`."""
+        curved = _rational_quadratic(a @ self.metric, b @ self.metric)
+        return self.level + self.slope * (a @ b.T) + curved
+
+    def in_x(self, a: Float[Any, "n d"], b: Float[Any, "m d"]) -> Float[Any, "n m"]:
+        """The kernel's factor between rows of controls."""
+        if not (d := len(self.rates)):
+            return np.ones((len(a), len(b)))
+        a, b = (_warped(x - self.centre[None, :d], self.warp[:d]) for x in (a, b))
+        return _rational_quadratic(a * self.rates[None], b * self.rates[None])
+
+    def diagonal(self, z: Float[Any, "n p"]) -> Float[Any, " n"]:
+        """The kernel between each whitened row and itself."""
+        return self.level + self.slope * (z * z).sum(axis=1) + 1
+
+    def roughness(self, z: Float[Any, "n p"]) -> Float[Any, " n"]:
+        """The independent variance of a run at each whitened row, if it is near the posterior."""
+        return self.nugget + _JITTER * self.diagonal(z)
+
+    def gram(self, unit: Float[Any, "M D"], remoteness: Float[Any, " M"]) -> Float[Any, "M M"]:
+        """The covariance of runs at the rows `unit`."""
+        x, z = unit[:, : len(self.rates)], self.whitened(unit[:, len(self.rates) :])
+        own = self.roughness(z) + self.growth * remoteness
+        return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * own[None]
+
+
+def search_space(controls: int, parameters: int) -> Float[np.ndarray, "3 H"]:
+    """The lowest position of a search, the one to start from, and the highest."""
+    others = np.ones(2 * controls + parameters + parameters**2)
+    return np.concatenate([_SCALARS, np.outer([-_LIMIT, 0, _LIMIT], others)], axis=1)
+
+
+def log_prior(position: Any) -> Any:
+    """A standard normal prior on the warps, the controls' log rates and the metric's log shape."""
+    return -0.5 * position[5:] @ position[5:]
+
+
+def restarted(position: np.ndarray) -> np.ndarray:
+    """`position` as the start of a later search. Variances at their floor have no slope to leave by."""
+    return np.concatenate([position[:3], np.maximum(position[3:5], [-8, -7]), position[5:]])

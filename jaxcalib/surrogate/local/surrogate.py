@@ -1,0 +1,193 @@
+"""The surrogate that a calibration returns: a local process where that is sure, else a global one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxcalib.arrays import padded
+from jaxcalib.data import Runs
+from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
+from jaxcalib.surrogate.local.process import SeparableProcess
+from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.table import Table, capacity_for
+from jaxcalib.surrogate.validation import Validation
+
+# The local process fades out while its variance grows from the trusted level to this multiple.
+_FADE = 10.0
+# A transformed band is lopsided. The sd is that of the normal band that holds it at this many sds.
+_BAND = 2.0
+
+
+class Part(NamedTuple):
+    """A process and the `rows` of the table that it holds, padded so that few shapes compile."""
+
+    process: SeparableProcess
+    rows: Int[Any, " M"]
+
+    @classmethod
+    def of(cls, process: SeparableProcess, rows: np.ndarray) -> "Part":
+        """The padded form."""
+        size = capacity_for(len(rows))
+        grown = {name: padded(getattr(process, name), size) for name in _BY_RUN}
+        whitener = padded(padded(process.whitener, size).T, size).T
+        return cls(process._replace(whitener=whitener, **grown), padded(rows + 1, size) - 1)
+
+    def trimmed(self) -> tuple[SeparableProcess, np.ndarray]:
+        """The process and its rows, on the host and without padding."""
+        process, rows = jax.device_get(self)
+        size = int((rows >= 0).sum())
+        cut = {name: getattr(process, name)[:size] for name in _BY_RUN}
+        return process._replace(whitener=process.whitener[:size, :size], **cut), rows[:size]
+
+
+_BY_RUN = "unit", "remoteness", "z", "weights"
+
+
+def _moments(process: SeparableProcess, t: Any, variance: Any) -> tuple[Any, Any]:
+    """The outputs and their sds, from the transformed mean `t[n, q]` and the process's variance."""
+    reach = _BAND * (variance[:, None] * process.output_variance[None] + 1e-300) ** 0.5
+    low, mean, high = (process.transform.inverse(t + side * reach) for side in (-1, 0, 1))
+    lopsided = (high - low + abs(high + low - 2 * mean)) / 2
+    return mean, (process.transform.curved * lopsided + ~process.transform.curved * reach) / _BAND
+
+
+class _Prediction(NamedTuple):
+    """One process's view of some points: `weight` is its share of the surrogate at each."""
+
+    process: SeparableProcess
+    z: Float[Array, "1 p"]
+    weight: Float[Array, " n"]
+    mean: Float[Array, "n q"]
+    sd: Float[Array, "n q"]
+
+    def error(self, x: Float[Array, "n d"]) -> Gaussian:
+        """Its share of the surrogate's error, in the cheapest structure that holds it."""
+        process, (n, q) = self.process, self.mean.shape
+        across = process.covariance(x, x, self.z)
+        own = process.variance(x, self.z)
+        # Rounding leaves the covariance indefinite by a little of the variance before any runs.
+        jitter = 1e-9 * own + 1e-14 * n * process.kernel.diagonal(self.z)
+        across = across + np.eye(n) * (own + jitter - jnp.diag(across))[None]
+        unscaled = jnp.sqrt(own[:, None] * process.output_variance[None] + 1e-300)
+        scale = (jnp.sqrt(self.weight + 1e-300)[:, None] * self.sd / unscaled).ravel()
+        rest = scale**2 * jnp.outer(own, process.rest).ravel()
+        if 4 * len(process.errors) > q:
+            matrix = jnp.kron(across, process.errors.T @ process.errors) * jnp.outer(scale, scale)
+            return Dense(jnp.zeros(n * q), matrix + jnp.diag(rest))
+        factor = scale[:, None] * jnp.kron(cholesky(across), process.errors.T)
+        return LowRank(jnp.zeros(n * q), rest, factor)
+
+
+class LocalSurrogate(Surrogate):
+    """Two processes of the same runs: one fitted where the posterior lies, one over the whole prior.
+
+    The first serves wherever its own variance is below `trusted`, as it is over the posterior.
+    """
+
+    local: Part
+    whole: Part
+    trusted: Float[Any, ""]
+
+    @property
+    def length_scales(self) -> dict[str, np.ndarray]:
+        kernels = [jax.device_get(part.process.kernel) for part in (self.local, self.whole)]
+        rates = [np.append(k.rates, np.linalg.norm(k.whitener @ k.metric, axis=1)) for k in kernels]
+        with np.errstate(divide="ignore"):
+            return dict(zip(self.input_names, 1 / np.transpose(rates), strict=True))
+
+    @property
+    def nugget_sd(self) -> np.ndarray:
+        process = self.local.trimmed()[0]
+        return _moments(process, process.offset[None], process.kernel.nugget[None])[1][0]
+
+    @property
+    def cost(self) -> int:
+        return 2 * (len(self.whole.rows) + self.table.y.shape[1])
+
+    @property
+    def covariance_operations(self) -> int:
+        return 4 * self.whole.process.whitener.size
+
+    def _predictions(self, x: Array, theta: Array) -> tuple[list[_Prediction], Array]:
+        """What each process predicts at scaled points `x`, and their weighted mean."""
+        unit, found = self.parameters.to_unit(jnp.asarray(theta))[None], []
+        for process in self.local.process, self.whole.process:
+            z = process.kernel.whitened(unit)
+            t = process.offset[None] + process.cross(x, z) @ process.weights
+            variance = process.variance(x, z)
+            if process is self.local.process:
+                fade = jnp.clip(jnp.log(variance / self.trusted) / np.log(_FADE), 0.0, 1.0)
+                weight = 1 - fade**2 * (3 - 2 * fade)
+            else:
+                weight = 1 - weight
+            mean, sd = _moments(process, t, variance)
+            found.append(_Prediction(process, z, weight, self._bounded(process, mean), sd))
+        local, whole = (own.weight[:, None] * own.mean for own in found)
+        return found, local + whole
+
+    def _bounded(self, process: SeparableProcess, mean: Array) -> Array:
+        """The `mean`, kept near the runs' range if it is an exponential, which extrapolates wildly."""
+        low, high = self.table.y.min(axis=0)[None], self.table.y.max(axis=0)[None]
+        return jnp.where(
+            process.transform.curved, jnp.clip(mean, 3 * low - 2 * high, 3 * high - 2 * low), mean
+        )
+
+    def _scaled(self, x: Array) -> Array:
+        return self.domain.to_unit(jnp.asarray(x))
+
+    def _shaped(self, outputs: Array) -> Array:
+        return outputs[:, 0] if self.scalar else outputs
+
+    def mean(self, x: Array, theta: Array) -> Array:
+        return self._shaped(self._predictions(self._scaled(x), theta)[1])
+
+    def marginals(self, x: Array, theta: Array) -> tuple[Array, Array]:
+        found, mean = self._predictions(self._scaled(x), theta)
+        local, whole = (own.weight[:, None] * own.sd**2 for own in found)
+        return self._shaped(mean), self._shaped(local + whole)
+
+    def gaussian(self, x: Array, theta: Array) -> Gaussian:
+        found, mean = self._predictions(x := self._scaled(x), theta)
+        error = independent_sum(*(own.error(x) for own in found))
+        return jax.tree.unflatten(
+            jax.tree.structure(error), [mean.ravel(), *jax.tree.leaves(error)[1:]]
+        )
+
+    def validate(self) -> Validation:
+        y = np.asarray(self.table.y)[: self.table.size]
+        mean, sd = np.full(y.shape, np.nan), np.full(y.shape, np.nan)
+        for part, most in (self.whole, np.inf), (self.local, _FADE * self.trusted):
+            process, rows = part.trimmed()
+            missed, variance = process.leave_one_out()
+            moments = _moments(process, process.transform.forward(y[rows]) - missed, variance)
+            sure = variance < most
+            mean[rows[sure]], sd[rows[sure]] = (own[sure] for own in moments)
+        held = (np.isfinite(sd[:, 0]), 0 if self.scalar else slice(None))
+        return Validation(y[held], mean[held], sd[held])
+
+    def update(self, runs: Runs) -> "LocalSurrogate":
+        table = Table.of(self.runs + runs, len(self.table.mask))
+        x, theta, y = (np.asarray(part)[: table.size] for part in (table.x, table.theta, table.y))
+        new = np.arange(self.table.size, table.size)
+        unit = np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
+
+        def grown(part: Part) -> Part:
+            old, rows = part.trimmed()
+            # A new run is taken to be as far from the posterior as the nearest earlier one.
+            z = old.kernel.whitened(unit[new, len(self.domain) :])
+            nearest = [((old.z - own) ** 2).sum(axis=1).argmin() for own in z]
+            remoteness, rows = (
+                np.append(old.remoteness, old.remoteness[nearest]),
+                np.append(rows, new),
+            )
+            held = old.offset, old.errors, old.rest
+            process = old.condition(
+                old.kernel, old.transform, unit[rows], remoteness, y[rows], *held
+            )
+            return Part.of(process, rows)
+
+        parts = grown(self.local), grown(self.whole), self.trusted
+        return LocalSurrogate(self.frame, table, self.scalar, *parts, failures=self.failures)
