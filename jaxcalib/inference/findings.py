@@ -11,7 +11,9 @@ from jaxcalib.problem import Problem
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 
 # A posterior is usable while the surrogate's error is expected to move it by less than these nats.
-USABLE = 0.05
+USABLE = 0.1
+# Beyond these nats, a misfit may well be the surrogate's.
+_FAR_OFF = 1.0
 # Scatter or roughness below this share of the noise sd is not worth a sentence.
 NOTABLE_SCATTER = 0.1
 
@@ -31,9 +33,8 @@ class SurrogateCheck(NamedTuple):
             how well the latest runs were predicted.
         checks: How many of the latest runs were draws from the posterior.
         check_error: How far they were from their predictions, in noise sds, as a root mean square.
-        scatter: The sd of repeated runs in noise sds; NaN if none was repeated.
-        roughness: The sd that the surrogate does not follow, in noise sds, if that is most of its
-            error; else 0.
+        roughness: The runs' scatter about the surrogate in noise sds, if it is their own; else 0.
+        random: Whether repeated runs differ; `None` if none was repeated.
         failing: The share of the posterior that would lie where the simulator fails.
         unexplored: Whether a place apart from the runs may fit as well.
     """
@@ -41,8 +42,8 @@ class SurrogateCheck(NamedTuple):
     divergence: float
     checks: int
     check_error: float
-    scatter: float
     roughness: float
+    random: bool | None
     failing: float
     unexplored: bool
 
@@ -134,13 +135,13 @@ def _global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Findi
 
 
 def _local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
-    if check.scatter > NOTABLE_SCATTER:
-        yield Finding(
-            f"The simulator has random scatter: repeated runs differ by {check.scatter:.2g} times "
-            "the noise, which widens the posterior. Fix its seed, or average inside it."
-        )
-    elif check.roughness > NOTABLE_SCATTER:
-        cause = "is rough" if check.scatter >= 0 else "is rough, or has random scatter"
+    scatters, mend = check.roughness > NOTABLE_SCATTER, "Make more runs."
+    if scatters and check.random:
+        mend = "Fix the simulator's seed, or average inside it."
+    if scatters:
+        cause = {True: "has random scatter", False: "is rough"}.get(
+            check.random, "is rough or random"
+        )  # type: ignore[arg-type]
         yield Finding(
             f"The simulator {cause}: near the posterior its runs stray from any smooth surrogate "
             f"by {check.roughness:.2g} times the noise, which widens the posterior."
@@ -160,7 +161,7 @@ def _local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
     if check.divergence > USABLE:
         yield Finding(
             f"The surrogate's error still matters: it moves the posterior by about "
-            f"{check.divergence:.2g} nats, and under {USABLE} is wanted.{tested} Make more runs.",
+            f"{check.divergence:.2g} nats, and under {USABLE} is wanted.{tested} {mend}",
             grave=True,
         )
     elif not check.unexplored:
@@ -215,7 +216,9 @@ def findings(
     verdict = sampler_verdict(problem.names, diagnostics, adjustable=check is None)
     yield Finding(verdict, grave=not diagnostics.converged)
     yield from _undefined(problem, undefined, check)
-    unsure = needs_runs(seen, check) if check else seen.surrogate_variance > 0.5
+    unsure = seen.surrogate_variance > 0.5
+    if check:
+        unsure = unsure or check.unexplored or check.divergence > _FAR_OFF
     yield from _fit(problem, seen, unsure)
     if problem.discrepancy is not None:
         yield Finding(

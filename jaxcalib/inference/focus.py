@@ -46,7 +46,8 @@ class Setting:
 
     def __init__(self, problem: Problem, data: Observations, domain: Box, parameters: Box) -> None:
         self.exact = FrozenLikelihood.exact(problem, data)
-        self.problem, self.data, self.domain, self.parameters = problem, data, domain, parameters
+        self.problem, self.data = problem, data
+        self.domain, self.parameters = jax.device_get((domain, parameters))
         self.field, prior = FieldPoints.of(data, domain), problem.prior
         self.free = np.array([prior.names.index(name) for name in prior.free])
         self.fixed = np.array([float(prior.fixed.get(name, 0.0)) for name in prior.names])
@@ -121,6 +122,13 @@ class Focus(NamedTuple):
     def evaluate(self, values: Float[np.ndarray, "K unknowns"]) -> Evaluated:
         """The likelihood at each row of `values`."""
         return self.target.likelihood.evaluate(self.outputs(values), values)
+
+    def noise_at(self, unit: Float[np.ndarray, "K D"]) -> Float[np.ndarray, "K q"]:
+        """The measurement errors at the field point nearest to each run; infinite in its gaps."""
+        setting, x = self.setting, unit[:, None, : self.setting.controls]
+        sd = self.evaluate(self.best[None]).sd[0].reshape(setting.seen.shape)
+        nearest = ((x - setting.field.unit[setting.field.rows]) ** 2).sum(axis=2).argmin(axis=1)
+        return np.where(setting.seen, sd, np.inf)[nearest]
 
     def variances(self, unit: Float[np.ndarray, "K p"]) -> Float[np.ndarray, "points K"]:
         """The process's own variance at some of the field points, for each scaled theta."""

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import padded
+from jaxcalib.compiling import host_jit
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Diagonal
 from jaxcalib.model import AbstractModel
@@ -132,7 +133,7 @@ class FrozenLikelihood(eqx.Module):
         return FrozenLikelihood(self.problem, self.data, *error, np.asarray(there.log_sd[0]))
 
 
-@jax.jit
+@host_jit
 def _evaluate(likelihood: FrozenLikelihood, outputs: Array, values: Array) -> Evaluated:
     def one(outputs: Array, values: Array) -> Evaluated:
         log_prob, gradient = jax.value_and_grad(likelihood.log_prob)(outputs, values)

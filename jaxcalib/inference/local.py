@@ -13,6 +13,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib.compiling import host_jit
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
 from jaxcalib.inference.field import FieldMean
@@ -73,7 +74,7 @@ class Optima(NamedTuple):
     information: Float[Any, "S r r"]
 
 
-@jax.jit
+@host_jit
 def search(target: LocalTarget, values: Float[Array, "S unknowns"], tolerance: Array) -> Optima:
     """Levenberg-Marquardt from each row of `values`, until it is within its `tolerance` in nats."""
     unknowns, likelihood = target.problem.unknowns, target.likelihood
@@ -135,7 +136,7 @@ class _Bridge(NamedTuple):
         return jnp.stack([reference, blocked(log_density, z, target.cost) - reference], axis=1)
 
 
-@jax.jit
+@host_jit
 def bridge(
     key: PRNGKeyArray,
     target: LocalTarget,

@@ -65,7 +65,11 @@ def _mixture(z: Float[Array, "K r"], whiten: Array, modes: Mixture) -> Mixture:
     white = z @ whiten
     gaps = ((white[:: len(z) // _PATCHES, None] - white[None]) ** 2).sum(axis=2)
     neighbours = min(16 + 8 * z.shape[1], len(z) - 1)
-    near = jnp.where(gaps <= jnp.sort(gaps, axis=1)[:, neighbours, None], 1.0, 0.0)
+    # In single precision XLA has a selection that is far faster than sorting.
+    nearness = -gaps.astype(jnp.float32)
+    near = jnp.where(
+        nearness >= jax.lax.top_k(nearness, neighbours + 1)[0].min(1)[:, None], 1.0, 0.0
+    )
     fits = jax.vmap(_fit, (None, 0))(z, jnp.concatenate([jnp.ones((1, len(z))), near]))
     own = Mixture(*fits, np.log([0.5] + [1 / len(near)] * len(near)))  # type: ignore[arg-type]
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), modes, own)
@@ -160,7 +164,7 @@ def move(
         last = power >= 1
         most = jnp.where(last, patience * (40 + 10 * r), 6 + 3 * r)
         unsettled = (state.memory > jnp.where(last, FORGOTTEN, 0.4)) | (state.drift > 9)
-        return (state.done < jnp.where(last, 4, 1)) | ((state.done < most) & unsettled)
+        return (state.done < most) & ((state.done < jnp.where(last, 4, 1)) | unsettled)
 
     one = jnp.ones(())
     first = _Sweep(

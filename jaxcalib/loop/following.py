@@ -26,9 +26,9 @@ from jaxcalib.surrogate.failures import FailureRegion
 # Runs are chosen over the likelihood to this power, which also covers where the posterior could be.
 _POWER = 0.5
 # Choosing runs needs only rough draws: this share of SMC's usual moves.
-_EFFORT = 0.05
+_EFFORT = 0.03
 # Runs for each input that may go in search of another mode, and of a fit that explains the data.
-_RIVAL_RUNS, _SEARCH_RUNS = 2, 6
+_RIVAL_RUNS, _PATTERN_RUNS, _SEARCH_RUNS = 2, 3, 6
 # A rival is pursued regardless if its excess misfit is below this share of a typical run's.
 _PROMISING = 0.02
 # The check runs confirm the answer if they leave it within this multiple of the tolerance.
@@ -88,18 +88,19 @@ class FollowingGoal(PosteriorGoal):
         squares = np.median((fits.whole.evaluate(typical).residuals ** 2).sum(axis=1))
         return bool(rivals.excess[0] < _PROMISING * squares / 2)
 
-    def _explains(self, local: Focus) -> bool:
-        """Whether the residuals at the best fit could be noise."""
+    def _search_runs(self, local: Focus) -> int:
+        """How many runs an input may go in search of a better fit, given the residuals at this one."""
         white = local.evaluate(local.best[None]).widened[0] * self.setting.seen.ravel()
-        pattern = residual_pattern(np.asarray(self.data.x), white)
-        return chdtrc(self.setting.seen.sum(), white @ white) > MISFIT_P and pattern < PATTERN_Z
+        if chdtrc(self.setting.seen.sum(), white @ white) < MISFIT_P:
+            return _SEARCH_RUNS
+        return _PATTERN_RUNS * (residual_pattern(np.asarray(self.data.x), white) > PATTERN_Z)
 
     def _divergence(self, ledger: Ledger, error: LikelihoodError, local: Focus) -> float:
-        return error.divergence() * track_record.inflation(ledger.finished, local)
+        return error.divergence() * track_record.inflation(local, ledger.finished)
 
     def propose(self, stage: Stage, count: int) -> list[Run]:
         ledger, inputs = stage.ledger, self.inputs
-        count = min(max(count, 2, inputs // 2, len(ledger.entries) // 24), stage.room)
+        count = min(max(count, 2, (inputs + 1) // 2, len(ledger.entries) // 14), stage.room)
         surveying = self.fits is None or self.fits.refits % 2 == 1
         fits, failures = self._refit(stage, surveying), self._failures(ledger)
         local, rng = fits.local, numpy_generator(stage.key(1))
@@ -142,7 +143,7 @@ class FollowingGoal(PosteriorGoal):
         """Runs in search of other fits, if there is reason for any."""
         spent = sum(run.kind == "exploring" for run in stage.ledger.entries) / self.inputs
         rivals, runs = find_rivals(fits.local, fits.whole, planner.draws[:NODES]), []
-        searching = spent < _SEARCH_RUNS and not self._explains(fits.local)
+        searching = spent < self._search_runs(fits.local)
         if self._promising(fits, rivals) or searching or (settled and spent < _RIVAL_RUNS):
             runs = self._runs(fits.whole, "exploring", planner.at(fits.whole, rivals.values, 1))
         if searching:
@@ -161,9 +162,9 @@ class FollowingGoal(PosteriorGoal):
 
     def _repeat(self, ledger: Ledger, local: Focus) -> list[Run]:
         """The best run again, once, if the runs look rough: that tells random scatter apart."""
-        distinct = {(run.x.tobytes(), run.theta.tobytes()) for run in ledger.entries}
-        due = len(distinct) == len(ledger.entries) > 8 * self.inputs
-        if not (due and track_record.roughness(local) > NOTABLE_SCATTER):
+        finished = ledger.finished
+        due = len(finished) > 8 * self.inputs and track_record.is_random(finished) is None
+        if not (due and track_record.left_out_error(local, finished) > NOTABLE_SCATTER):
             return []
         best = ledger.finished[local.rows[0]]
         return [Run(best.x, best.theta, "targeted")]
@@ -179,9 +180,9 @@ class FollowingGoal(PosteriorGoal):
     def conclude(self, stage: Stage, stopped: str) -> Calibration:
         ledger, setting, finished = stage.ledger, self.setting, stage.ledger.finished
         fits, failures = self._refit(stage, globally=True, final=True), self._failures(ledger)
-        local, noise_sd = fits.local, fits.local.runs.noise_sd
+        local, random = fits.local, track_record.is_random(finished)
         rough = conclusion.population(stage.key(1), local, failures, _EFFORT)[0]
-        inflation = track_record.inflation(finished, local)
+        inflation = track_record.inflation(local, finished)
         local = local.frozen_over(rough, min(inflation, _MOST_INFLATION))
         draws, log_evidence = conclusion.chains(stage.key(3), local, failures)
         pooled = draws.reshape(-1, draws.shape[2])
@@ -198,9 +199,9 @@ class FollowingGoal(PosteriorGoal):
         rivals = find_rivals(fits.local, fits.whole, wide)
         check = SurrogateCheck(
             self._divergence(ledger, LikelihoodError.at(fits.local, wide), local),
-            *track_record.check_error(track_record.last_checks(finished), noise_sd),
-            track_record.scatter(finished, noise_sd),
-            track_record.roughness(fits.local),
+            *track_record.check_error(local, track_record.last_checks(finished)),
+            track_record.left_out_error(local, finished) * (random or track_record.is_rough(local)),
+            random,
             failing,
             self._promising(fits, rivals) or bool((radii > 0.9).mean() > 0.02),
         )

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
+from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
 from jaxcalib.loop.goal import Goal, Stage
@@ -125,7 +126,8 @@ class Loop:
         count = min(count, room)
         if len(self.queue) < count:
             self._check_enough()
-            self.queue = self.goal.propose(self._stage, count)
+            with one_blas_thread():
+                self.queue = self.goal.propose(self._stage, count)
         runs, self.queue = self.queue[:count], self.queue[count:]
         self.converged = not runs and not ledger.open
         return runs
@@ -141,7 +143,8 @@ class Loop:
     def conclude(self, stopped: str) -> Any:
         """The goal's result, from the runs that have finished."""
         self._check_enough()
-        return self.goal.conclude(self._stage, stopped)
+        with one_blas_thread():
+            return self.goal.conclude(self._stage, stopped)
 
     def spend(self, progress: bool | None) -> Any:
         """Run and conclude. Ctrl-C concludes early, and an error carries the finished runs."""

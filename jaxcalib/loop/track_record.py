@@ -1,9 +1,10 @@
 """How the runs turned out beside what was predicted of them."""
 
-from collections import defaultdict
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxcalib.inference.focus import Focus
 from jaxcalib.loop.ledger import Run
@@ -12,6 +13,8 @@ from jaxcalib.loop.ledger import Run
 _LATEST = 4
 # Errors below this share of the noise sd cannot matter, however they compare with the error bars.
 _NEGLIGIBLE = 1e-4
+# Repeated runs agree if they differ by less than this share, as threads' order of sums can make them.
+_ROUNDING = 1e-6
 
 
 def predict(focus: Focus, runs: list[Run]) -> None:
@@ -25,51 +28,62 @@ def predict(focus: Focus, runs: list[Run]) -> None:
         run.predicted = np.array(both)
 
 
-def _squares(runs: list[Run], noise_sd: np.ndarray) -> np.ndarray:
-    """For each predicted run, its mean squared error and its mean variance, in noise units."""
-    known = [(run.y, *run.predicted) for run in runs if run.predicted is not None]
-    measured = np.isfinite(noise_sd)
-    parts = np.reshape([(np.ravel(y) - mean, sd) for y, mean, sd in known], (-1, 2, len(noise_sd)))
-    return ((parts / noise_sd)[:, :, measured] ** 2).mean(axis=2).T
+def _in_noise_sds(focus: Focus, runs: list[Run], errors: Any) -> Float[np.ndarray, " K"]:
+    """For each run, the mean square of its row of `errors`, over the outputs that are measured."""
+    if not runs:
+        return np.zeros(0)
+    inputs = np.array([run.x for run in runs]), np.array([run.theta for run in runs])
+    sd = focus.noise_at(focus.setting.scaled(*inputs))
+    squares = ((np.reshape(errors, sd.shape) / sd) ** 2).sum(axis=1)
+    return squares / np.maximum(np.isfinite(sd).sum(axis=1), 1)
 
 
-def inflation(finished: list[Run], focus: Focus) -> float:
+def _squares(focus: Focus, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+    """For each run that was predicted, its squared error and its variance, in noise sds."""
+    known = [run for run in runs if run.predicted is not None]
+    outcomes: list[Any] = [(np.ravel(run.y), *run.predicted) for run in known]  # type: ignore[arg-type,misc]
+    errors, sds = [y - mean for y, mean, _ in outcomes], [sd for *_, sd in outcomes]
+    return _in_noise_sds(focus, known, errors), _in_noise_sds(focus, known, sds)
+
+
+def inflation(focus: Focus, finished: list[Run]) -> float:
     """By how much the latest runs' squared errors exceeded their predicted variance; at least 1."""
     near = [run for run in finished if run.kind in ("targeted", "check")]
-    errors, variances = _squares(near[-max(_LATEST, focus.setting.inputs) :], focus.runs.noise_sd)
+    errors, variances = _squares(focus, near[-max(_LATEST, focus.setting.inputs) :])
     return max(float((errors / (variances + _NEGLIGIBLE**2)).sum() / max(len(errors), 1)), 1.0)
 
 
-def last_checks(finished: list[Run]) -> list[Run]:
-    """The draws from the posterior that end the runs so far."""
-    return list(takewhile(lambda run: run.kind == "check", reversed(finished)))
+def last_checks(runs: list[Run]) -> list[Run]:
+    """The draws from the posterior that end the `runs`."""
+    return list(takewhile(lambda run: run.kind == "check", reversed(runs)))
 
 
-def check_error(checks: list[Run], noise_sd: np.ndarray) -> tuple[int, float]:
+def check_error(focus: Focus, checks: list[Run]) -> tuple[int, float]:
     """How many of the `checks` were predicted, and their root-mean-square error in noise sds."""
-    errors = _squares(checks, noise_sd)[0]
+    errors = _squares(focus, checks)[0]
     return len(errors), float(np.sqrt(errors.sum() / max(len(errors), 1)))
 
 
-def scatter(finished: list[Run], noise_sd: np.ndarray) -> float:
-    """The sd of runs that repeat the same inputs, in noise sds; NaN if there are none."""
-    groups = defaultdict(list)
-    for run in finished:
-        groups[run.x.tobytes(), run.theta.tobytes()].append(np.ravel(run.y) / noise_sd)  # type: ignore[arg-type]
-    variances = [np.var(own, axis=0, ddof=1) for own in groups.values() if len(own) > 1]
-    return (
-        float(np.sqrt(np.mean(variances, axis=0)[np.isfinite(noise_sd)].mean()))
-        if variances
-        else np.nan
-    )
+def left_out_error(focus: Focus, finished: list[Run]) -> float:
+    """The typical leave-one-out error of the runs near the posterior, in noise sds."""
+    process, judged = focus.process, focus.runs.judged
+    errors = process.leave_one_out()[0][judged] * process.transform.slope(focus.runs.y[judged])
+    runs = [finished[row] for row in focus.rows[judged]]
+    return float(np.sqrt(np.quantile(_in_noise_sds(focus, runs, errors), 0.7)))
 
 
-def roughness(focus: Focus) -> float:
-    """The nugget's sd in noise sds, if it is most of the error near the posterior; else 0."""
-    process, runs = focus.process, focus.runs
-    own = process.kernel.nugget + process.kernel.growth * process.remoteness[runs.judged]
-    if np.median(own / process.leave_one_out()[1][runs.judged]) < 0.5:
-        return 0.0
-    slope = process.transform.slope(runs.y[runs.judged]) / runs.noise_sd
-    variances = np.median(own) * process.output_variance * (slope**2).mean(axis=0)
-    return float(np.sqrt(variances[np.isfinite(runs.noise_sd)].mean()))
+def is_rough(focus: Focus) -> bool:
+    """Whether the nugget is most of the error near the posterior."""
+    process, judged = focus.process, focus.runs.judged
+    own = process.kernel.nugget + process.kernel.growth * process.remoteness[judged]
+    return bool(np.median(own / process.leave_one_out()[1][judged]) > 0.5)
+
+
+def is_random(finished: list[Run]) -> bool | None:
+    """Whether runs with the same inputs gave different outputs; `None` if none was repeated."""
+    first: dict[tuple[bytes, bytes], Any] = {}
+    pairs = [
+        (run.y, first.setdefault((run.x.tobytes(), run.theta.tobytes()), run.y)) for run in finished
+    ]
+    repeats = [not np.allclose(a, b, rtol=_ROUNDING, atol=0) for a, b in pairs if a is not b]  # type: ignore[arg-type]
+    return any(repeats) if repeats else None

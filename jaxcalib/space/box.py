@@ -70,7 +70,8 @@ class Box(eqx.Module):
         return xp.where(log, fn(xp.where(log, points, 1.0)), points)
 
     def _ends(self, xp: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        return xp.broadcast_to(self.low, shape), xp.broadcast_to(self.high, shape)
+        low, high = xp.asarray(self.low), xp.asarray(self.high)
+        return xp.broadcast_to(low, shape), xp.broadcast_to(high, shape)
 
     def to_unit(self, points: Any) -> Any:
         """Scale `points[*rows, d]` so that the box becomes the unit cube. NumPy's stay NumPy's."""

@@ -208,7 +208,11 @@ class Prior(eqx.Module):
 @jax.jit
 def _extent(prior: Prior) -> Float[Array, "2 p"]:
     reach = np.concatenate([np.full(b.base.dimension, b.base.reach) for b in prior.blocks])
-    z = jnp.concatenate([prior.latent_sample(seeded(0), 512), np.stack([-reach, reach])])
+    z = jnp.stack([-reach, reach])
+    if not all(
+        block.base.reach and len(block.transforms) <= block.is_log for block in prior.blocks
+    ):
+        z = jnp.concatenate([prior.latent_sample(seeded(0), 512), z])
     theta = jax.vmap(prior.theta)(z)
     low, high = theta.min(axis=0), theta.max(axis=0)
     margin = jnp.where(low < high, 0.0, jnp.where(low == 0, 1.0, jnp.abs(low)) / 2)

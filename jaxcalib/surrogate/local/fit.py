@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import padded
+from jaxcalib.compiling import host_jit
 from jaxcalib.gaussian import cholesky
 from jaxcalib.search.minimize import minimize
 from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search_space
@@ -56,7 +57,7 @@ class Fit(NamedTuple):
     positions: Mapping[str, np.ndarray]
 
 
-@jax.jit
+@host_jit
 def _search(
     start: Array,
     centre: Array,

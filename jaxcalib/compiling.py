@@ -1,0 +1,29 @@
+"""Keep a host loop of many small steps quick: in compiling, and in its use of the cores."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def host_jit(fn: Function) -> Function:
+    """`jax.jit` for a function that only the host calls, with options that compile it sooner."""
+    # The older code generator takes half the time, and its code is as fast.
+    older = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.9.") else None
+    return jax.jit(fn, compiler_options=older)  # type: ignore[return-value]
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """A block for small matrices, on which BLAS's threads would only fight XLA's."""
+    return _thread_pools().limit(limits=1, user_api="blas")
