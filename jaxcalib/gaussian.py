@@ -1,7 +1,8 @@
-"""The Gaussian that every method sees, in four structures, each with its own cheap algebra."""
+"""The Gaussian that every method sees, in five structures, each with its own cheap algebra."""
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -70,8 +71,8 @@ class Gaussian(eqx.Module):
         """The distribution after adding an independent error with this covariance."""
         return Dense(self.mean, self.covariance + covariance)
 
-    def repeated(self, rows: np.ndarray) -> "LowRank":
-        """The distribution of these `rows`, some of which are the same number again."""
+    def repeated(self, rows: np.ndarray) -> "Gaussian":
+        """The distribution of these `rows`, which are whole points, some of them more than once."""
         jitter = jnp.diag(1e-10 * self.variance + 1e-200)
         root = cholesky(self.covariance + jitter)
         return LowRank(self.mean[rows], jnp.zeros(len(rows)), root[rows])
@@ -198,7 +199,7 @@ class Blocks(Gaussian):
         return self._joined(first), self._joined(rest)
 
 
-class LowRank(Gaussian):
+class _Woodbury(Gaussian):
     """`V = D + U Uᵀ`, at a cost linear in `m`.
 
     With `W = D^-½ U` and `L Lᵀ = I + WᵀW`, the root is `R = D^½ (I + W (I + L)⁻¹ Wᵀ)`, whose
@@ -206,13 +207,59 @@ class LowRank(Gaussian):
     """
 
     diagonal: Float[Array, " m"]
+
+    @property
+    @abstractmethod
+    def _gram(self) -> Float[Array, "rank rank"]:
+        """`WᵀW`."""
+
+    @abstractmethod
+    def _inward(self, array: Float[Array, "m *k"]) -> Float[Array, "rank *k"]:
+        """`Wᵀ array`."""
+
+    @abstractmethod
+    def _outward(self, array: Float[Array, "rank *k"]) -> Float[Array, "m *k"]:
+        """`W array`."""
+
+    def _roots(self) -> tuple[Array, Array]:
+        """`L` and `I + L`."""
+        identity = jnp.eye(len(gram := self._gram))
+        lower = cholesky(identity + gram)
+        return lower, identity + lower
+
+    @property
+    def half_log_det(self) -> Array:
+        return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._roots()[0])).sum()
+
+    def whiten(self, residual: Array) -> Array:
+        lower, raised = self._roots()
+        residual = _rows(1 / jnp.sqrt(self.diagonal), residual)
+        inner = solve_triangular(lower, self._inward(residual), lower=True)
+        return residual - self._outward(solve_triangular(raised, inner, lower=True, trans=1))
+
+    def sample(self, normal: Array) -> Array:
+        inner = solve_triangular(self._roots()[1], self._inward(normal), lower=True)
+        return self.mean + jnp.sqrt(self.diagonal) * (normal + self._outward(inner))
+
+
+class LowRank(_Woodbury):
+    """A diagonal covariance plus `factor @ factor.T`."""
+
     factor: Float[Array, "m rank"]
 
-    def _parts(self) -> tuple[Array, Array, Array]:
-        scaled = _rows(1 / jnp.sqrt(self.diagonal), self.factor)
-        identity = jnp.eye(scaled.shape[1])
-        lower = cholesky(identity + scaled.T @ scaled)
-        return scaled, lower, identity + lower
+    @property
+    def _scaled(self) -> Array:
+        return _rows(1 / jnp.sqrt(self.diagonal), self.factor)
+
+    @property
+    def _gram(self) -> Array:
+        return self._scaled.T @ self._scaled
+
+    def _inward(self, array: Array) -> Array:
+        return self._scaled.T @ array
+
+    def _outward(self, array: Array) -> Array:
+        return self._scaled @ array
 
     @property
     def variance(self) -> Array:
@@ -222,21 +269,6 @@ class LowRank(Gaussian):
     def covariance(self) -> Array:
         return jnp.diag(self.diagonal) + self.factor @ self.factor.T
 
-    @property
-    def half_log_det(self) -> Array:
-        return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._parts()[1])).sum()
-
-    def whiten(self, residual: Array) -> Array:
-        scaled, lower, raised = self._parts()
-        residual = _rows(1 / jnp.sqrt(self.diagonal), residual)
-        inner = solve_triangular(lower, scaled.T @ residual, lower=True)
-        return residual - scaled @ solve_triangular(raised, inner, lower=True, trans=1)
-
-    def sample(self, normal: Array) -> Array:
-        scaled, _, raised = self._parts()
-        inner = solve_triangular(raised, scaled.T @ normal, lower=True)
-        return self.mean + jnp.sqrt(self.diagonal) * (normal + scaled @ inner)
-
     def measured(self, gain: Array, variance: Array) -> "LowRank":
         diagonal = gain**2 * self.diagonal + variance
         return LowRank(gain * self.mean, diagonal, _rows(gain, self.factor))
@@ -244,14 +276,82 @@ class LowRank(Gaussian):
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         h = len(head)
         first = LowRank(self.mean[:h], self.diagonal[:h], self.factor[:h])
-        scaled, lower, _ = first._parts()
+        lower = first._roots()[0]
         factor = solve_triangular(lower, self.factor[h:].T, lower=True).T
-        pull = scaled.T @ ((head - first.mean) / jnp.sqrt(first.diagonal))
+        pull = first._inward((head - first.mean) / jnp.sqrt(first.diagonal))
         mean = self.mean[h:] + factor @ solve_triangular(lower, pull, lower=True)
         return first, LowRank(mean, self.diagonal[h:], factor)
 
     def repeated(self, rows: np.ndarray) -> "LowRank":
         return LowRank(self.mean[rows], self.diagonal[rows], self.factor[rows])
+
+
+class Factored(_Woodbury):
+    """A diagonal covariance plus `C` independent components over `n` points and `q` outputs.
+
+    Component `c` has covariance `roots[c] @ roots[c].T` at `u` knots, `bases[c]` carries it to the
+    points, and `loadings[:, c]` to the outputs, which are then multiplied by `gain`. The factor of
+    `n·q` by `C·u` numbers is never formed. Under `vmap`, if only the mean and the roots vary, the
+    sum over points and outputs in `WᵀW` is taken once.
+    """
+
+    gain: Float[Array, " m"]
+    loadings: Float[Array, "q C"]
+    bases: Float[Array, "C n u"]
+    roots: Float[Array, "C u u"]
+
+    @property
+    def _weights(self) -> Float[Array, "n q"]:
+        return (self.gain / jnp.sqrt(self.diagonal)).reshape(-1, len(self.loadings))
+
+    @property
+    def _gram(self) -> Array:
+        (q, components), knots = self.loadings.shape, self.roots.shape[1]
+        pairs = (self.loadings[:, :, None] * self.loadings[:, None]).reshape(q, -1)
+        by_point = (self._weights**2 @ pairs).reshape(-1, components, components)
+        weighted = jnp.einsum("icd,dil->cidl", by_point, self.bases)
+        by_knot = jnp.einsum("cik,cidl->ckdl", self.bases, weighted)
+        half = jnp.einsum("cka,ckdl->cadl", self.roots, by_knot)
+        return jnp.einsum("cadl,dlb->cadb", half, self.roots).reshape(components * knots, -1)
+
+    def _inward(self, array: Array) -> Array:
+        weighted = _rows(self._weights.ravel(), array).reshape(*self._weights.shape, -1)
+        by_point = jnp.einsum("iaz,ac->ciz", weighted, self.loadings)
+        return (self.roots.mT @ (self.bases.mT @ by_point)).reshape(-1, *array.shape[1:])
+
+    def _outward(self, array: Array) -> Array:
+        by_point = self.bases @ (self.roots @ array.reshape(*self.roots.shape[:2], -1))
+        spread = jnp.einsum("ciz,ac->iaz", by_point, self.loadings)
+        return _rows(self._weights.ravel(), spread.reshape(-1, *array.shape[1:]))
+
+    @property
+    def expanded(self) -> LowRank:
+        """The same distribution, with its factor written out."""
+        factor = jnp.einsum("cik,ac->iack", self.bases @ self.roots, self.loadings)
+        return LowRank(
+            self.mean, self.diagonal, _rows(self.gain, factor.reshape(len(self.mean), -1))
+        )
+
+    @property
+    def variance(self) -> Array:
+        by_point = ((self.bases @ self.roots) ** 2).sum(axis=2)
+        return self.diagonal + self.gain**2 * (by_point.T @ self.loadings.T**2).ravel()
+
+    @property
+    def covariance(self) -> Array:
+        return self.expanded.covariance
+
+    def measured(self, gain: Array, variance: Array) -> "Factored":
+        diagonal = gain**2 * self.diagonal + variance
+        return replace(self, mean=gain * self.mean, diagonal=diagonal, gain=gain * self.gain)
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        return self.expanded.split(head)
+
+    def repeated(self, rows: np.ndarray) -> "Factored":
+        q = len(self.loadings)
+        by_number = self.mean[rows], self.diagonal[rows], self.gain[rows]
+        return Factored(*by_number, self.loadings, self.bases[:, rows[::q] // q], self.roots)
 
 
 def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:
@@ -263,6 +363,7 @@ def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:
         return Blocks(mean, a.matrices + b.matrices)
     if isinstance(b, Blocks) and b.matrices.shape[1] == 1:
         return independent_sum(Diagonal(b.mean, b.variance), a)
+    a = a.expanded if isinstance(a, Factored) else a
     if isinstance(a, LowRank) and isinstance(b, LowRank):
         return LowRank(mean, a.diagonal + b.diagonal, jnp.concatenate([a.factor, b.factor], axis=1))
     return Dense(mean, a.covariance + b.covariance)

@@ -45,6 +45,10 @@ class AbstractModel(eqx.Module):
         """About how many numbers are held for each row of `x`, which sets block sizes."""
         return 4
 
+    def gaussian_cost(self, points: int, size: int) -> int:
+        """About how many numbers one Gaussian holds, over `size` outputs at so many `points`."""
+        return points * self.cost + size * (1 if self.exact else min(size, 32 * points))
+
     @property
     def covariance_operations(self) -> int:
         """The arithmetic that the covariance takes for each row of `x`."""

@@ -137,8 +137,9 @@ class Problem(eqx.Module):
     def cost(self, x: Float[Array, "n d"]) -> int:
         """About how many numbers one Gaussian at `x` holds, which sets block sizes."""
         size = self.size(x)
-        width = 1 if self.independent else min(size, 32 * len(x))
-        return len(x) * self.model.cost + size * width
+        if self.discrepancy is None:
+            return self.model.gaussian_cost(len(x), size)
+        return len(x) * self.model.cost + size * min(size, 32 * len(x))
 
     def check(self, data: Observations) -> None:
         """Refuse observations that this problem cannot describe."""

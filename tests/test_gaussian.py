@@ -6,19 +6,26 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
-from jaxcalib.gaussian import Dense, Diagonal, LowRank
+from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank
 
 
 def build(structure, rng):
     mean, diagonal, factor = rng.normal(size=6), rng.uniform(0.1, 2, 6), rng.normal(size=(6, 2))
     if structure is Diagonal:
         return Diagonal(mean, diagonal), np.diag(diagonal)
+    if structure is Factored:
+        gain, loadings = rng.uniform(size=6), rng.normal(size=(2, 4))
+        bases, roots = rng.normal(size=(4, 3, 2)), rng.normal(size=(4, 2, 2))
+        parts = zip(bases @ roots, loadings.T, strict=True)
+        total = sum(np.kron(root @ root.T, np.outer(loading, loading)) for root, loading in parts)
+        covariance = np.diag(diagonal) + np.outer(gain, gain) * total
+        return Factored(mean, diagonal, gain, loadings, bases, roots), covariance
     covariance = np.diag(diagonal) + factor @ factor.T
     gaussian = Dense(mean, covariance) if structure is Dense else LowRank(mean, diagonal, factor)
     return gaussian, covariance
 
 
-@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank])
+@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored])
 @given(seed=st.integers(0, 2**32))
 def test_every_structure_agrees_with_dense_algebra(structure, seed):
     rng = np.random.default_rng(seed)
@@ -37,3 +44,10 @@ def test_every_structure_agrees_with_dense_algebra(structure, seed):
     first, rest = gaussian.split(y[:2])
     assert_allclose(first.log_prob(y[:2]) + rest.log_prob(y[2:]), gaussian.log_prob(y))
     assert_allclose(rest.covariance, np.linalg.inv(np.linalg.inv(covariance)[2:, 2:]), atol=1e-12)
+
+
+def test_a_repeated_point_repeats_its_components_but_not_its_independent_part():
+    gaussian, covariance = build(Factored, np.random.default_rng(0))
+    rows, diagonal = np.array([4, 5, 0, 1, 4, 5]), np.asarray(gaussian.diagonal)
+    expected = (covariance - np.diag(diagonal))[np.ix_(rows, rows)] + np.diag(diagonal[rows])
+    assert_allclose(gaussian.repeated(rows).covariance, expected)

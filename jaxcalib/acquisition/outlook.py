@@ -82,38 +82,49 @@ class Outlook(eqx.Module):
         surrogate, target, prior = self.surrogate, self.target, self.problem.prior
         data, frame = target.data, surrogate.frame
         seen, variance = each(lambda process: process.at_rows(frame, *rows), surrogate.process)
+        # For each process, the loadings of its components: one, or all if the kernel is shared.
+        loadings = surrogate.outputs.loadings.T.reshape(len(variance), -1, data.y.size // len(data))
 
         def at_node(z: Array, own: Array) -> Any:
             gaussian, theta = target.gaussian(z), prior.theta(z[: prior.dimension])
             residual = gaussian.whiten(data.flat - gaussian.mean)
 
-            def component(
-                process: Process, loading: Array, seen: Projection, variance: Array
+            def of_process(
+                process: Process, loadings: Array, seen: Projection, variance: Array
             ) -> tuple[Array, Array]:
-                spread = data.seen[:, None] * jnp.kron(jnp.eye(len(data)), loading[:, None])
-                white = gaussian.whiten(spread)
-                # Only the part of the whitened space that this component reaches matters.
-                reach = white if len(white) == len(data) else jnp.linalg.qr(white, mode="r")
-                both = jnp.concatenate([reach, (residual @ white)[None]])
-                cross = process.cross(frame, data.x, theta, rows, seen, both)
-                explained = (
-                    sum(row**2 for row in cross[:-1])
-                    if len(cross) <= 16
-                    else (cross[:-1] ** 2).sum(axis=0)
-                )
-                return jnp.clip(explained / variance, 0.0, 1 - 1e-12), cross[-1] / jnp.sqrt(
-                    variance
-                )
+                x, basis = data.x, jnp.eye(len(data))
+                if surrogate.knots is not None:
+                    x, basis = (
+                        surrogate.knots,
+                        process.at_knots(frame, x, surrogate.knots, theta)[1],
+                    )
 
-            a, t = each(component, surrogate.process, surrogate.outputs.loadings.T, seen, variance)
-            return fn(a, t, own)
+                def of_component(loading: Array) -> tuple[Array, Array]:
+                    white = gaussian.whiten(data.seen[:, None] * jnp.kron(basis, loading[:, None]))
+                    # Only the part of the whitened space that this component reaches matters.
+                    reach = white if len(white) == len(x) else jnp.linalg.qr(white, mode="r")
+                    both = jnp.concatenate([reach, (residual @ white)[None]])
+                    cross = process.cross(frame, x, theta, rows, seen, both)
+                    explained = (
+                        sum(row**2 for row in cross[:-1])
+                        if len(cross) <= 16
+                        else (cross[:-1] ** 2).sum(axis=0)
+                    )
+                    share = jnp.clip(explained / variance, 0.0, 1 - 1e-12)
+                    return share, cross[-1] / jnp.sqrt(variance)
+
+                return each(of_component, loadings)
+
+            a, t = each(of_process, surrogate.process, loadings, seen, variance)
+            return fn(a.reshape(-1, len(rows[0])), t.reshape(-1, len(rows[0])), own)
 
         def add_up(terms: Any) -> Any:
             return jax.tree.map(lambda part: total(part, axis=0), terms)
 
         # Totals of small groups of nodes, so that the terms of all are never held at once.
         groups = self.nodes.reshape(-1, _GROUP, self.nodes.shape[1]), per_node.reshape(-1, _GROUP)
-        cost = _GROUP * (variance.size * (len(data) + 1) + target.cost)
+        points = len(data if surrogate.knots is None else surrogate.knots)
+        cost = _GROUP * (variance.size * loadings.shape[1] * (points + 1) + target.cost)
         return add_up(blocked(lambda group: add_up(jax.vmap(at_node)(*group)), groups, cost))
 
     def information(self, rows: Rows) -> Float[Array, " C"]:

@@ -128,6 +128,9 @@ def _local(
     width: int,
 ) -> Estimate:
     unknowns, nodes = experiment.problem.unknowns, samples.nodes
+    r, each = unknowns.dimension, experiment.problem.cost(experiment.all_x)
+    # A held covariance differs from draw to draw, but the nodes' means serve them all.
+    means = blocked(experiment.model_mean, nodes, each) if likelihoods is None else None
 
     def one(row: tuple[Array, ...]) -> tuple[Array, ...]:
         z, normal, student, number = row
@@ -137,12 +140,12 @@ def _local(
         def log_base(z: Array, log_given: Array) -> Array:
             return unknowns.latent_log_prob(z) + log_given - samples.log_evidence
 
-        def log_parts(z: Array) -> tuple[Array, Array]:
-            log_given, gaussian = own.forecast(z)
+        def log_parts(z: Array, mean: Array | None = None) -> tuple[Array, Array]:
+            log_given, gaussian = (own if mean is None else own.knowing(mean)).forecast(z)
             return log_base(z, log_given), gaussian.log_prob(y)
 
         if likelihoods is None:
-            node_parts = jax.vmap(log_parts)(nodes)
+            node_parts = jax.vmap(log_parts)(nodes, means)
         else:
             node_parts = jax.vmap(log_base)(nodes, likelihoods.log_given), likelihoods(y)
         hill = Hill(
@@ -154,7 +157,6 @@ def _local(
         outcome = with_local_nodes(hill, log_parts, z, nodes, node_parts, student, budget)
         return _judged(utility, outcome, Trial(own, y, student, number))
 
-    r, each = unknowns.dimension, experiment.problem.cost(experiment.all_x)
     points = budget.local + budget.starts * (r + 1)
     cost = (len(nodes) + budget.local) * budget.starts * (r if r > 4 else 1)
     cost += each + (points + len(nodes)) * experiment.size if budget.held else each * points

@@ -11,16 +11,21 @@ from jaxcalib.problem import Problem
 
 
 class _HeldCovariance(AbstractModel):
-    """A model whose mean follows `theta` while its covariance stays that of `held`."""
+    """A model whose mean follows `theta` while its covariance stays that of `held`.
+
+    If the mean at the `theta` in question is `known` already, it is not computed again.
+    """
 
     model: AbstractModel
     held: Gaussian
+    known: Float[Array, " m"] | None
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self.model.mean(x, theta)
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
-        return eqx.tree_at(lambda g: g.mean, self.held, self.mean(x, theta).ravel())
+        mean = self.mean(x, theta).ravel() if self.known is None else self.known
+        return eqx.tree_at(lambda g: g.mean, self.held, mean)
 
 
 class Experiment(eqx.Module):
@@ -63,8 +68,19 @@ class Experiment(eqx.Module):
         earlier, later = joint.split(self.given.flat)
         return self.given.log_likelihood(earlier), later
 
+    def model_mean(self, z: Float[Array, " latent"]) -> Float[Array, " all"]:
+        """The model's mean at `all_x`, flattened."""
+        return self.problem.model.mean(self.all_x, self._theta(z)).ravel()
+
     def held_at(self, z: Float[Array, " latent"]) -> "Experiment":
         """The same experiment with the surrogate's covariance fixed at its value at `z`."""
-        model, prior = self.problem.model, self.problem.prior
-        held = model.gaussian(self.all_x, prior.theta(z[: prior.dimension]))
-        return eqx.tree_at(lambda e: e.problem.model, self, _HeldCovariance(model, held))
+        model = self.problem.model
+        held = _HeldCovariance(model, model.gaussian(self.all_x, self._theta(z)), None)
+        return eqx.tree_at(lambda e: e.problem.model, self, held)
+
+    def knowing(self, mean: Float[Array, " all"]) -> "Experiment":
+        """What `held_at` gave, for use at one point only, whose `model_mean` is `mean`."""
+        return eqx.tree_at(lambda e: e.problem.model.known, self, mean, is_leaf=lambda v: v is None)
+
+    def _theta(self, z: Float[Array, " latent"]) -> Float[Array, " p"]:
+        return self.problem.prior.theta(z[: self.problem.prior.dimension])

@@ -30,10 +30,10 @@ _SLACK, _EFFECTIVE = 4.0, 0.4
 
 
 class _Held(AbstractModel):
-    """A surrogate whose components have one `covariance` at the field points, whatever theta is."""
+    """A surrogate whose processes have one `covariance` at the field points, whatever theta is."""
 
     surrogate: GlobalSurrogate
-    covariance: Float[Array, "C n n"]
+    covariance: Float[Array, "G n n"]
 
     @property
     def exact(self) -> bool:
@@ -47,8 +47,7 @@ class _Held(AbstractModel):
         return self.surrogate.mean(x, theta)
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
-        frame = self.surrogate.frame
-        mean = each(lambda own: own.at_theta(frame, x, theta)[0].mean, self.surrogate.process)
+        mean = self.surrogate.process_means(x, theta)
         return self.surrogate.outputs.gaussian(mean, self.covariance)
 
 

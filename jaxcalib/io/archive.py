@@ -16,7 +16,7 @@ from jaxcalib.arrays import require_float64
 from jaxcalib.io.foreign import describe, find_class
 from jaxcalib.io.schema import KINDS, Code
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAMES = {kind.cls: name for name, kind in KINDS.items()}
 
 

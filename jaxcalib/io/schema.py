@@ -39,7 +39,7 @@ from jaxcalib.robust.results import Estimate, EstimatorTable, Family, Front
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import frame_for
-from jaxcalib.surrogate.outputs import Outputs
+from jaxcalib.surrogate.outputs import Components, Outputs, SharedKernel
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import SurrogateMean
 from jaxcalib.surrogate.table import Table
@@ -81,11 +81,13 @@ def _box_fields(box: Box) -> dict[str, Any]:
 
 
 def _surrogate_fields(surrogate: GlobalSurrogate) -> dict[str, Any]:
-    frame, process = surrogate.frame, surrogate.process
+    frame, outputs, process = surrogate.frame, surrogate.outputs, surrogate.process
     return {
         **_attributes("runs", "domain", "parameters")(surrogate),
         **_attributes("spread", "projection")(frame),
-        **_attributes("centre", "scale", "axes")(surrogate.outputs),
+        **_attributes("centre", "scale")(outputs),
+        # A shared kernel's axes follow from the runs.
+        **({"axes": outputs.axes} if isinstance(outputs, Components) else {}),
         **_attributes("rates", "nugget")(process),
         "kernel": Code("kernel", frame.kernel and frame.kernel.tree),
         "trend": Code(
@@ -105,7 +107,11 @@ def _surrogate(
         (own["spread"], own["projection"]),
         is_leaf=lambda value: value is None,
     )
-    outputs = Outputs(own["centre"], own["scale"], own["axes"], leaf(0 * arrays["scale"]))
+    outputs: Outputs
+    if "axes" in own:
+        outputs = Components(own["centre"], own["scale"], own["axes"], leaf(0 * arrays["scale"]))
+    else:
+        outputs = SharedKernel.of(own["centre"], own["scale"])
     return condition(
         frame, outputs, Table.of(runs, capacity), own["rates"], own["nugget"], runs.y.ndim == 1
     )

@@ -3,22 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, is_traced, leaf, table, warn
+from jaxcalib.arrays import check_count, is_traced, table, warn
 from jaxcalib.callables import Carried
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick, seeded
-from jaxcalib.mapping import one_by_one
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.surrogate.frame import TRENDS, Frame
-from jaxcalib.surrogate.hyperparameters import MAX_STARTS, fit_hyperparameters
+from jaxcalib.surrogate.hyperparameters import MAX_STARTS
 from jaxcalib.surrogate.kernels import checked_kernel
-from jaxcalib.surrogate.outputs import Outputs, count_components
-from jaxcalib.surrogate.stationary import GlobalSurrogate, condition, sites_of
+from jaxcalib.surrogate.search import STARTS, search
+from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 
@@ -46,9 +44,12 @@ def fit_surrogate(
     *,
     kernel: Any = None,
     trend: str | Callable[[Array, Array], Array] = "constant",
-    starts: int = 12,
+    starts: int = STARTS,
 ) -> GlobalSurrogate:
     """Fit a Gaussian process in `(x, theta)` to the finished `runs`.
+
+    Up to six outputs get a process each. More share one kernel and one factorisation, unless
+    leave-one-out errors show that their principal components need kernels of their own.
 
     Args:
         domain, prior: The ranges that scale the inputs.
@@ -90,7 +91,7 @@ def fit(
     runs: Runs,
     frame: Frame,
     *,
-    starts: int = 12,
+    starts: int = STARTS,
     capacity: int = 0,
     previous: Surrogate | None = None,
 ) -> GlobalSurrogate:
@@ -102,19 +103,8 @@ def fit(
             f"Make about {10 * (len(frame.domain) + len(frame.parameters))}, with jc.plan_runs."
         )
     padded = Table.of(runs, capacity)
-    previous = previous if isinstance(previous, GlobalSurrogate) else None
-    components = count_components(padded.y, padded.mask)
-    if previous is not None and components < runs.outputs:
-        # Each new number of components recompiles everything, so change it seldom.
-        before = len(previous.process.nugget)
-        components = (
-            before if components <= before else min(components + 2, runs.outputs, len(runs))
-        )
-    inputs = len(frame.domain) + len(frame.parameters)
-    first = leaf(np.full((components, inputs), 2 / np.sqrt(inputs))), leaf([1e-4] * components)
-    if previous is not None and len(previous.process.nugget) == components:
-        first = previous.process.rates, previous.process.nugget
-    frame, outputs, rates, nugget = _search(key, frame, padded, first, np.int64(starts))
+    earlier = previous.settings if isinstance(previous, GlobalSurrogate) else None
+    frame, outputs, rates, nugget = search(key, frame, padded, starts, earlier)
     surrogate = condition(frame, outputs, padded, rates, nugget, runs.y.ndim == 1)
     if not is_traced(surrogate):
         _check_fit(surrogate, finished)
@@ -128,22 +118,6 @@ def as_global(surrogate: Surrogate) -> GlobalSurrogate:
     if is_traced(surrogate):
         raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
     return fit_surrogate(seeded(0), surrogate.runs, surrogate.domain, surrogate.parameters)
-
-
-@jax.jit
-def _search(
-    key: PRNGKeyArray, frame: Frame, padded: Table, first: tuple[Array, Array], starts: Array
-) -> tuple[Frame, Outputs, Array, Array]:
-    frame = frame.adapted(padded.x, padded.theta, padded.mask)
-    outputs = Outputs.of(padded.y, padded.mask, len(first[1]))
-    held, sites, components = jax.lax.stop_gradient(
-        (frame, sites_of(frame, padded), outputs.reduce(padded.y))
-    )
-    rates, nugget = one_by_one(
-        lambda own: fit_hyperparameters(key, held, sites, own[0], own[1], starts),
-        (components, first),
-    )
-    return frame, outputs, rates, nugget
 
 
 def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:

@@ -12,6 +12,10 @@ from jaxcalib.surrogate.kernels import ProductMatern52
 TRENDS = ("constant", "linear", "none")
 
 
+def _beside(x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n D"]:
+    return jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
+
+
 class Frame(eqx.Module):
     """Maps users' inputs to kernel inputs and trend terms.
 
@@ -73,6 +77,14 @@ class Frame(eqx.Module):
         """The kernel between each row and itself."""
         return jnp.ones(len(a)) if self.kernel is None else self.kernel.tree(a)
 
+    def at_one_theta(
+        self, a: Float[Array, "n d"], b: Float[Array, "m d"], theta: Float[Array, " p"]
+    ) -> Float[Array, "n m"]:
+        """`between` for the rows `(a[i], theta)` and `(b[j], theta)`."""
+        if self.kernel is None:
+            return self.between(a, b)
+        return self.between(_beside(a, theta), _beside(b, theta))
+
     def along(
         self, x: Float[Array, "n d"], theta: Float[Array, " p"], b: Float[Array, "m D"] | None
     ) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:
@@ -83,7 +95,7 @@ class Frame(eqx.Module):
         """
         d = x.shape[1]
         if self.kernel is not None:
-            a = jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
+            a = _beside(x, theta)
             b = a if b is None else b
             return self.between(a, b), jnp.ones(len(b))
         if b is None:

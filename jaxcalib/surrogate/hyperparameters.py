@@ -53,7 +53,8 @@ def _refine(frame: Frame, sites: Sites, y: Array, start: Array) -> tuple[Array, 
         solved = solve(held, sites, y)
         # The likelihood's slope in the matrix has a closed form, far cheaper than differentiating
         # the factorisation. The last term is zero, with that slope.
-        slope = solved.precision - jnp.outer(solved.weights, solved.weights) / solved.variance
+        weights = solved.weights.reshape(len(y), -1)
+        slope = solved.precision - weights @ weights.T / (solved.variance * weights.shape[1])
         if frame.kernel is None:
             slopes = matern_slopes(sites.unit * jax.lax.stop_gradient(rates)[None], slope * held)
             linear = 0.5 * (jnp.trace(slope) * nugget - slopes @ position[:-1])
@@ -80,7 +81,7 @@ def fit_hyperparameters(
     key: PRNGKeyArray,
     frame: Frame,
     sites: Sites,
-    y: Float[Array, " M"],
+    y: Float[Array, "M *k"],
     first: tuple[Array, Array],
     starts: Array,
 ) -> tuple[Float[Array, " D"], Float[Array, ""]]:
@@ -94,7 +95,7 @@ def fit_hyperparameters(
 
     screening = sites, y
     if len(y) > _SCREENING_RUNS:
-        rows = jnp.argsort(jax.random.uniform(key, y.shape) - sites.mask)[:_SCREENING_RUNS]
+        rows = jnp.argsort(jax.random.uniform(key, y.shape[:1]) - sites.mask)[:_SCREENING_RUNS]
         screening = jax.tree.map(lambda part: part[rows], screening)
 
     def attempt(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,4 +1,10 @@
-"""Reduce a simulator's outputs to independent components of unit size, and back."""
+"""How a simulator's outputs are shared out among `G` processes, and put together again.
+
+Either each of a few components has a process of its own, or one process carries every output.
+"""
+
+from abc import abstractmethod
+from dataclasses import replace
 
 import equinox as eqx
 import jax
@@ -6,13 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced
-from jaxcalib.gaussian import Blocks, Dense, Diagonal, Gaussian, LowRank, cholesky
+from jaxcalib.gaussian import Blocks, Dense, Diagonal, Factored, Gaussian, cholesky
+from jaxcalib.surrogate.process import LEAST_VARIANCE, Solved
 
-# Up to this many outputs each get their own process; more are reduced to principal components.
+# Up to this many outputs each get a process; more share one, or become principal components.
 FEW_OUTPUTS = 6
 MAX_COMPONENTS = 24
 _TRUNCATION = 1e-4
+# The directions in which a shared process's error is correlated between outputs. The cost of a
+# likelihood grows with their square, and the error in further ones counts as independent.
+_ERROR_RANK = 16
 
 
 def _standardise(y: Array, mask: Array) -> tuple[Array, Array, Array]:
@@ -32,60 +41,60 @@ def _left_over(y: Array, mask: Array) -> Array:
 
 
 def count_components(y: Float[Array, "M q"], mask: Float[Array, " M"]) -> int:
-    """How many processes these outputs need."""
+    """How many components these outputs need, if each has a process of its own."""
     if y.shape[1] <= FEW_OUTPUTS:
         return y.shape[1]
-    most = min(MAX_COMPONENTS, *y.shape)
-    if is_traced(shares := _left_over(y, mask)):
-        return most
-    left = np.asarray(shares)
+    most, left = min(MAX_COMPONENTS, *y.shape), np.asarray(_left_over(y, mask))
     return 1 if left[0] == 1 else min(most, int((left > _TRUNCATION).sum()) + 1)
 
 
 class Outputs(eqx.Module):
-    """`y = centre + scale · (axes @ components)`, give or take the variance `left_out`."""
+    """Outputs as `centre + scale · standardised`, with an error of `C` components and a remainder.
+
+    The components are independent, and each has the covariance of one of the processes.
+    """
 
     centre: Float[Array, " q"]
     scale: Float[Array, " q"]
     axes: Float[Array, "q C"]
-    left_out: Float[Array, " q"]
-
-    @classmethod
-    def of(cls, y: Float[Array, "M q"], mask: Float[Array, " M"], components: int) -> "Outputs":
-        """The reduction of these outputs to so many components."""
-        centre, scale, standard = _standardise(jax.lax.stop_gradient(y), mask)
-        if y.shape[1] <= FEW_OUTPUTS:
-            axes = jnp.eye(y.shape[1])
-        else:
-            axes = jnp.linalg.svd(standard, full_matrices=False)[2][:components].T
-        return cls(centre, scale, axes, jnp.zeros(y.shape[1])).checked_on(y, mask)
-
-    def checked_on(self, y: Float[Array, "M q"], mask: Float[Array, " M"]) -> "Outputs":
-        """The same reduction, with `left_out` measured on these outputs."""
-        if len(self.axes) == self.axes.shape[1]:
-            return self
-        error = (y - self.expand(self.reduce(y))) * mask[:, None]
-        freedom = jnp.maximum(mask.sum() - self.axes.shape[1] - 1, 1.0)
-        return Outputs(self.centre, self.scale, self.axes, (error**2).sum(axis=0) / freedom)
 
     @property
     def loadings(self) -> Float[Array, "q C"]:
         """How much each component adds to each output."""
         return self.scale[:, None] * self.axes
 
-    def reduce(self, y: Float[Array, "n q"]) -> Float[Array, "C n"]:
-        """The components of outputs `y`."""
-        return self.axes.T @ ((y - self.centre[None]) / self.scale[None]).T
+    def standardised(self, y: Float[Array, "n q"]) -> Float[Array, "n q"]:
+        """The outputs `y`, centred and scaled."""
+        return (y - self.centre[None]) / self.scale[None]
 
-    def expand(self, components: Float[Array, "C n"]) -> Float[Array, "n q"]:
-        """The outputs that have these components."""
-        return self.centre[None] + components.T @ self.loadings.T
+    @abstractmethod
+    def reduce(self, y: Float[Array, "n q"]) -> Float[Array, "G n *q"]:
+        """What each process is fitted to, for outputs `y`."""
 
-    def expand_variance(self, variance: Float[Array, "C n"]) -> Float[Array, "n q"]:
-        """The outputs' variance, given that of each component."""
-        return self.left_out[None] + variance.T @ self.loadings.T**2
+    @abstractmethod
+    def expand(self, values: Float[Array, "G n *q"]) -> Float[Array, "n q"]:
+        """The outputs, given each process's values."""
 
-    def gaussian(self, mean: Float[Array, "C n"], covariance: Float[Array, "C n n"]) -> Gaussian:
+    @abstractmethod
+    def checked_on(self, y: Float[Array, "M q"], mask: Array, solved: Solved) -> "Outputs":
+        """The same sharing, with its error measured on the runs that `solved` was fitted to."""
+
+    @abstractmethod
+    def remainder(self, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
+        """The variance that the components leave out, given that of each process."""
+
+    @abstractmethod
+    def process_variance(self, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
+        """The outputs' variance that comes from the processes, given that of each."""
+
+    @abstractmethod
+    def expand_variance(self, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
+        """The outputs' whole variance, given that of each process."""
+
+    def _by_component(self, by_process: Float[Array, "G a b"]) -> Float[Array, "C a b"]:
+        return jnp.broadcast_to(by_process, (self.axes.shape[1], *by_process.shape[1:]))
+
+    def gaussian(self, mean: Array, covariance: Float[Array, "G n n"]) -> Gaussian:
         """The Gaussian of the outputs at `n` points, in the cheapest structure that holds it."""
         (q, components), n = self.axes.shape, mean.shape[1]
         flat = self.expand(mean).ravel()
@@ -95,10 +104,112 @@ class Outputs(eqx.Module):
             return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
         if q <= FEW_OUTPUTS:
             return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
-        left_out, loadings = jnp.tile(self.left_out, n), self.loadings
-        if 2 * components > q:
+        remainder = self.remainder(jnp.diagonal(covariance, axis1=1, axis2=2)).ravel()
+        if 2 * components <= q:
+            return self._factored(flat, remainder, jnp.eye(n)[None], covariance)
+        loadings = self.loadings
+        if len(covariance) == 1:
+            matrix = jnp.kron(covariance[0], loadings @ loadings.T)
+        else:
             matrix = jnp.einsum("cij,ac,bc->iajb", covariance, loadings, loadings)
-            return Dense(flat, matrix.reshape(n * q, n * q) + jnp.diag(left_out))
-        roots = cholesky(covariance * (1 + 1e-9 * np.eye(n)[None]))
-        factor = jnp.einsum("cij,ac->iacj", roots, loadings)
-        return LowRank(flat, left_out, factor.reshape(n * q, components * n))
+        return Dense(flat, matrix.reshape(n * q, n * q) + jnp.diag(remainder))
+
+    def interpolated(
+        self,
+        mean: Array,
+        covariance: Float[Array, "G u u"],
+        bases: Float[Array, "G n u"],
+        missed: Float[Array, "G n"],
+    ) -> Factored:
+        """The Gaussian of the outputs, where `bases` carry each process's error from `u` knots.
+
+        `missed` is the variance at each point that the knots do not account for.
+        """
+        carried = ((bases @ covariance) * bases).sum(axis=2)
+        diagonal = self.remainder(carried) + self.process_variance(missed)
+        return self._factored(self.expand(mean).ravel(), diagonal.ravel(), bases, covariance)
+
+    def _factored(self, mean: Array, diagonal: Array, bases: Array, covariance: Array) -> Factored:
+        roots = cholesky(covariance * (1 + 1e-9 * np.eye(covariance.shape[1])[None]))
+        bases, roots = self._by_component(bases), self._by_component(roots)
+        return Factored(mean, diagonal, jnp.ones(len(mean)), self.loadings, bases, roots)
+
+
+class Components(Outputs):
+    """A process for each component: `standardised = axes @ components`, give or take `left_out`."""
+
+    left_out: Float[Array, " q"]
+
+    @classmethod
+    def of(cls, y: Float[Array, "M q"], mask: Float[Array, " M"], count: int) -> "Components":
+        """A few outputs as they are, or the first `count` principal components of many."""
+        centre, scale, standard = _standardise(jax.lax.stop_gradient(y), mask)
+        if y.shape[1] <= FEW_OUTPUTS:
+            axes = jnp.eye(y.shape[1])
+        else:
+            axes = jnp.linalg.svd(standard, full_matrices=False)[2][:count].T
+        return cls(centre, scale, axes, jnp.zeros(y.shape[1]))
+
+    def reduce(self, y: Array) -> Array:
+        return self.axes.T @ self.standardised(y).T
+
+    def expand(self, values: Array) -> Array:
+        return self.centre[None] + values.T @ self.loadings.T
+
+    def checked_on(self, y: Array, mask: Array, solved: Solved) -> "Components":
+        if len(self.axes) == self.axes.shape[1]:
+            return self
+        error = (y - self.expand(self.reduce(y))) * mask[:, None]
+        freedom = jnp.maximum(mask.sum() - self.axes.shape[1] - 1, 1.0)
+        return replace(self, left_out=(error**2).sum(axis=0) / freedom)
+
+    def remainder(self, variance: Array) -> Array:
+        return jnp.broadcast_to(self.left_out, (variance.shape[1], len(self.left_out)))
+
+    def process_variance(self, variance: Array) -> Array:
+        return variance.T @ self.loadings.T**2
+
+    def expand_variance(self, variance: Array) -> Array:
+        return self.left_out[None] + self.process_variance(variance)
+
+
+class SharedKernel(Outputs):
+    """One process for all outputs, with nothing truncated (Conti and O'Hagan 2010; PPGaSP).
+
+    Where the process has variance `s²`, the standardised outputs' error has covariance
+    `s² (axes @ axes.T + diag(independent))`. That matrix comes from the leave-one-out errors.
+    """
+
+    independent: Float[Array, " q"]
+
+    @classmethod
+    def of(cls, centre: Float[Array, " q"], scale: Float[Array, " q"]) -> "SharedKernel":
+        """Outputs of this centre and scale, whose errors are not yet measured."""
+        return cls(centre, scale, jnp.zeros((len(scale), 0)), jnp.ones(len(scale)))
+
+    def reduce(self, y: Array) -> Array:
+        return self.standardised(y)[None]
+
+    def expand(self, values: Array) -> Array:
+        return self.centre[None] + values[0] * self.scale[None]
+
+    def checked_on(self, y: Array, mask: Array, solved: Solved) -> "SharedKernel":
+        one: Solved = jax.lax.stop_gradient(jax.tree.map(lambda part: part[0], solved))
+        count = one.distinct.sum()
+        errors = one.errors * jnp.sqrt(one.precision_diagonal / (one.variance * count))[:, None]
+        _, sizes, directions = jnp.linalg.svd(errors, full_matrices=False)
+        # With a direction for every run, an error in any new direction would seem impossible.
+        sizes = jnp.where(np.arange(len(sizes)) < count // 2, sizes, 0.0)
+        axes = (directions * sizes[:, None])[:_ERROR_RANK].T
+        independent = (errors**2).sum(axis=0) - (axes**2).sum(axis=1)
+        least = LEAST_VARIANCE / one.variance
+        return replace(self, axes=axes, independent=jnp.maximum(independent, least))
+
+    def remainder(self, variance: Array) -> Array:
+        return jnp.outer(variance[0], self.scale**2 * self.independent)
+
+    def process_variance(self, variance: Array) -> Array:
+        return self.remainder(variance) + jnp.outer(variance[0], (self.loadings**2).sum(axis=1))
+
+    def expand_variance(self, variance: Array) -> Array:
+        return self.process_variance(variance)

@@ -1,4 +1,7 @@
-"""One scalar Gaussian process, conditioned on the runs, with its trend integrated out."""
+"""One Gaussian process, conditioned on the runs, with its trend integrated out.
+
+Its outputs are `[M]`, or `[M, k]` for `k` columns that share the kernel and its factorisation.
+"""
 
 from typing import NamedTuple
 
@@ -7,13 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcalib.gaussian import cholesky
 from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.table import Table
 
 # The least process variance, as a share of the squared output scale: a constant output has this.
-_LEAST_VARIANCE = 1e-24
+LEAST_VARIANCE = 1e-24
+# Independent variance, as a share of σ², that keeps the covariance of points positive definite.
+_SLIVER = 1e-13
+# The most numbers, points by outputs by runs, that are worth folding together: a CPU's cache.
+_MOST_FOLDED = 2**18
 
 
 class Sites(NamedTuple):
@@ -24,20 +32,51 @@ class Sites(NamedTuple):
     mask: Float[Array, " M"]
 
 
+def sites_of(frame: Frame, table: Table) -> Sites:
+    """The runs as the processes see them.
+
+    A run that repeats an earlier one's inputs and outputs is masked. It says nothing new, but would
+    pass for proof that the simulator is smooth and the process variance small.
+    """
+    unit, y = frame.unit(table.x, table.theta), table.y - table.y[:1]
+    digest = (y / (jnp.abs(y).max(axis=0, keepdims=True) + 1e-300)) @ np.cos(np.arange(y.shape[1]))
+    repeats = jnp.tri(len(y), k=-1, dtype=bool) & (jnp.abs(digest[:, None] - digest[None]) < 1e-6)
+    for column in unit.T:
+        repeats &= jnp.abs(column[:, None] - column[None]) < 1e-7
+    mask = jnp.where(repeats.any(axis=1), 0.0, table.mask)
+    return Sites(unit, frame.terms(table.x, table.theta), mask)
+
+
 class Solved(NamedTuple):
     """Generalised least squares for `y ~ N(Hβ, σ²K)` under a flat prior on β.
 
     With `K = L Lᵀ` and `HᵀK⁻¹H = G Gᵀ`, `whitener` is `L⁻¹`, `trend_whitener` is `G⁻¹` and
-    `trend_link` is `G⁻¹HᵀK⁻¹`. `weights` is `K⁻¹(y − Hβ)`.
+    `trend_link` is `G⁻¹HᵀK⁻¹`. `weights` is `K⁻¹(y − Hβ)`. `variance` is σ², pooled over the
+    columns of `y`, and `log_likelihood` is the mean of theirs.
     """
 
     whitener: Float[Array, "M M"]
     trend_whitener: Float[Array, "b b"]
     trend_link: Float[Array, "b M"]
-    coefficients: Float[Array, " b"]
-    weights: Float[Array, " M"]
+    coefficients: Float[Array, "b *k"]
+    weights: Float[Array, "M *k"]
     variance: Float[Array, ""]
     log_likelihood: Float[Array, ""]
+
+    @property
+    def distinct(self) -> Bool[Array, " M"]:
+        """Which rows are runs that count: neither padding nor repeats."""
+        return self.whitener.any(axis=0)
+
+    @property
+    def precision_diagonal(self) -> Float[Array, " M"]:
+        """The diagonal of `precision`, kept above 0: σ² over each run's leave-one-out variance."""
+        return jnp.maximum((self.whitener**2).sum(0) - (self.trend_link**2).sum(0), 1e-12)
+
+    @property
+    def errors(self) -> Float[Array, "M *k"]:
+        """Each run's output less its prediction from the others (Dubrule 1983); 0 for padding."""
+        return self.weights / self.precision_diagonal.reshape(-1, *[1] * (self.weights.ndim - 1))
 
     @property
     def precision(self) -> Float[Array, "M M"]:
@@ -73,26 +112,26 @@ def _squared(lower: Array) -> Array:
     return jnp.block([[left.T @ left, side.T], [side, corner.T @ corner]])
 
 
-def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, " M"]) -> Solved:
+def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, "M *k"]) -> Solved:
     """Estimate β and σ², and give the restricted log likelihood at that σ²."""
     lower = cholesky(matrix)
     whitener = _invert(lower) * sites.mask[None]
     both = jnp.column_stack([y, sites.terms]) * sites.mask[:, None]
     both = solve_triangular(lower, both, lower=True)
-    white_y, white_terms = both[:, 0], both[:, 1:]
+    white_y, white_terms = both[:, : y[0].size].reshape(y.shape), both[:, y[0].size :]
     redundant = jnp.where(jnp.any(white_terms != 0, axis=0), 0.0, 1.0)
     trend_lower = cholesky(white_terms.T @ white_terms + jnp.diag(redundant))
     trend_whitener = _invert(trend_lower)
     orthonormal = trend_whitener @ white_terms.T
-    residual = white_y - (orthonormal @ white_y) @ orthonormal
+    residual = white_y - orthonormal.T @ (orthonormal @ white_y)
     freedom = jnp.maximum(sites.mask.sum() - (1 - redundant).sum(), 1.0)
-    variance = jnp.maximum(residual @ residual / freedom, _LEAST_VARIANCE)
+    variance = jnp.maximum(jnp.vdot(residual, residual) / (freedom * y[0].size), LEAST_VARIANCE)
     half_log_det = jnp.log(jnp.diag(lower)).sum() + jnp.log(jnp.diag(trend_lower)).sum()
     return Solved(
         whitener=whitener,
         trend_whitener=trend_whitener,
         trend_link=orthonormal @ whitener,
-        coefficients=(orthonormal @ white_y) @ trend_whitener,
+        coefficients=trend_whitener.T @ (orthonormal @ white_y),
         weights=solve_triangular(lower, residual, lower=True, trans=1),
         variance=variance,
         log_likelihood=-0.5 * freedom * (jnp.log(2 * np.pi * variance) + 1) - half_log_det,
@@ -107,7 +146,7 @@ def least_nugget(sites: Sites) -> Array:
 class Projection(NamedTuple):
     """Points as a process sees them. Their covariance is `σ²(k − explained² + trend²)`."""
 
-    mean: Float[Array, " n"]
+    mean: Float[Array, "n *k"]
     explained: Float[Array, "n M"]
     trend: Float[Array, "n b"]
 
@@ -132,11 +171,21 @@ class Process(eqx.Module):
         solved = solve(gram(frame, sites, rates, nugget), sites, y)
         return cls(rates, nugget, sites.unit * rates[None], solved)
 
-    def _project(self, factors: tuple[Array, Array], terms: Array) -> Projection:
-        """Project points whose correlation with the runs is `factors[0][n, M] · factors[1][M]`."""
+    def _project(self, factors: tuple[Array, Array], terms: Array, by_theta: bool = False) -> Projection:
+        """Project points whose correlation with the runs is `factors[0][n, M] · factors[1][M]`.
+
+        `by_theta` says that only the second factor depends on theta. The weights are then folded
+        into the first, so that the means at many thetas are one matrix product.
+        """
         s, (by_row, by_run) = self.solved, factors
+        if s.weights.ndim == 1:
+            fitted = (by_row * s.weights[None]) @ by_run
+        elif by_theta and len(by_row) * s.weights.size <= _MOST_FOLDED:
+            fitted = (by_row[:, None] * s.weights.T[None]) @ by_run
+        else:
+            fitted = (by_row * by_run[None]) @ s.weights
         return Projection(
-            mean=terms @ s.coefficients + (by_row * s.weights[None]) @ by_run,
+            mean=terms @ s.coefficients + fitted,
             explained=(by_row * by_run[None]) @ s.whitener.T,
             trend=terms @ s.trend_whitener.T - (by_row[:, None] * s.trend_link[None]) @ by_run,
         )
@@ -169,13 +218,35 @@ class Process(eqx.Module):
     def at_theta(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the covariance at rows `(x[i], theta)`."""
         in_x, in_theta = self._scale(frame, x, theta)
-        seen = self._project(frame.along(in_x, in_theta, self.scaled), frame.terms(x, theta))
+        factors = frame.along(in_x, in_theta, self.scaled)
+        seen = self._project(factors, frame.terms(x, theta), by_theta=frame.kernel is None)
         left = frame.along(in_x, in_theta, None)[0] + seen.change(seen)
-        # The nugget is the simulator's roughness, so a repeated point repeats it. A sliver of
-        # independent variance keeps the matrix positive definite.
+        # The nugget is the simulator's roughness, so a repeated point repeats it.
         same = jnp.all(x[:, None] == x[None], axis=2)
-        rough = self.nugget * same + 1e-13 * np.eye(len(x))
+        rough = self.nugget * same + _SLIVER * np.eye(len(x))
         return seen, self.solved.variance * (left + rough)
+
+    def at_knots(
+        self, frame: Frame, x: Array, knots: Array, theta: Array
+    ) -> tuple[Float[Array, "u u"], Float[Array, "n u"], Float[Array, " n"]]:
+        """The error at rows `(x[i], theta)`, as interpolated from its values at some `knots`.
+
+        Returns the covariance at the knots, without the nugget; the kriging weights that carry it
+        to the rows; and the variance that those miss, with the nugget. For the default kernel only
+        the first depends on `theta`.
+        """
+        (in_x, in_theta), in_knots = (
+            self._scale(frame, x, theta),
+            self._scale(frame, knots, theta)[0],
+        )
+        among = frame.at_one_theta(in_knots, in_knots, in_theta) + _SLIVER * np.eye(len(knots))
+        lower = cholesky(among)
+        half = solve_triangular(lower, frame.at_one_theta(in_knots, in_x, in_theta), lower=True)
+        whole = jax.vmap(lambda row: frame.at_one_theta(row, row, in_theta)[0, 0])(in_x[:, None])
+        missed = jnp.maximum(whole - (half**2).sum(axis=0), 0.0) + self.nugget
+        seen, variance = self.at_theta(frame, knots, theta)[0], self.solved.variance
+        weights = solve_triangular(lower, half, lower=True, trans=1).T
+        return variance * (among + seen.change(seen)), weights, variance * missed
 
     def cross(
         self,

@@ -7,36 +7,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, leaf, warn
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.outputs import Outputs
-from jaxcalib.surrogate.process import Process, Sites
+from jaxcalib.surrogate.process import Process, sites_of
+from jaxcalib.surrogate.search import Settings
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 from jaxcalib.surrogate.validation import Validation, leave_one_out
 
 
-def sites_of(frame: Frame, table: Table) -> Sites:
-    """The runs as the processes see them.
-
-    A run that repeats an earlier one's inputs and outputs is masked. It says nothing new, but would
-    pass for proof that the simulator is smooth and the process variance small.
-    """
-    unit, y = frame.unit(table.x, table.theta), table.y - table.y[:1]
-    digest = (y / (jnp.abs(y).max(axis=0, keepdims=True) + 1e-300)) @ np.cos(np.arange(y.shape[1]))
-    repeats = jnp.tri(len(y), k=-1, dtype=bool) & (jnp.abs(digest[:, None] - digest[None]) < 1e-6)
-    for column in unit.T:
-        repeats &= jnp.abs(column[:, None] - column[None]) < 1e-7
-    mask = jnp.where(repeats.any(axis=1), 0.0, table.mask)
-    return Sites(unit, frame.terms(table.x, table.theta), mask)
-
-
 def each(fn: Callable[..., Any], *stacked: Any) -> Any:
-    """Apply `fn` to each component in turn, and stack the results."""
+    """Apply `fn` to each process in turn, and stack the results."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(fn)(*stacked)
     # XLA's batched products are slower than its plain ones, even for a batch of one.
@@ -44,10 +30,20 @@ def each(fn: Callable[..., Any], *stacked: Any) -> Any:
 
 
 class GlobalSurrogate(Surrogate):
-    """A surrogate that gives every run the same weight; made by `fit_surrogate`."""
+    """A surrogate that gives every run the same weight; made by `fit_surrogate`.
+
+    `process` stacks one process for each component, or holds the one that all outputs share. If
+    there are `knots`, `gaussian` interpolates the error from those controls to the points.
+    """
 
     outputs: Outputs
     process: Process
+    knots: Float[Array, "u d"] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        """What its search settled."""
+        return Settings(self.frame, self.outputs, self.process.rates, self.process.nugget)
 
     @property
     def length_scales(self) -> dict[str, np.ndarray]:
@@ -58,24 +54,36 @@ class GlobalSurrogate(Surrogate):
     @property
     def nugget_sd(self) -> np.ndarray:
         variance = np.asarray(self.process.nugget) * np.asarray(self.process.solved.variance)
-        return np.sqrt(np.asarray(self.outputs.loadings) ** 2 @ variance)
+        return np.sqrt(np.asarray(_process_variance(self.outputs, variance[:, None])))[0]
 
     @property
     def cost(self) -> int:
-        return self.process.solved.weights.size
+        return max(len(self.process.nugget) * len(self.table.mask), self.table.y.shape[1])
 
     @property
     def covariance_operations(self) -> int:
         return 2 * self.process.solved.whitener.size
 
+    def gaussian_cost(self, points: int, size: int) -> int:
+        if self.knots is None:
+            return super().gaussian_cost(points, size)
+        rank = len(self.knots) * self.outputs.axes.shape[1]
+        return len(self.knots) * self.cost + rank**2 + 8 * size * self.outputs.axes.shape[1]
+
     def _shaped(self, outputs: Array) -> Array:
         return outputs[:, 0] if self.scalar else outputs
 
+    def process_means(self, x: Array, theta: Array) -> Float[Array, "G n *q"]:
+        """Each process's mean at the rows `(x[i], theta)`."""
+        return each(lambda process: process.at_theta(self.frame, x, theta)[0].mean, self.process)
+
     def mean(self, x: Array, theta: Array) -> Array:
-        mean = each(lambda process: process.at_theta(self.frame, x, theta)[0].mean, self.process)
-        return self._shaped(self.outputs.expand(mean))
+        return self._shaped(self.outputs.expand(self.process_means(x, theta)))
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
+        if (knots := self.knots) is not None:
+            parts = each(lambda p: p.at_knots(self.frame, x, knots, theta), self.process)
+            return self.outputs.interpolated(self.process_means(x, theta), *parts)
         seen, covariance = each(lambda p: p.at_theta(self.frame, x, theta), self.process)
         return self.outputs.gaussian(seen.mean, covariance)
 
@@ -120,6 +128,11 @@ class GlobalSurrogate(Surrogate):
         return eqx.tree_at(lambda surrogate: surrogate.process.solved.variance, self, variance)
 
 
+@jax.jit
+def _process_variance(outputs: Outputs, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
+    return outputs.process_variance(variance)
+
+
 def _sizes(surrogate: GlobalSurrogate) -> tuple[Array, Outputs]:
     return surrogate.process.solved.variance, surrogate.outputs
 
@@ -128,8 +141,8 @@ def _sizes(surrogate: GlobalSurrogate) -> tuple[Array, Outputs]:
 def condition(
     frame: Frame, outputs: Outputs, table: Table, rates: Array, nugget: Array, scalar: bool
 ) -> GlobalSurrogate:
-    """The surrogate of the runs in `table`, for given hyperparameters of each component."""
-    sites, outputs = sites_of(frame, table), outputs.checked_on(table.y, table.mask)
-    components = outputs.reduce(table.y)
-    process = each(lambda *own: Process.condition(frame, sites, *own), components, rates, nugget)
+    """The surrogate of the runs in `table`, for given hyperparameters of each process."""
+    sites, values = sites_of(frame, table), outputs.reduce(table.y)
+    process = each(lambda *own: Process.condition(frame, sites, *own), values, rates, nugget)
+    outputs = outputs.checked_on(table.y, table.mask, process.solved)
     return GlobalSurrogate(frame, table, scalar, outputs, process)

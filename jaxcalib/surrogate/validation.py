@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -47,9 +46,8 @@ class Validation:
 def leave_one_out(
     process: Process, outputs: Outputs, table: Table
 ) -> tuple[Float[Array, "M q"], Float[Array, "M q"]]:
-    """Each run's mean and variance given the others (Dubrule 1983), with the trend refitted."""
-    precision = jax.vmap(lambda solved: jnp.diag(solved.precision))(process.solved)
-    precision = jnp.maximum(precision, 1e-12)
-    mean = outputs.reduce(table.y) - process.solved.weights / precision
-    variance = process.solved.variance[:, None] / precision
-    return outputs.expand(mean), outputs.expand_variance(variance)
+    """Each run's mean and variance given the others, with the trend refitted."""
+    errors, variance = jax.vmap(lambda s: (s.errors, s.variance / s.precision_diagonal))(
+        process.solved
+    )
+    return outputs.expand(outputs.reduce(table.y) - errors), outputs.expand_variance(variance)

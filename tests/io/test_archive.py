@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tinygp import kernels
 
 import jaxcalib as jc
+from jaxcalib.io.archive import FORMAT_VERSION
 from tests.cases import FIVE, KEY, line
 
 
@@ -93,7 +94,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
 @pytest.mark.parametrize(
     ("version", "value", "message"),
     [
-        (2, None, "Upgrade"),
+        (FORMAT_VERSION + 1, None, "Upgrade"),
         (1, {"library": "os.system", "fields": {}}, "not a distribution or kernel"),
     ],
 )

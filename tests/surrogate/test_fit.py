@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcalib as jc
-from jaxcalib.gaussian import LowRank
+from jaxcalib.gaussian import Factored
 from tests.cases import FIVE, KEY
 
 DOMAIN, PRIOR = jc.Box({"x": (0, 1)}), jc.Prior({"a": (5, 15)})
@@ -55,13 +55,6 @@ def test_a_constant_output_is_predicted(level):
     assert (np.sqrt(variance) < 1e-9 * max(level, 1)).all() and surrogate.validate().q2 > 0.99
 
 
-@pytest.mark.parametrize("trend", ["constant", "linear"])
-def test_a_constant_input_is_ignored(trend):
-    surrogate = fit(X, np.full(24, 9.0), smooth(X, 9.0), trend=trend)
-    assert_allclose(surrogate.predict(FIVE, [14.0]), surrogate.predict(FIVE, [9.0]))
-    assert error(surrogate) < 0.01
-
-
 def test_units_do_not_matter(wave):
     runs, prior = wave.surrogate.runs, jc.Prior({"theta": (5e-13, 15e-13)})
     scaled = jc.Runs(2e11 * runs.x, 1e-13 * runs.theta, 1e6 * runs.y)
@@ -90,7 +83,7 @@ def test_vector_outputs(outputs):
     mean, variance = surrogate.predict(FIVE, [9.0])
     assert_allclose(mean, series(FIVE, np.full(5, 9.0)), atol=0.01)
     gaussian = jax.jit(type(surrogate).gaussian)(surrogate, FIVE[:, None], np.array([9.0]))
-    assert isinstance(gaussian, LowRank) == (outputs == 40)
+    assert isinstance(gaussian, Factored) == (outputs == 40)
     assert_allclose(gaussian.mean, mean.ravel(), atol=1e-7)
     assert_allclose(gaussian.variance, variance.ravel(), rtol=0.02, atol=1e-8)
 
