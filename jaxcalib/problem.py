@@ -19,6 +19,7 @@ from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
+from jaxcalib.surrogate.coverage import refuse_constant, warn_of_wide_prior
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 
 
@@ -65,6 +66,7 @@ class Problem(eqx.Module):
             domain = fitted.domain if domain is None else domain
             check_names("parameters", fitted.parameters.names, self.prior.names)
             check_names("controls", fitted.domain.names, domain.names)
+            warn_of_wide_prior(fitted.table, self.prior, mean_only=model is not fitted)
         self.domain = domain
         if not isinstance(discrepancy, Discrepancy | None):
             raise TypeError(f"discrepancy= takes jc.Discrepancy() or None; got {discrepancy!r}.")
@@ -145,6 +147,8 @@ class Problem(eqx.Module):
         """Refuse observations that this problem cannot describe."""
         if not isinstance(data, Observations):
             raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
+        if (fitted := surrogate_of(self.model)) is not None:
+            refuse_constant(fitted.table, fitted.input_names, self.prior.free)
         shape = self.output_shape(self.points(data.x))
         if np.prod(shape) != data.y.size:
             raise ValueError(f"y has shape {data.y.shape}, but the model gives shape {shape}.")

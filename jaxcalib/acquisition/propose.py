@@ -1,7 +1,7 @@
 """Propose the next simulator runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.acquisition.rules import ParameterGain, Rule
+from jaxcalib.acquisition.rules import ParameterGain, PlausibleVariance, Rule
 from jaxcalib.arrays import check_count, is_traced, leaf
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
@@ -21,6 +21,8 @@ from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.fit import as_global
+from jaxcalib.surrogate.knots import choose_knots
+from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 from jaxcalib.text import columns
@@ -29,6 +31,8 @@ MAX_BATCH = 1000
 _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
 # Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
 _POWER = 0.5
+# A run that would reveal fewer nats than this all but repeats those under way.
+_LEAST_GAIN = 1e-3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -60,6 +64,19 @@ class Proposal:
         return columns([["", *self.names, "gain (nats)"], *rows])
 
 
+def _outlook(
+    problem: Problem,
+    data: Observations,
+    x: Array,
+    theta: Array,
+    particles: Particles,
+    failed: Table,
+) -> Outlook:
+    every = len(particles.z) // _NODES
+    log_drawn = particles.power * particles.log_likelihood[::every]
+    return Outlook(problem, data, x, theta, particles.z[::every], log_drawn, failed)
+
+
 @jax.jit
 def _choose(
     key: PRNGKeyArray,
@@ -69,24 +86,31 @@ def _choose(
     x: Array,
     particles: Particles | None,
     failed: Table,
-) -> tuple[Array, Array, Array, Array]:
-    prior, nothing = problem.prior, jnp.array(jnp.nan)
-    if particles is None:
+) -> tuple[Array, Array]:
+    prior = problem.prior
+    if data is None or particles is None:
         outlook = Outlook(problem, None, x, failed.theta[:0], failed.x[:0], failed.mask[:0], failed)
-        return *rule.choose(key, outlook), nothing, nothing
+        return rule.choose(key, outlook)
     count = min(_CANDIDATES // len(x), len(particles.z))
     z = jax.random.permutation(key, particles.z)[: count - count // 8, : prior.dimension]
     theta = jax.vmap(prior.theta)(jnp.concatenate([z, prior.latent_sample(key, count // 8)]))
-    every = len(particles.z) // _NODES
-    log_drawn = particles.power * particles.log_likelihood[::every]
-    outlook = Outlook(problem, data, x, theta, particles.z[::every], log_drawn, failed)
-    x, theta = rule.choose(key, outlook)
-    return (
-        x,
-        theta,
-        outlook.information((x[None], theta[None]))[0],
-        outlook.information_left(),
-    )
+    return rule.choose(key, _outlook(problem, data, x, theta, particles, failed))
+
+
+@jax.jit
+def _worth(
+    problem: Problem,
+    data: Observations | None,
+    run: tuple[Array, Array],
+    particles: Particles | None,
+    failed: Table,
+) -> tuple[Array, Array]:
+    """The nats that the `run` should reveal, and that the simulator itself would."""
+    if data is None or particles is None:
+        return jnp.array(jnp.nan), jnp.array(jnp.nan)
+    rows = run[0][None], run[1][None]
+    outlook = _outlook(problem, data, *rows, particles, failed)
+    return outlook.information(rows)[0], outlook.information_left()
 
 
 def propose_runs(
@@ -101,7 +125,8 @@ def propose_runs(
 ) -> Proposal:
     """The `count` runs that should bring the posterior nearest to the simulator's own.
 
-    Each run of a batch is chosen as if those before it were made.
+    Each run of a batch is chosen as if those before it were made. Once those leave nothing to
+    learn at the posterior, the rest test the surrogate in the part of the prior that fits best.
 
     Args:
         problem: A problem over a surrogate.
@@ -153,19 +178,26 @@ def propose(
     if data is not None and field.size:
         measured = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1).all(axis=1)
         field = np.unique(np.asarray(data.x)[measured], axis=0)
+    knots = None if data is None else choose_knots(surrogate, problem, data)[0]
+
+    def state(key: PRNGKeyArray, model: GlobalSurrogate) -> tuple[Problem, Particles | None]:
+        own = eqx.tree_at(lambda p: p.model, problem, replace(model, knots=knots))
+        return own, None if data is None else next(populations(key, Target(own, data), _POWER))
+
     for index in range(count):
         own = jax.random.fold_in(key, index)
         surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
         doubt = rule.doubt(surrogate.table.size + len(failed[0]))
-        current = eqx.tree_at(lambda p: p.model, problem, surrogate.doubted(doubt))
-        particles = None if data is None else next(populations(own, Target(current, data), _POWER))
-        x = numpy_generator(own).permutation(field)
-        chosen.append(
-            jax.device_get(
-                _choose(own, rule, current, data, x[:_FIELD_POINTS], particles, failures)
-            )
-        )
+        current, particles = state(own, surrogate.doubted(doubt))
+        x = numpy_generator(own).permutation(field)[:_FIELD_POINTS]
+        run = _choose(own, rule, current, data, x, particles, failures)
+        if doubt != 1:  # The inflated variance guides the choice, but is no part of the figures.
+            current, particles = state(own, surrogate)
+        gain, left = _worth(current, data, run, particles, failures)
+        if rule.seeks_information and len(pending[0]) and doubt * float(gain) < _LEAST_GAIN:
+            run = _choose(own, PlausibleVariance(), current, data, x, particles, failures)
+            gain, left = _worth(current, data, run, particles, failures)
+        chosen.append(jax.device_get((*run, gain, left)))
         pending = chosen[-1][0][None], chosen[-1][1][None]
     x, theta, gain, left = map(np.array, zip(*chosen, strict=True))
-    names = surrogate.domain.names + surrogate.parameters.names
-    return Proposal(leaf(x), leaf(theta), gain, float(left[0]), names)
+    return Proposal(leaf(x), leaf(theta), gain, float(left[0]), surrogate.input_names)

@@ -1,6 +1,7 @@
 """Rules for choosing the next simulator run. Adding a rule means adding one class."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import equinox as eqx
@@ -19,6 +20,8 @@ from jaxcalib.surrogate.table import Table
 __all__ = ["EIVAR", "ExpectedImprovement", "Information", "MaxVariance", "ParameterGain", "Rule"]
 
 Run = tuple[Float[Array, " d"], Float[Array, " p"]]
+# The share of the prior that counts as plausible: wide enough to hold a mode that was missed.
+_PLAUSIBLE = 0.125
 
 
 class Rule(eqx.Module):
@@ -30,6 +33,8 @@ class Rule(eqx.Module):
     """
 
     needs_data: ClassVar[bool] = True
+    # Whether a run is chosen for what it reveals, so that one that reveals nothing may be replaced.
+    seeks_information: ClassVar[bool] = False
 
     @abstractmethod
     def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
@@ -64,6 +69,18 @@ class MaxVariance(Rule):
         return outlook.best(rows, _relative_variance(outlook, rows))
 
 
+class PlausibleVariance(Rule):
+    """Run where the surrogate is least certain, in the part of the prior that fits best."""
+
+    def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
+        prior, target = outlook.problem.prior, outlook.target
+        drawn = prior.latent_sample(key, len(outlook.nodes))
+        z = outlook.nodes.at[:, : prior.dimension].set(drawn)
+        best = jnp.argsort(-target.log_parts(z)[:, 1])[: int(_PLAUSIBLE * len(z))]
+        rows = replace(outlook, theta=jax.vmap(prior.theta)(drawn[best])).grid
+        return outlook.best(rows, _relative_variance(outlook, rows))
+
+
 class Information(Rule):
     """Run what reveals most about the measured outputs, on average over the posterior.
 
@@ -72,6 +89,8 @@ class Information(Rule):
     >>> rule = jc.rules.Information()
     """
 
+    seeks_information: ClassVar[bool] = True
+
     def choose(self, key: PRNGKeyArray, outlook: Outlook) -> Run:
         return outlook.best(outlook.grid, outlook.information(outlook.grid))
 
@@ -79,6 +98,7 @@ class Information(Rule):
 class _Cautious(Rule):
     """A rule that, trusting the surrogate too far, could lock onto a wrong mode."""
 
+    seeks_information: ClassVar[bool] = True
     caution: float = eqx.field(static=True, default=16.0)
 
     def __check_init__(self) -> None:

@@ -22,6 +22,7 @@ from jaxcalib.space.blocks import Normal, Uniform
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
+from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 from jaxcalib.text import columns
 from jaxcalib.work import weigh
@@ -179,6 +180,9 @@ def sobol_indices(
     names = sum(map(_names, checked), ())
     for name in {name for name in names if names.count(name) > 1}:
         raise ValueError(f"The name {name!r} is used twice; rename one.")
+    if fitted is not None:
+        varied = (space.free if isinstance(space, Prior) else _names(space) for space in checked)
+        refuse_constant(fitted.table, fitted.input_names, sum(varied, ()))
     called = model if isinstance(model, AbstractModel) else Carried(model)
     shapes = {f"argument {i + 1}": (len(_names(space)),) for i, space in enumerate(checked)}
     if isinstance(called, Carried):

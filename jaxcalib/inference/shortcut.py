@@ -1,7 +1,8 @@
-"""Sample a large surrogate's posterior with its covariance held, then correct the draws.
+"""Sample a global surrogate's posterior through a cheaper likelihood.
 
-The covariance takes `M` times the mean's arithmetic, and among many space-filling runs it hardly
-varies. The correction is importance resampling, so the draws follow the true posterior.
+Among many field points, the error is interpolated from a few knots. Among many runs, the covariance
+is frozen: it takes `M` times the mean's arithmetic, and hardly varies if the runs fill the space.
+Importance resampling then corrects the draws.
 """
 
 from dataclasses import replace
@@ -20,6 +21,7 @@ from jaxcalib.inference.posterior import Posterior
 from jaxcalib.keys import numpy_generator
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
+from jaxcalib.surrogate.knots import choose_knots, spread_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 
 # Below this arithmetic for one likelihood, compiling a second one would cost more than it saves.
@@ -69,11 +71,18 @@ def _hold(key: PRNGKeyArray, target: Target) -> tuple[Target, Array]:
     return eqx.tree_at(lambda t: t.problem.model, target, held), jnp.sort(excess)[-3]
 
 
+def _with_knots(target: Target, knots: Array | None) -> Target:
+    return eqx.tree_at(lambda t: t.problem.model.knots, target, knots, is_leaf=lambda v: v is None)
+
+
 def stand_in(key: PRNGKeyArray, target: Target) -> Target | None:
     """A much cheaper target that should be close to this one, if there is one."""
     model = target.problem.model
     if not isinstance(model, GlobalSurrogate):
         return None
+    knots, enough = choose_knots(model, target.problem, target.data)
+    if enough:
+        return _with_knots(target, knots)
     if len(target.data) * model.covariance_operations < _DEAR:
         return None
     held, excess = _hold(key, target)
@@ -91,8 +100,13 @@ def _log_weights(target: Target, held: Target, values: Float[Array, "K values"])
 
 def corrected(key: PRNGKeyArray, rough: Posterior, target: Target) -> Posterior | None:
     """The `target`'s posterior from that of its stand-in; `None` if the two are too far apart."""
+    judge, model = target, rough.problem.model
+    if isinstance(model, GlobalSurrogate) and model.knots is not None:
+        # The exact covariance is too costly even for the weights. Along a line, twice the knots
+        # miss a thirtieth as much.
+        judge = _with_knots(target, spread_knots(model, target.data, 2 * len(model.knots) - 1))
     values, held = np.asarray(rough.values), Target(rough.problem, rough.data)
-    logs = np.asarray(_log_weights(target, held, rough.pooled)).reshape(values.shape[:2])
+    logs = np.asarray(_log_weights(judge, held, rough.pooled)).reshape(values.shape[:2])
     weights = np.exp(logs - logs.max())
     if not weights.mean() ** 2 > _EFFECTIVE * (weights**2).mean():
         return None

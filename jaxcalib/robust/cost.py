@@ -1,6 +1,7 @@
 """A cost `J(theta, u)`, as the searches see it: over the unit cube, with slopes."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jaxcalib.problem import check_names
 from jaxcalib.robust.environment import Record
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
@@ -102,18 +104,12 @@ def check_spread(cost: Cost, source: Prior | Record) -> None:
     """Refuse a surrogate whose runs never changed an input that varies: it would look robust."""
     if (fitted := surrogate_of(cost.source)) is None or is_traced((fitted, source)):
         return
-    runs, names = fitted.runs, fitted.domain.names + fitted.parameters.names
     if isinstance(source, Prior):
         varies = [name in source.free for name in source.names]
     else:
         varies = list(np.ptp(source.u, axis=0) > 0)
-    columns = np.hstack([runs.x, runs.theta]).T
-    for name, column, needed in zip(names, columns, varies + [True] * len(cost.box), strict=True):
-        if needed and not np.ptp(column):
-            raise ValueError(
-                f"Every run has {name} = {column[0]:g}, so the surrogate cannot tell what a change "
-                "of it costs. Add runs at other values."
-            )
+    needed = (*compress(fitted.domain.names, varies), *fitted.parameters.names)
+    refuse_constant(fitted.table, fitted.input_names, needed)
 
 
 def _call(cost: Carried, theta: Array, u: Array) -> Array:

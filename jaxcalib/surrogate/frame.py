@@ -10,6 +10,8 @@ from jaxcalib.space.box import Box
 from jaxcalib.surrogate.kernels import ProductMatern52
 
 TRENDS = ("constant", "linear", "none")
+# A spread below this share of an input's range is rounding.
+_NO_SPREAD = 1e-12
 
 
 def _beside(x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n D"]:
@@ -19,7 +21,7 @@ def _beside(x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "
 class Frame(eqx.Module):
     """Maps users' inputs to kernel inputs and trend terms.
 
-    `spread` is the range that the runs cover of each scaled input; an input with none is ignored.
+    `spread` is the range that the runs cover of each scaled input; one with none has no slope.
     `projection` makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
     """
 
@@ -58,7 +60,7 @@ class Frame(eqx.Module):
         """This frame with `spread` and `projection` taken from the runs that `mask` keeps."""
         unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
         spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)
-        spread = jax.lax.stop_gradient(jnp.where(spread > 1e-12, spread, 0.0))
+        spread = jax.lax.stop_gradient(jnp.where(spread > _NO_SPREAD, spread, 0.0))
         frame = Frame(self.domain, self.parameters, self.kernel, self.basis, self.trend, spread)
         terms = jax.lax.stop_gradient(frame.terms(x, theta) * mask[:, None])
         size = jnp.maximum(jnp.linalg.norm(terms, axis=0), 1e-150)

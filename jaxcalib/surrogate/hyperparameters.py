@@ -16,12 +16,16 @@ MAX_STARTS = 64
 _SCREENING_RUNS = 192
 # The search sees log(nugget) divided by this, since it ranges far more widely than a length scale.
 _NUGGET_STRIDE = 2.0
+# The length scale of an input that the runs never varied, as a share of its range. It is short, so
+# that the band soon grows to the outputs' whole spread away from the one value that was run.
+_UNTRIED_SCALE = 0.25
 
 
 def _unpack(frame: Frame, position: Array) -> tuple[Array, Array]:
     """A position holds log(length scale / the runs' spread) for each input, then the nugget."""
     assert frame.spread is not None
-    rates = frame.used / (jnp.exp(position[:-1]) * jnp.where(frame.spread > 0, frame.spread, 1.0))
+    scales = jnp.exp(position[:-1]) * frame.spread
+    rates = 1 / jnp.where(frame.spread > 0, scales, _UNTRIED_SCALE)
     return rates, jnp.exp(_NUGGET_STRIDE * position[-1])
 
 

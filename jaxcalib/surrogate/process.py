@@ -171,7 +171,9 @@ class Process(eqx.Module):
         solved = solve(gram(frame, sites, rates, nugget), sites, y)
         return cls(rates, nugget, sites.unit * rates[None], solved)
 
-    def _project(self, factors: tuple[Array, Array], terms: Array, by_theta: bool = False) -> Projection:
+    def _project(
+        self, factors: tuple[Array, Array], terms: Array, by_theta: bool = False
+    ) -> Projection:
         """Project points whose correlation with the runs is `factors[0][n, M] · factors[1][M]`.
 
         `by_theta` says that only the second factor depends on theta. The weights are then folded

@@ -12,13 +12,17 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import floats, leaf, warn
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
+from jaxcalib.keys import seeded
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.outputs import Outputs
 from jaxcalib.surrogate.process import Process, sites_of
-from jaxcalib.surrogate.search import Settings
-from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.search import STARTS, Settings, search
+from jaxcalib.surrogate.surrogate import Surrogate, predicted_rows
 from jaxcalib.surrogate.table import Table
 from jaxcalib.surrogate.validation import Validation, leave_one_out
+
+# Runs that widen an input's spread by more than this factor call for new length scales.
+_WIDENING = 10.0
 
 
 def each(fn: Callable[..., Any], *stacked: Any) -> Any:
@@ -49,7 +53,7 @@ class GlobalSurrogate(Surrogate):
     def length_scales(self) -> dict[str, np.ndarray]:
         with np.errstate(divide="ignore"):
             scales = 1 / np.asarray(self.process.rates).T
-        return dict(zip(self.domain.names + self.parameters.names, scales, strict=True))
+        return dict(zip(self.input_names, scales, strict=True))
 
     @property
     def nugget_sd(self) -> np.ndarray:
@@ -101,7 +105,21 @@ class GlobalSurrogate(Surrogate):
         return Validation(*(part[rows] for part in parts))
 
     def update(self, runs: Runs) -> "GlobalSurrogate":
+        """Add `runs`, holding the length scales and the nugget: one factorisation, no search.
+
+        Only if they take an input far beyond the earlier runs' spread, so that its length scale
+        was never learned, is the search made again.
+        """
         grown = Table.of(self.runs + runs, len(self.table.mask))
+        if not (
+            np.asarray(_spread(self.frame, grown)) > _WIDENING * np.asarray(self.frame.spread)
+        ).any():
+            return self._holding(grown)
+        frame, outputs, rates, nugget = search(seeded(0), self.frame, grown, STARTS, self.settings)
+        return condition(frame, outputs, grown, rates, nugget, self.scalar)
+
+    def _holding(self, grown: Table) -> "GlobalSurrogate":
+        """The surrogate of the runs in `grown`, with these hyperparameters."""
         rates, nugget = self.process.rates, np.asarray(self.process.nugget)
         for factor in 100.0 ** np.arange(7):
             updated = condition(
@@ -115,11 +133,9 @@ class GlobalSurrogate(Surrogate):
 
     def expecting(self, x: Any, theta: Any) -> "GlobalSurrogate":
         """The surrogate as certain as it will be once these runs are made, with the same mean."""
-        means = [
-            self.predict(*row).mean
-            for row in zip(floats(x)[:, None], floats(theta)[:, None], strict=True)
-        ]
-        updated = self.update(Runs(x, theta, np.concatenate(means)))
+        rows = zip(floats(x)[:, None], floats(theta)[:, None], strict=True)
+        means = np.concatenate([predicted_rows(self, *row).mean for row in rows])
+        updated = self._holding(Table.of(self.runs + Runs(x, theta, means), len(self.table.mask)))
         return eqx.tree_at(_sizes, updated, _sizes(self))
 
     def doubted(self, factor: float) -> "GlobalSurrogate":
@@ -131,6 +147,11 @@ class GlobalSurrogate(Surrogate):
 @jax.jit
 def _process_variance(outputs: Outputs, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
     return outputs.process_variance(variance)
+
+
+@jax.jit
+def _spread(frame: Frame, table: Table) -> Array | None:
+    return frame.adapted(table.x, table.theta, table.mask).spread
 
 
 def _sizes(surrogate: GlobalSurrogate) -> tuple[Array, Outputs]:

@@ -15,6 +15,7 @@ from jaxcalib.data import Runs
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.space.box import Box
+from jaxcalib.surrogate.coverage import warn_of_other_values
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.table import Table
 from jaxcalib.surrogate.validation import Validation
@@ -44,7 +45,7 @@ class Surrogate(Jittable, AbstractModel):
     scalar: bool = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        names = ", ".join(self.domain.names + self.parameters.names)
+        names = ", ".join(self.input_names)
         if is_traced(self):
             return f"Surrogate({names})"
         scales = ", ".join(f"{n} {np.median(s):.3g}" for n, s in self.length_scales.items())
@@ -63,6 +64,11 @@ class Surrogate(Jittable, AbstractModel):
     def parameters(self) -> Box:
         """The ranges that scale the parameters."""
         return self.frame.parameters
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The names of the controls, then of the parameters."""
+        return self.domain.names + self.parameters.names
 
     @property
     def runs(self) -> Runs:
@@ -97,7 +103,10 @@ class Surrogate(Jittable, AbstractModel):
                 f"x has shape {x.shape} and theta has shape {theta.shape}, but predict goes row "
                 "by row. Give them the same number of rows, or a single row of one."
             )
-        prediction = _predict(self, x, theta)
+        if not is_traced((self.table, x, theta)):
+            columns = [*np.asarray(x).T, *np.asarray(theta).T]
+            warn_of_other_values(self.table, self.input_names, columns)
+        prediction = predicted_rows(self, x, theta)
         return Prediction(*(a[0] for a in prediction)) if single and one_theta else prediction
 
     def mean_only(self) -> "SurrogateMean":
@@ -114,7 +123,8 @@ class Surrogate(Jittable, AbstractModel):
 
 
 @jax.jit
-def _predict(surrogate: Surrogate, x: Array, theta: Array) -> Prediction:
+def predicted_rows(surrogate: Surrogate, x: Array, theta: Array) -> Prediction:
+    """`Surrogate.predict` on checked rows."""
     count = len(theta) if len(x) == 1 else len(x)
     rows = tuple(jnp.broadcast_to(part, (count, part.shape[1])) for part in (x, theta))
     both = blocked(lambda row: surrogate.marginals(row[0][None], row[1]), rows, surrogate.cost)

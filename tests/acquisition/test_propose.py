@@ -121,3 +121,31 @@ def test_an_unbeatable_incumbent_still_leads_to_its_neighbourhood(wave):
 def test_an_exact_model_has_nothing_to_propose(wave):
     with pytest.raises(TypeError, match="surrogate"):
         jc.propose_runs(KEY, wave.example.problem, wave.data)
+
+
+def test_what_is_left_and_gained_does_not_depend_on_the_rules_caution(wave):
+    # With 25 runs, counting the failed one, the default rule inflates the variance.
+    proposal = jc.propose_runs(KEY, wave.problem, wave.data, failed=([[0.0]], [[5.0]]))
+    nats, weights = [], []
+    for theta in GRID:
+        mean, covariance = kriging(wave.surrogate, at(wave.data.x, [theta]))
+        nats.append(0.5 * np.linalg.slogdet(np.eye(9) + covariance / 0.09)[1])
+        density = stats.multivariate_normal(mean, covariance + 0.09 * np.eye(9))
+        weights.append(density.pdf(wave.data.y) ** 0.5)
+    assert_allclose(proposal.left, np.average(nats, weights=weights), rtol=0.05)
+    gain = look_ahead(wave, np.column_stack(tuple(proposal)))[1]
+    assert_allclose(proposal.gain, gain, rtol=0.15)
+
+
+def test_a_batch_does_not_pile_up_where_the_best_fit_is_at_a_bound():
+    prior, times = jc.Prior({"a": (1, 3), "b": (0.2, 2)}), np.array([0.3, 1, 2, 4])
+    theta = np.asarray(jc.maximin_lhs(KEY, prior.box(), 30))
+    runs = jc.Runs(None, theta, theta[:, :1] * np.exp(-theta[:, 1:] * times))
+    problem = jc.Problem(jc.fit_surrogate(KEY, runs, jc.Box({}), prior), prior, 0.005)
+    data = jc.Observations(None, 3.6 * np.exp(-0.1 * times)[None])
+    chosen = np.asarray(jc.propose_runs(KEY, problem, data, count=8).theta)
+    assert pdist(chosen).min() > 0.01
+    assert np.abs(chosen - [3, 0.2]).max(axis=1).min() < 0.02
+    misfit = ((np.asarray(runs.y) - data.y) ** 2).sum(axis=1)
+    fits = ((chosen[:, :1] * np.exp(-chosen[:, 1:] * times) - data.y) ** 2).sum(axis=1)
+    assert np.median(fits) < np.quantile(misfit, 0.25)
