@@ -8,6 +8,8 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import jaxcalib as jc
+from jaxcalib.design.budget import Budget
+from jaxcalib.design.objective import Question, evaluate
 from tests.cases import FIVE, KEY, at, information, known_scores, kriging, line, linear, linear_case
 
 C = jc.criteria
@@ -138,3 +140,15 @@ def test_common_draws_make_differences_precise():
         comparison.best == "wider"
         and abs(difference - expected) < 4 * error < comparison["plain"].stderr
     )
+
+
+def test_holding_an_accurate_surrogates_covariance_changes_little(wave):
+    surrogate = wave.surrogate.update(wave.example.runs(KEY, 100))
+    problem = jc.Problem(surrogate, wave.prior, 1.0)
+    question = Question.checked(problem, C.KL(), wave.example.measure(KEY, [0.2]))
+    budget, x = Budget(128, 256, 2, 16, 3), np.array([[0.1], [0.7]])
+    source = question.source(KEY, budget)
+    held, full = (
+        evaluate(question, source, budget._replace(held=held), x).value for held in (True, False)
+    )
+    assert abs(held - full) < 0.01
