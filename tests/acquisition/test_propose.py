@@ -149,3 +149,18 @@ def test_a_batch_does_not_pile_up_where_the_best_fit_is_at_a_bound():
     misfit = ((np.asarray(runs.y) - data.y) ** 2).sum(axis=1)
     fits = ((chosen[:, :1] * np.exp(-chosen[:, 1:] * times) - data.y) ** 2).sum(axis=1)
     assert np.median(fits) < np.quantile(misfit, 0.25)
+
+
+def test_another_kind_of_surrogate_is_served_by_a_global_one_of_its_runs(wave):
+    class Flat(jc.Surrogate):
+        length_scales = nugget_sd = validate = update = None
+
+        def mean(self, x, theta):
+            return 0 * x[:, 0]
+
+    flat = Flat(wave.surrogate.frame, wave.surrogate.table, True)
+    found, expected = (
+        jc.propose_runs(KEY, jc.Problem(model, wave.prior, wave.noise_sd), wave.data)
+        for model in (flat, wave.surrogate)
+    )
+    assert_allclose([*found.gain, found.left], [*expected.gain, expected.left], rtol=0.1)
