@@ -10,12 +10,18 @@ from jaxcalib.space.box import Box
 from jaxcalib.surrogate.kernels import ProductMatern52
 
 TRENDS = ("constant", "linear", "none")
+# A spread below this share of an input's range is rounding.
+_NO_SPREAD = 1e-12
+
+
+def _beside(x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n D"]:
+    return jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
 
 
 class Frame(eqx.Module):
     """Maps users' inputs to kernel inputs and trend terms.
 
-    `spread` is the range that the runs cover of each scaled input; an input with none is ignored.
+    `spread` is the range that the runs cover of each scaled input; one with none has no slope.
     `projection` makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
     """
 
@@ -54,7 +60,7 @@ class Frame(eqx.Module):
         """This frame with `spread` and `projection` taken from the runs that `mask` keeps."""
         unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
         spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)
-        spread = jax.lax.stop_gradient(jnp.where(spread > 1e-12, spread, 0.0))
+        spread = jax.lax.stop_gradient(jnp.where(spread > _NO_SPREAD, spread, 0.0))
         frame = Frame(self.domain, self.parameters, self.kernel, self.basis, self.trend, spread)
         terms = jax.lax.stop_gradient(frame.terms(x, theta) * mask[:, None])
         size = jnp.maximum(jnp.linalg.norm(terms, axis=0), 1e-150)
@@ -73,6 +79,14 @@ class Frame(eqx.Module):
         """The kernel between each row and itself."""
         return jnp.ones(len(a)) if self.kernel is None else self.kernel.tree(a)
 
+    def at_one_theta(
+        self, a: Float[Array, "n d"], b: Float[Array, "m d"], theta: Float[Array, " p"]
+    ) -> Float[Array, "n m"]:
+        """`between` for the rows `(a[i], theta)` and `(b[j], theta)`."""
+        if self.kernel is None:
+            return self.between(a, b)
+        return self.between(_beside(a, theta), _beside(b, theta))
+
     def along(
         self, x: Float[Array, "n d"], theta: Float[Array, " p"], b: Float[Array, "m D"] | None
     ) -> tuple[Float[Array, "n m"], Float[Array, " m"]]:
@@ -83,7 +97,7 @@ class Frame(eqx.Module):
         """
         d = x.shape[1]
         if self.kernel is not None:
-            a = jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
+            a = _beside(x, theta)
             b = a if b is None else b
             return self.between(a, b), jnp.ones(len(b))
         if b is None:

@@ -16,12 +16,16 @@ MAX_STARTS = 64
 _SCREENING_RUNS = 192
 # The search sees log(nugget) divided by this, since it ranges far more widely than a length scale.
 _NUGGET_STRIDE = 2.0
+# The length scale of an input that the runs never varied, as a share of its range. It is short, so
+# that the band soon grows to the outputs' whole spread away from the one value that was run.
+_UNTRIED_SCALE = 0.25
 
 
 def _unpack(frame: Frame, position: Array) -> tuple[Array, Array]:
     """A position holds log(length scale / the runs' spread) for each input, then the nugget."""
     assert frame.spread is not None
-    rates = frame.used / (jnp.exp(position[:-1]) * jnp.where(frame.spread > 0, frame.spread, 1.0))
+    scales = jnp.exp(position[:-1]) * frame.spread
+    rates = 1 / jnp.where(frame.spread > 0, scales, _UNTRIED_SCALE)
     return rates, jnp.exp(_NUGGET_STRIDE * position[-1])
 
 
@@ -53,7 +57,8 @@ def _refine(frame: Frame, sites: Sites, y: Array, start: Array) -> tuple[Array, 
         solved = solve(held, sites, y)
         # The likelihood's slope in the matrix has a closed form, far cheaper than differentiating
         # the factorisation. The last term is zero, with that slope.
-        slope = solved.precision - jnp.outer(solved.weights, solved.weights) / solved.variance
+        weights = solved.weights.reshape(len(y), -1)
+        slope = solved.precision - weights @ weights.T / (solved.variance * weights.shape[1])
         if frame.kernel is None:
             slopes = matern_slopes(sites.unit * jax.lax.stop_gradient(rates)[None], slope * held)
             linear = 0.5 * (jnp.trace(slope) * nugget - slopes @ position[:-1])
@@ -80,7 +85,7 @@ def fit_hyperparameters(
     key: PRNGKeyArray,
     frame: Frame,
     sites: Sites,
-    y: Float[Array, " M"],
+    y: Float[Array, "M *k"],
     first: tuple[Array, Array],
     starts: Array,
 ) -> tuple[Float[Array, " D"], Float[Array, ""]]:
@@ -94,7 +99,7 @@ def fit_hyperparameters(
 
     screening = sites, y
     if len(y) > _SCREENING_RUNS:
-        rows = jnp.argsort(jax.random.uniform(key, y.shape) - sites.mask)[:_SCREENING_RUNS]
+        rows = jnp.argsort(jax.random.uniform(key, y.shape[:1]) - sites.mask)[:_SCREENING_RUNS]
         screening = jax.tree.map(lambda part: part[rows], screening)
 
     def attempt(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
