@@ -14,7 +14,8 @@ from benchmarks.quadrature import Grid, divergence
 from jaxcalib.text import columns
 
 RULES = {
-    "default": jc.rules.ParameterGain(),
+    "default": None,
+    "parameter gain": jc.rules.ParameterGain(),
     "no caution": jc.rules.ParameterGain(caution=1),
     "EIVAR": jc.rules.EIVAR(),
     "EI": jc.rules.ExpectedImprovement(),

@@ -4,9 +4,11 @@ from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
-from jaxcalib.inference.focus import Focus
+from jaxcalib.inference.focus import Focus, Setting
 from jaxcalib.surrogate.failures import FailureRegion
 
 # With controls, a run is chosen among about so many pairs of a draw and a field point, and among at
@@ -15,7 +17,22 @@ _CANDIDATES, _POINTS = 640, 40
 # The predicted best fit is run unless a pending run is this near, in units of the core's spread.
 _NEAR = 0.05
 
+# One space-filling run in so many stays off the field points, for predictions between them.
+_OFF_FIELD = 4
+
 Planned = list[tuple[np.ndarray, np.ndarray, float]]
+
+
+def at_field_points(setting: Setting, x: np.ndarray) -> np.ndarray:
+    """Space-filling controls `x`, most of them moved to field points, each used about equally."""
+    moved = np.flatnonzero(np.arange(len(x)) % _OFF_FIELD != _OFF_FIELD - 1)
+    if not setting.controls:
+        return x
+    offered = np.tile(setting.measured, -(-len(moved) // len(setting.measured)))
+    gaps = cdist(setting.domain.to_unit(x[moved]), setting.field.unit[offered], "sqeuclidean")
+    x = x.copy()
+    x[moved] = setting.field.x[offered[linear_sum_assignment(gaps)[1]]]
+    return x
 
 
 class Planner:
@@ -34,9 +51,7 @@ class Planner:
         rng: np.random.Generator,
     ) -> None:
         self.focus, self.draws, self.made, self.avoided, self.rng = focus, draws, made, avoided, rng
-        self.setting = setting = focus.setting
-        measured = np.unique(setting.field.rows[setting.seen.any(axis=1)])
-        self.points = rng.permutation(measured)[:_POINTS]
+        self.setting, self.points = focus.setting, rng.permutation(focus.setting.measured)[:_POINTS]
 
     @cached_property
     def error(self) -> LikelihoodError:

@@ -53,6 +53,7 @@ class Setting:
         self.fixed = np.array([float(prior.fixed.get(name, 0.0)) for name in prior.names])
         self.controls, self.inputs = len(domain), len(domain) + len(self.free)
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
+        self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
 
     @cached_property
     def prior_draws(self) -> Float[np.ndarray, "K unknowns"]:

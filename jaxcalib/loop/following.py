@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 from scipy.special import chdtrc
 
-from jaxcalib.acquisition.batch import Planner
+from jaxcalib.acquisition.batch import Planner, at_field_points
+from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
 from jaxcalib.acquisition.rivals import Rivals, find_rivals
 from jaxcalib.arrays import warn
@@ -50,8 +52,11 @@ class FollowingGoal(PosteriorGoal):
         self.fits: Fits | None = None
 
     def initial(self, budget: int) -> int:
-        each = 5 if self.setting.controls else 3
-        return max(min(budget // 2, max(each * self.inputs, 8)), self.inputs + 2)
+        return max(min(budget // 2, max(3 * self.inputs, 8)), self.inputs + 2)
+
+    def fill(self, key: PRNGKeyArray, count: int) -> Inputs:
+        x, theta = super().fill(key, count)
+        return at_field_points(self.setting, x), theta
 
     def _refit(self, stage: Stage, globally: bool, final: bool = False) -> Fits:
         ledger, capacity = stage.ledger, min(stage.capacity, MOST_RUNS)

@@ -65,9 +65,10 @@ class Kernel(NamedTuple):
         metric = np.eye(p) + (log_shape + log_shape.T) / 32
         for _ in range(4):
             metric = metric @ metric
-        metric = metric * xp.exp(position[0]) / (2 * np.sqrt(p))
+        size = xp.exp(position[0])
+        metric = metric * size / (2 * np.sqrt(p))
         variances = xp.exp(_STRIDE * position[1:5])
-        return cls(centre, whitener, warp, 2 * xp.exp(log_rates), metric, *variances)
+        return cls(centre, whitener, warp, 2 * size * xp.exp(log_rates), metric, *variances)
 
     def whitened(self, theta: Float[Any, "n p"]) -> Float[Any, "n p"]:
         """The coordinates `z` of rows of theta."""
