@@ -14,6 +14,7 @@ from jaxcalib.arrays import floats, is_traced, table
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
 from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
+from jaxcalib.space.filling import spread_first
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.kernels import ProductMatern52
 
@@ -153,8 +154,4 @@ def _knots(coordinates: Array) -> tuple[int, ...]:
     if is_traced(coordinates):
         return tuple(np.linspace(0, q - 1, count).astype(int).tolist())
     points = floats(coordinates) / np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300)
-    chosen, gaps = [0], np.full(q, np.inf)
-    while len(chosen) < count:
-        gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
-        chosen.append(int(gaps.argmax()))
-    return tuple(chosen)
+    return tuple(spread_first(points, count).tolist())

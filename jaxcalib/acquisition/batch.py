@@ -1,33 +1,60 @@
 """Plan a batch of runs for a process that follows the posterior."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PRNGKeyArray
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
-from jaxcalib.inference.focus import Focus, Setting
+from jaxcalib.acquisition.parameter_gain import parameter_gain, resampled_nodes
+from jaxcalib.inference.focus import ROUGH, Focus, Setting
+from jaxcalib.keys import numpy_generator
 from jaxcalib.surrogate.failures import FailureRegion
 
+# Runs are chosen over the likelihood to this power, which also covers where the posterior could be.
+_POWER = 0.5
 # With controls, a run is chosen among about so many pairs of a draw and a field point, and among at
 # most so many field points.
 _CANDIDATES, _POINTS = 640, 40
-# The predicted best fit is run unless a pending run is this near, in units of the core's spread.
+# A place is not run if a pending or failed run is this near, in units of the core's spread.
 _NEAR = 0.05
-
 # One space-filling run in so many stays off the field points, for predictions between them.
 _OFF_FIELD = 4
+# Against locking onto a wrong mode, one sparse run in so many is chosen with the surrogate's
+# variance multiplied by this.
+_CAUTIOUS_EVERY, _CAUTION = 5, 16.0
 
-Planned = list[tuple[np.ndarray, np.ndarray, float]]
+
+class Planned(NamedTuple):
+    """A run to make, and the nats that it should gain; NaN if it is made for another reason."""
+
+    x: np.ndarray
+    theta: np.ndarray
+    gain: float
+
+
+class Obstacles(NamedTuple):
+    """What a plan steers around.
+
+    Attributes:
+        made: The scaled inputs of pending and failed runs, which count as known.
+        failing: The parameters at which the simulator fails.
+        avoided: The same among all inputs, controls included.
+    """
+
+    made: Float[np.ndarray, "rows D"]
+    failing: FailureRegion | None
+    avoided: FailureRegion | None
 
 
 def at_field_points(setting: Setting, x: np.ndarray) -> np.ndarray:
     """Space-filling controls `x`, most of them moved to field points, each used about equally."""
-    moved = np.flatnonzero(np.arange(len(x)) % _OFF_FIELD != _OFF_FIELD - 1)
     if not setting.controls:
         return x
+    moved = np.flatnonzero(np.arange(1, len(x) + 1) % _OFF_FIELD)
     offered = np.tile(setting.measured, -(-len(moved) // len(setting.measured)))
     gaps = cdist(setting.domain.to_unit(x[moved]), setting.field.unit[offered], "sqeuclidean")
     x = x.copy()
@@ -36,69 +63,81 @@ def at_field_points(setting: Setting, x: np.ndarray) -> np.ndarray:
 
 
 class Planner:
-    """Chooses runs, each as `(x, theta, gain)`, from `draws` of the posterior in random order.
+    """Chooses runs from draws of a widened posterior. Each run that it chooses counts as known."""
 
-    Runs at the scaled inputs `made` count as known, and later choices join them. The region
-    `avoided` is left alone.
-    """
-
-    def __init__(
-        self,
-        focus: Focus,
-        draws: Float[np.ndarray, "K unknowns"],
-        made: Float[np.ndarray, "rows D"],
-        avoided: FailureRegion | None,
-        rng: np.random.Generator,
-    ) -> None:
-        self.focus, self.draws, self.made, self.avoided, self.rng = focus, draws, made, avoided, rng
-        self.setting, self.points = focus.setting, rng.permutation(focus.setting.measured)[:_POINTS]
+    def __init__(self, key: PRNGKeyArray, focus: Focus, obstacles: Obstacles) -> None:
+        self.focus, self.setting, self.obstacles = focus, focus.setting, obstacles
+        self.made, self.rng = obstacles.made, numpy_generator(key)
+        particles, draws = focus.draw(key, obstacles.failing, _POWER, ROUGH)
+        self.draws, self.log_evidence = self.rng.permutation(draws), particles.log_evidence
+        self.points = self.rng.permutation(self.setting.measured)[:_POINTS]
 
     @cached_property
     def error(self) -> LikelihoodError:
         """The surrogate's error over the draws."""
         return LikelihoodError.at(self.focus, self.draws[:NODES])
 
-    def _grid(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each theta at each point: `x`, `theta` and both scaled, less the rows that should fail."""
+    def _grid(self, values: np.ndarray, least: int = 1) -> tuple[np.ndarray, ...]:
+        """Some of the thetas at each point: `x`, `theta` and both scaled, less what should fail."""
+        values = values[: max(min(_CANDIDATES // len(self.points), 2 * NODES), least)]
         x = np.tile(self.setting.field.x[self.points], (len(values), 1))
         theta = np.repeat(self.setting.theta(values), len(self.points), axis=0)
-        unit = self.setting.scaled(x, theta)
-        kept = np.ones(len(x), bool) if self.avoided is None else ~self.avoided.contains(unit)
+        unit, avoided = self.setting.scaled(x, theta), self.obstacles.avoided
+        fails = np.zeros(len(x), bool) if avoided is None else avoided.contains(unit)
+        kept = ~fails | fails.all()
         return x[kept], theta[kept], unit[kept]
 
-    def at(self, focus: Focus, values: np.ndarray, count: int) -> Planned:
+    def _take(self, grid: tuple[np.ndarray, ...], row: int, gain: float = np.nan) -> Planned:
+        self.made = np.concatenate([self.made, grid[2][[row]]])
+        return Planned(grid[0][row], grid[1][row], gain)
+
+    def at(self, focus: Focus, values: np.ndarray, count: int) -> list[Planned]:
         """Runs at the first `count` usable rows of `values`, each where `focus` is least sure."""
-        planned: Planned = []
-        d, kernel = self.setting.controls, focus.process.kernel
+        d, kernel, failing = self.setting.controls, focus.process.kernel, self.obstacles.failing
+        planned: list[Planned] = []
         for own in values:
             if len(planned) == count:
                 break
-            x, theta, unit = self._grid(own[None])
-            z, made = kernel.whitened(unit[:, d:]), kernel.whitened(self.made[:, d:])
-            if len(x) and not (np.linalg.norm(made - z[0], axis=1) < _NEAR).any():
-                row = focus.process.variance(unit[:, :d], z).argmax()
-                planned.append((x[row], theta[row], np.nan))
-                self.made = np.concatenate([self.made, unit[[row]]])
+            grid, unit = self._grid(own[None]), self.setting.unit(own[None])
+            z, made = kernel.whitened(unit), kernel.whitened(self.obstacles.made[:, d:])
+            taken = (np.linalg.norm(made - z, axis=1) < _NEAR).any()
+            if not (taken or (failing is not None and failing.contains(unit)[0])):
+                planned.append(self._take(grid, focus.process.variance(grid[2][:, :d], z).argmax()))
         return planned
 
-    def sharpening(self, count: int) -> Planned:
+    def sharpening(self, count: int) -> list[Planned]:
         """The runs that lower the divergence from the simulator's own posterior most."""
-        thetas = max(min(_CANDIDATES // len(self.points), 2 * NODES), count)
-        (x, theta, unit), d = self._grid(self.draws[:thetas]), self.setting.controls
-        pairs = (np.split(rows, [d], axis=1) for rows in (unit, self.made))
-        rows, gains = self.error.choose(*pairs, count)  # type: ignore[arg-type]
-        self.made = np.concatenate([self.made, unit[rows]])
-        return list(zip(x[rows], theta[rows], gains, strict=True))
+        grid = self._grid(self.draws, count)
+        rows, gains = self.error.choose(grid[2], self.made, count)
+        return [self._take(grid, *choice) for choice in zip(rows, gains, strict=True)]
 
-    def targeted(self, count: int) -> Planned:
-        """The predicted best fit, while that promises a nat for each parameter; then `sharpening`."""
+    def targeted(self, count: int) -> list[Planned]:
+        """The predicted best fit, while it promises a nat for each parameter; then `sharpening`."""
         focus, setting, planned = self.focus, self.setting, []
         if not setting.controls and count > 0:
-            outputs = [
-                focus.outputs(focus.best[None])[0],
-                np.tile(focus.runs.y[0], len(setting.data)),
-            ]
-            predicted, run = setting.exact.evaluate(np.array(outputs), focus.best).log_likelihood
+            best_run = np.tile(focus.runs.y[0], len(setting.data))
+            outputs = np.array([focus.outputs(focus.best[None])[0], best_run])
+            predicted, run = setting.exact.evaluate(outputs, focus.best).log_likelihood
             if predicted > run + len(setting.free):
                 planned = self.at(focus, focus.best[None], 1)
         return planned + self.sharpening(count - len(planned))
+
+    def informative(self, count: int) -> list[Planned]:
+        """The runs that tell most about theta, while `runs_are_sparse`."""
+        focus, setting, planned = self.focus, self.setting, []
+        # Half of the pool is from the prior, where the frozen covariance may have hidden a mode.
+        pool = np.concatenate(
+            [self.draws, self.rng.permutation(setting.prior_draws)[: len(self.draws)]]
+        )
+        ratio = _POWER * focus.evaluate(pool).log_likelihood - self.log_evidence
+        log_drawn = np.logaddexp(np.where(focus.holds(setting.unit(pool)), ratio, -np.inf), 0.0)
+        if self.obstacles.failing is not None:
+            log_drawn[self.obstacles.failing.contains(setting.unit(pool))] = np.inf
+        for _ in range(count):
+            process = focus.process.expecting(self.made)
+            process = process.inflated(1.0 if len(process.z) % _CAUTIOUS_EVERY else _CAUTION)
+            nodes = resampled_nodes(focus, process, pool, log_drawn, _POWER, self.rng)
+            grid = self._grid(nodes.values)
+            gains = parameter_gain(process, setting.field.unit, nodes, grid[2])
+            planned.append(self._take(grid, gains.argmax(), gains.max()))
+        return planned

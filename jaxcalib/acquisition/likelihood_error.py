@@ -19,8 +19,6 @@ NODES, _DIRECTIONS = 128, 6
 # Field points are taken so many at a time, which keeps memory linear in their number.
 _BLOCK = 512
 
-Rows = tuple[Float[np.ndarray, "C d"], Float[np.ndarray, "C p"]]
-
 
 class LikelihoodError(NamedTuple):
     """`ℓ` at each node `z`, as `loadings` on independent copies of the process at the `points`."""
@@ -60,13 +58,15 @@ class LikelihoodError(NamedTuple):
         covariance = in_x * kernel.in_theta(self.z, self.z) - flat @ flat.T
         return max(float(np.diag(covariance).mean() - covariance.mean()) / 2, 0.0)
 
-    def choose(self, candidates: Rows, made: Rows, count: int) -> tuple[list[int], list[float]]:
-        """The `count` candidates that lower the divergence most, one after another, and by how much.
+    def choose(
+        self, candidates: Float[np.ndarray, "C D"], made: np.ndarray, count: int
+    ) -> tuple[list[int], list[float]]:
+        """The `count` candidates that lower the divergence most, in turn, and by how much.
 
-        The rows are in units of their ranges. Those in `made` count as known, as do earlier choices.
+        Rows are in units of their ranges. Those in `made` count as known, as do earlier choices.
         """
-        process, kernel, known = self.process, self.process.kernel, len(made[0])
-        x, theta = (np.concatenate(pair) for pair in zip(made, candidates, strict=True))
+        process, kernel, known = self.process, self.process.kernel, len(made)
+        x, theta = np.split(np.concatenate([made, candidates]), [self.points.shape[1]], axis=1)
         z = kernel.whitened(theta)
         explained = process.explained(x, z)
         link = _times(self.loadings, kernel.in_x(self.points, x))

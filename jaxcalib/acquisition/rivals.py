@@ -1,11 +1,14 @@
-"""Places apart from the posterior that might fit the data as well, if the surrogate is wrong there."""
+"""Whether other parameters might fit the data as well, if the surrogate is wrong there."""
 
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import chdtrc
 
+from jaxcalib.inference.examination import MISFIT_P, PATTERN_Z, residual_pattern
 from jaxcalib.inference.focus import Focus
+from jaxcalib.surrogate.failures import FailureRegion
 
 # A place is given the benefit of this multiple of the surrogate's variance.
 _INFLATION = 4.0
@@ -16,17 +19,31 @@ _SETTLED = 0.5
 # It is apart if the misfit on the straight way to the nearest draw rises by this many nats, and by
 # this share of the place's own excess.
 _BARRIER, _BARRIER_SHARE = 2.0, 0.1
-_WAY = np.array([0.25, 0.5, 0.75, 1.0])
+_WAY = np.linspace(0, 1, 5)
+# A rival is promising if its excess misfit is below this share of the median of so many prior draws.
+_PROMISING, _TYPICAL_DRAWS = 0.02, 32
+# Runs for each input that may search the whole prior while the residuals are too large to be noise,
+# and while they only follow a pattern, as they do around most real models.
+_MISFIT_RUNS, _PATTERN_RUNS = 6, 3
 
 
 class Rivals(NamedTuple):
-    """Places, the most promising first, and the nats by which each is predicted to fit worse."""
+    """Places, the best first; `promising` if that fits far better than a run at random does."""
 
     values: Float[np.ndarray, "R unknowns"]
-    excess: Float[np.ndarray, " R"]
+    promising: bool
 
 
-def _misfits(focus: Focus, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def search_allowance(local: Focus) -> int:
+    """How many runs for each input may go in search of a better fit than the best so far."""
+    setting = local.setting
+    white = local.evaluate(local.best[None]).widened[0] * setting.seen.ravel()
+    if chdtrc(setting.seen.sum(), white @ white) < MISFIT_P:
+        return _MISFIT_RUNS
+    return _PATTERN_RUNS if residual_pattern(np.asarray(setting.data.x), white) > PATTERN_Z else 0
+
+
+def _misfits(focus: Focus, values: np.ndarray) -> Float[np.ndarray, "2 K"]:
     """Half the sum of squares, as predicted and at the least that the surrogate's error allows."""
     likelihood, residuals = focus.target.likelihood, focus.evaluate(values).residuals
     share = (
@@ -36,31 +53,41 @@ def _misfits(focus: Focus, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     variances = _INFLATION * np.outer(share, likelihood.variances)
     predicted = (residuals**2).sum(axis=1) / 2
     forgiven = ((residuals @ likelihood.axes.T) ** 2 * variances / (1 + variances)).sum(axis=1) / 2
-    return predicted, predicted - forgiven
+    return np.array([predicted, predicted - forgiven])
 
 
-def find_rivals(local: Focus, whole: Focus, draws: Float[np.ndarray, "K unknowns"]) -> Rivals:
+def _behind_barrier(
+    local: Focus, whole: Focus, unit: np.ndarray, excess: np.ndarray, anchors: np.ndarray
+) -> np.ndarray:
+    """Whether the misfit rises on the straight way from each row of `unit` to the nearest anchor."""
+    nearest = anchors[((unit[:, None] - anchors) ** 2).sum(axis=2).argmin(axis=1)]
+    way = (unit[:, None] + _WAY[:, None] * (nearest - unit)[:, None]).reshape(-1, unit.shape[1])
+    near = np.repeat(local.holds(unit), len(_WAY))[:, None]
+    outputs = np.where(near, local.target.mean(way), whole.target.mean(way))
+    residuals = local.setting.exact.evaluate(outputs, local.best).residuals
+    heights = (residuals**2).sum(axis=1).reshape(len(unit), -1) / 2
+    rise = heights[:, 1:-1].max(axis=1) - heights[:, [0, -1]].max(axis=1)
+    return rise > _BARRIER + _BARRIER_SHARE * np.maximum(excess, 0.0)
+
+
+def find_rivals(
+    local: Focus, whole: Focus, draws: np.ndarray, failures: FailureRegion | None
+) -> Rivals:
     """The optima of either process that are apart from the `draws`, unsettled and not ruled out."""
     setting, best = local.setting, local.best
     optima = np.concatenate([local.optima.values, whole.optima.values])
     values = setting.values(setting.theta(optima), best)
-    unit, anchors = setting.unit(values), setting.unit(draws)
-    near = local.process.kernel.radius(unit) < local.target.radius
-
+    unit = setting.unit(values)
     close, far = _misfits(local, np.concatenate([values, best[None]])), _misfits(whole, values)
-    predicted, least = (np.where(near, a[:-1], b) for a, b in zip(close, far, strict=True))
-    excess, bound = predicted - close[0][-1], close[0][-1] + _MARGIN + len(setting.free)
-    rows = np.flatnonzero((least < bound) & (predicted - least > _SETTLED))
+    excess, least = np.where(local.holds(unit), close[:, :-1], far) - close[0, -1]
+    open_question = (least < _MARGIN + len(setting.free)) & (excess - least > _SETTLED)
+    rows = np.flatnonzero(open_question & (failures is None or ~failures.contains(unit)))
+    if len(rows):
+        rows = rows[_behind_barrier(local, whole, unit[rows], excess[rows], setting.unit(draws))]
     if not len(rows):
-        return Rivals(values[:0], excess[:0])
-
-    nearest = anchors[((unit[rows, None] - anchors) ** 2).sum(axis=2).argmin(axis=1)]
-    way = unit[rows, None] + _WAY[:, None] * (nearest - unit[rows])[:, None]
-    way, inside = way.reshape(-1, unit.shape[1]), np.repeat(near[rows], len(_WAY))
-    outputs = np.where(inside[:, None], local.target.mean(way), whole.target.mean(way))
-    heights = (setting.exact.evaluate(outputs, best).residuals ** 2).sum(axis=1) / 2
-    heights = heights.reshape(len(rows), -1)
-    rise = heights[:, :-1].max(axis=1) - np.maximum(heights[:, -1], predicted[rows])
-    rows = rows[rise > _BARRIER + _BARRIER_SHARE * np.maximum(excess[rows], 0.0)]
-    rows = rows[np.argsort(excess[rows])]
-    return Rivals(values[rows], excess[rows])
+        return Rivals(values[:0], False)
+    at_random = setting.values(setting.theta(setting.prior_draws[:_TYPICAL_DRAWS]), best)
+    typical = np.median(_misfits(whole, at_random)[0])
+    return Rivals(
+        values[rows[excess[rows].argsort()]], bool(excess[rows].min() < _PROMISING * typical)
+    )

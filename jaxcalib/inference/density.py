@@ -14,6 +14,7 @@ from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
+from jaxcalib.surrogate.surrogate import surrogate_of
 
 
 def or_impossible(log_density: Array) -> Array:
@@ -22,7 +23,10 @@ def or_impossible(log_density: Array) -> Array:
 
 
 def _log_likelihood(problem: Problem, data: Observations, values: Array) -> Array:
-    return or_impossible(data.log_likelihood(problem.observed(data, values)))
+    log_likelihood = data.log_likelihood(problem.observed(data, values))
+    if (fitted := surrogate_of(problem.model)) is not None:
+        log_likelihood = jnp.where(fitted.fails(problem.theta(values)), -jnp.inf, log_likelihood)
+    return or_impossible(log_likelihood)
 
 
 @jax.jit
@@ -33,8 +37,8 @@ def _log_posterior(problem: Problem, data: Observations, values: Array) -> Array
 def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Array, ""]:
     """Log prior plus log likelihood at `values`, which follow `problem.names`.
 
-    It is minus infinity outside the prior and where the model is not finite. Pure: it works under
-    `jit`, `vmap` and `grad`.
+    It is minus infinity outside the prior and where the model is not finite, or a surrogate's
+    simulator fails. Pure: it works under `jit`, `vmap` and `grad`.
 
     >>> float(jc.log_posterior(problem, data, [99.0]))
     -inf

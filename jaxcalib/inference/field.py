@@ -8,6 +8,7 @@ from jaxtyping import Float
 from jaxcalib.arrays import padded
 from jaxcalib.data import Observations
 from jaxcalib.space.box import Box
+from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.local.kernel import Kernel
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 from jaxcalib.surrogate.transform import Transform
@@ -70,7 +71,7 @@ def error_factor(
     if len(field.unit) == 1:
         in_x = np.sqrt(process.variance(field.unit, z).mean()).reshape(1, 1)
     else:
-        knots = np.linspace(0, len(field.unit) - 1, min(len(field.unit), _KNOTS)).astype(int)
+        knots = spread_first(field.unit, _KNOTS)
         each = (process.covariance(field.unit[knots], field.unit, own[None]) for own in z)
         across = sum(each) / len(z)
         sizes, axes = np.linalg.eigh(across[:, knots])

@@ -14,6 +14,8 @@ from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 USABLE = 0.1
 # Beyond these nats, a misfit may well be the surrogate's.
 _FAR_OFF = 1.0
+# If the failing region would hold more of the posterior than this, what is left misleads.
+_MOSTLY_FAILING = 0.75
 # Scatter or roughness below this share of the noise sd is not worth a sentence.
 NOTABLE_SCATTER = 0.1
 
@@ -72,29 +74,29 @@ def sampler_verdict(
     )
 
 
-def _undefined(problem: Problem, share: float, check: SurrogateCheck | None) -> Iterator[Finding]:
-    if share and surrogate_of(problem.model) is None:
-        yield Finding(undefined_part(share))
-    elif check and check.failing > 0.5:
-        yield Finding(
-            "The data point to where the simulator fails, and the posterior can give that part no "
-            "mass, so it is pressed against the edge. Mend the simulator there.",
-            grave=True,
-        )
-    elif share:
-        lost = f", where {check.failing:.0%} of it would lie" if check and check.failing else ""
-        yield Finding(
-            f"The simulator fails on about {share:.0%} of the prior, and the posterior has no mass "
-            f"there{lost}."
-        )
-
-
-def undefined_part(share: float) -> str:
+def undefined_part(problem: Problem, share: float) -> str:
     """The statement that the model fails on some of the prior."""
+    if surrogate_of(problem.model) is not None:
+        return (
+            f"The simulator fails on about {share:.0%} of the prior, and the posterior gives that "
+            "part no mass."
+        )
     return (
         f"The model is NaN or not finite on {share:.1%} of the prior, and the posterior gives that "
         "part no mass. Narrow the prior, or mend the model there."
     )
+
+
+def _undefined(problem: Problem, share: float, failing: float) -> Iterator[Finding]:
+    if share or failing:
+        lost = f" Otherwise {failing:.0%} of the posterior would lie there." if failing else ""
+        yield Finding(undefined_part(problem, share) + lost)
+    if failing > _MOSTLY_FAILING:
+        yield Finding(
+            "The data point to where the simulator fails, so the estimates are pressed against the "
+            "edge of that region. Mend the simulator there.",
+            grave=True,
+        )
 
 
 def _fit(problem: Problem, seen: Examination, unsure: bool) -> Iterator[Finding]:
@@ -215,7 +217,7 @@ def findings(
     """What stands out in the posterior `draws[K, values]`."""
     verdict = sampler_verdict(problem.names, diagnostics, adjustable=check is None)
     yield Finding(verdict, grave=not diagnostics.converged)
-    yield from _undefined(problem, undefined, check)
+    yield from _undefined(problem, undefined, check.failing if check else 0.0)
     unsure = seen.surrogate_variance > 0.5
     if check:
         unsure = unsure or check.unexplored or check.divergence > _FAR_OFF

@@ -15,6 +15,7 @@ from jaxcalib.inference.local import STARTS, LocalTarget, Optima, bridge, laplac
 from jaxcalib.inference.smc import Particles
 from jaxcalib.problem import Problem
 from jaxcalib.space.box import Box
+from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.local.fit import Fit, Training, fit_separable
 from jaxcalib.surrogate.local.process import SeparableProcess
@@ -29,6 +30,8 @@ MOST_RUNS = 2048
 _TIGHT = 4
 # The surrogate's covariance is averaged over so many thetas.
 _NODES = 16
+# The share of SMC's usual moves that gives draws good enough to choose runs by.
+ROUGH = 0.03
 # The variance at a theta is judged from at most so many field points.
 _POINTS = 24
 
@@ -116,6 +119,10 @@ class Focus(NamedTuple):
         """The values of the highest density that a search found."""
         return self.optima.values[self.optima.log_density.argmax()]
 
+    def holds(self, unit: Float[np.ndarray, "K p"], share: float = 1.0) -> np.ndarray:
+        """Whether each scaled theta is within the radius, or that `share` of it."""
+        return self.process.kernel.radius(unit) < share * self.target.radius
+
     def outputs(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K m"]:
         """The mean at the data's rows."""
         return self.target.mean(self.setting.unit(values))
@@ -151,16 +158,6 @@ class Focus(NamedTuple):
         starts = np.concatenate([self.optima.values[: STARTS // 2], some[::2]])
         own = self.setting, fit, self.rows, self.runs, self.setting.unit(some)
         return _searched(*own, starts, self.target.radius, len(self.target.mean.z))
-
-
-def spread_first(points: Float[np.ndarray, "M D"], count: int) -> np.ndarray:
-    """`count` rows, from the first on, each the farthest from those before it."""
-    chosen, gaps = [0], np.full(len(points), np.inf)
-    while len(chosen) < min(count, len(points)):
-        gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
-        gaps[chosen[-1]] = -1.0
-        chosen.append(int(gaps.argmax()))
-    return np.array(chosen)
 
 
 def _searched(

@@ -117,20 +117,25 @@ class FrozenLikelihood(eqx.Module):
         found = [_evaluate(self, outputs[rows], values[rows]) for rows in blocks]
         return Evaluated(*(np.concatenate(p)[: len(outputs)] for p in zip(*found, strict=True)))
 
+    def whitened(
+        self, errors: Float[np.ndarray, "r m"], outputs: Float[np.ndarray, " m"], values: np.ndarray
+    ) -> tuple[Float[np.ndarray, "r m"], np.ndarray]:
+        """Each row of `errors` whitened as residuals are at these outputs and values; and `log_sd`."""
+        there = self.evaluate(outputs[None], values)
+        steps = _PROBE / (np.abs(errors / there.sd).max(axis=1, keepdims=True) + 1e-100)
+        moved = self.evaluate(outputs + steps * errors, values)
+        return (there.residuals - moved.residuals) / steps, np.asarray(there.log_sd[0])
+
     def with_error(
         self, factor: Float[np.ndarray, "r m"], outputs: Float[np.ndarray, " m"], values: np.ndarray
     ) -> "FrozenLikelihood":
         """With `S̄ = factorᵀ factor`, whitened as the errors are at these outputs and values."""
-        there = self.evaluate(outputs[None], values)
-        steps = _PROBE / (np.abs(factor / there.sd).max(axis=1, keepdims=True) + 1e-100)
-        white = (
-            there.residuals - self.evaluate(outputs + steps * factor, values).residuals
-        ) / steps
+        white, log_sd = self.whitened(factor, outputs, values)
         variances, mixes = principal(white, rank := len(self.axes))
         kept = variances > max(1e-13 * variances[0], 1e-30)
         axes = np.linalg.qr((mixes[kept] @ white).T)[0].T
         error = padded(axes, rank), padded(variances[kept], rank)
-        return FrozenLikelihood(self.problem, self.data, *error, np.asarray(there.log_sd[0]))
+        return FrozenLikelihood(self.problem, self.data, *error, log_sd)
 
 
 @host_jit

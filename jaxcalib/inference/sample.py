@@ -199,7 +199,7 @@ def draw_posterior(
     posterior = cheap and corrected(key, _draw(key, cheap, sampler, sizes), target)
     posterior = posterior or _draw(key, target, sampler, sizes)
     if posterior.undefined:
-        warn(undefined_part(posterior.undefined))
+        warn(undefined_part(problem, posterior.undefined))
     if not posterior.converged:
         warn(sampler_verdict(problem.names, posterior.diagnostics))
     return posterior

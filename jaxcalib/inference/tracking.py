@@ -34,9 +34,7 @@ def _refocus(
     misfit = misfits(setting, sample, like, local)
     if setting.controls and local is not whole:
         # Far from its core the local process may have missed a good fit.
-        beyond = (
-            local.process.kernel.radius(sample.unit[:, setting.controls :]) > local.target.radius
-        )
+        beyond = ~local.holds(sample.unit[:, setting.controls :])
         values = setting.values(sample.theta, like)
         elsewhere = -setting.exact.evaluate(whole.outputs(values), values).log_likelihood
         misfit = np.where(beyond, elsewhere, np.minimum(misfit, elsewhere))

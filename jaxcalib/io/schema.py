@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from jaxcalib.analysis.history import HistoryMatch
@@ -20,6 +21,7 @@ from jaxcalib.design.relax import Relaxation
 from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
+from jaxcalib.inference.findings import SurrogateCheck
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ledger import Run
@@ -38,11 +40,16 @@ from jaxcalib.robust.objectives import (
 from jaxcalib.robust.results import Estimate, EstimatorTable, Family, Front
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.local.kernel import Kernel
+from jaxcalib.surrogate.local.process import SeparableProcess
+from jaxcalib.surrogate.local.surrogate import LocalSurrogate, Part
 from jaxcalib.surrogate.outputs import Components, Outputs, SharedKernel
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import SurrogateMean
 from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.transform import Transform
 
 
 class Code(NamedTuple):
@@ -94,11 +101,19 @@ def _surrogate_fields(surrogate: GlobalSurrogate) -> dict[str, Any]:
             "trend", frame.basis.tree if isinstance(frame.basis, Carried) else frame.trend
         ),
         "capacity": len(surrogate.table.mask),
+        "failures": surrogate.failures,
     }
 
 
 def _surrogate(
-    runs: Runs, domain: Box, parameters: Box, kernel: Any, trend: Any, capacity: int, **arrays: Any
+    runs: Runs,
+    domain: Box,
+    parameters: Box,
+    kernel: Any,
+    trend: Any,
+    capacity: int,
+    failures: Any = None,
+    **arrays: Any,
 ) -> GlobalSurrogate:
     own = {name: leaf(array) for name, array in arrays.items()}
     frame = eqx.tree_at(
@@ -112,9 +127,8 @@ def _surrogate(
         outputs = Components(own["centre"], own["scale"], own["axes"], leaf(0 * arrays["scale"]))
     else:
         outputs = SharedKernel.of(own["centre"], own["scale"])
-    return condition(
-        frame, outputs, Table.of(runs, capacity), own["rates"], own["nugget"], runs.y.ndim == 1
-    )
+    table, scalar = Table.of(runs, capacity), runs.y.ndim == 1
+    return condition(frame, outputs, table, own["rates"], own["nugget"], scalar).failing(failures)
 
 
 def _problem_fields(problem: Problem) -> dict[str, Any]:
@@ -126,11 +140,32 @@ def _problem_fields(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _posterior(examination: Examination, values: np.ndarray, **fields: Any) -> Posterior:
-    posterior = Posterior(values=leaf(values), **fields)
-    # Stored, so that the summary needs no model.
-    vars(posterior)["examination"] = examination
-    return posterior
+def _part_fields(part: Part) -> dict[str, Any]:
+    process, rows = part.trimmed()
+    return {"rows": rows} | _attributes(*_PROCESS)(process)
+
+
+def _local_fields(surrogate: LocalSurrogate) -> dict[str, Any]:
+    parts = {name: _part_fields(getattr(surrogate, name)) for name in ("local", "whole")}
+    return parts | _attributes("runs", "domain", "parameters", "trusted", "failures")(surrogate)
+
+
+def _local(
+    runs: Runs, domain: Box, parameters: Box, trusted: float, failures: Any, **parts: Any
+) -> LocalSurrogate:
+    y = np.asarray(runs.y).reshape(len(runs), -1)
+
+    def part(rows: np.ndarray, **fields: Any) -> Part:
+        return Part.of(SeparableProcess.condition(y=y[rows], **fields), rows)
+
+    known = frame_for(domain, parameters, None, "constant"), Table.of(runs), runs.y.ndim == 1
+    local, whole = part(**parts["local"]), part(**parts["whole"])
+    return LocalSurrogate(*known, local, whole, np.float64(trusted), failures=failures)
+
+
+def _of_arrays(cls: type, *names: str) -> Kind:
+    """A kind whose fields are all NumPy arrays, even those that hold one number."""
+    return Kind(cls, _attributes(*names), lambda **own: cls(**jax.tree.map(np.asarray, own)))
 
 
 def _with_leaves(cls: type, *names: str) -> Callable[..., Any]:
@@ -150,6 +185,10 @@ _SOBOL = (
 )  # fmt: skip
 _POSTERIOR = "problem", "data", "values", "sampler", "divergences", "log_evidence", "undefined"
 _RELAXATION = "candidates", "weights", "x", "score", "efficiency", "weights_efficiency"
+_PROCESS = "kernel", "transform", "unit", "remoteness", "offset", "errors", "rest"
+_KERNEL = "centre", "whitener", "warp", "rates", "metric", "level", "slope", "nugget", "growth"
+_FAILURES = "offset", "slope", "inverse_lengths", "centres", "weights"
+_CHECK = "divergence", "checks", "check_error", "roughness", "random", "failing", "unexplored"
 _EXAMINATION = (
     "residuals", "misfit_p", "pattern_z", "width_ratio", "unidentified", "surrogate_share",
     "surrogate_variance",
@@ -161,12 +200,19 @@ KINDS = {
     "runs": _plain(Runs, "x", "theta", "y"),
     "observations": _plain(Observations, "x", "y", "sd", "cov"),
     "surrogate": Kind(GlobalSurrogate, _surrogate_fields, _surrogate),
+    "local surrogate": Kind(LocalSurrogate, _local_fields, _local),
+    "local kernel": _of_arrays(Kernel, *_KERNEL),
+    "output transform": _of_arrays(Transform, "curved", "knee"),
+    "failure region": _of_arrays(FailureRegion, *_FAILURES),
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
     "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
     "problem": Kind(Problem, _problem_fields, Problem),
     "examination": _plain(Examination, *_EXAMINATION),
-    "posterior": Kind(Posterior, _attributes(*_POSTERIOR, "examination"), _posterior),
-    "run": _plain(Run, "x", "theta", "kind", "gain", "y", "error"),
+    "posterior": Kind(
+        Posterior, _attributes(*_POSTERIOR, "examination", "check"), Posterior.examined
+    ),
+    "surrogate check": _plain(SurrogateCheck, *_CHECK),
+    "run": _plain(Run, "x", "theta", "kind", "gain", "y", "error", "predicted"),
     "calibration": _plain(Calibration, "posterior", "history", "stopped"),
     "mean": _plain(Mean),
     "variance": _plain(Variance),

@@ -78,7 +78,7 @@ class Goal(ABC):
 
     @abstractmethod
     def propose(self, stage: Stage, count: int) -> list[Run]:
-        """At least so many runs, within the budget, or none if more would change nothing."""
+        """About so many runs or more, or none if more would change nothing."""
 
     @abstractmethod
     def conclude(self, stage: Stage, stopped: str) -> Any:

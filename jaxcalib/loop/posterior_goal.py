@@ -15,10 +15,11 @@ from jaxcalib.inference.frozen import stand_in
 from jaxcalib.inference.sample import draw_posterior
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
-from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.fit import frame_for
 
 # A divergence of so many nats is below what 4,000 posterior draws can show.
@@ -52,6 +53,13 @@ class PosteriorGoal(Goal):
         values = np.zeros(len(self.modelless.names))
         jax.eval_shape(partial(log_posterior, self.modelless, data), values)
 
+    def failure_region(self, ledger: Ledger, controls: bool = False) -> FailureRegion | None:
+        """Where runs fail: among the scaled parameters, or among the `controls` and those."""
+        (x, theta), frame = ledger.inputs(ledger.failed + ledger.finished), self.frame
+        unit = frame.parameters.to_unit(theta)
+        unit = np.column_stack([frame.domain.to_unit(x), unit]) if controls else unit
+        return FailureRegion.fit(unit, np.arange(len(unit)) < len(ledger.failed))
+
 
 class RuleGoal(PosteriorGoal, GlobalGoal):
     """Runs are chosen by a `rule`, and the posterior is that of the global surrogate."""
@@ -72,5 +80,6 @@ class RuleGoal(PosteriorGoal, GlobalGoal):
         return [Run(x, theta, "targeted", gain) for x, theta, gain in rows]
 
     def conclude(self, stage: Stage, stopped: str) -> Calibration:
-        target = Target(self.problem(self.refit(stage, final=True)), self.data)
+        failures = self.failure_region(stage.ledger)
+        target = Target(self.problem(self.refit(stage, final=True).failing(failures)), self.data)
         return Calibration(draw_posterior(stage.key(3), target), stage.ledger.entries, stopped)

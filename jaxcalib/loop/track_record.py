@@ -19,6 +19,8 @@ _ROUNDING = 1e-6
 
 def predict(focus: Focus, runs: list[Run]) -> None:
     """Note in each run the mean and the sd that `focus` gives its outputs."""
+    if not runs:
+        return
     setting, process = focus.setting, focus.process
     x = setting.domain.to_unit(np.array([run.x for run in runs]))
     z = process.kernel.whitened(setting.parameters.to_unit(np.array([run.theta for run in runs])))

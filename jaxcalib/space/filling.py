@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -85,3 +86,13 @@ def plan_runs(
     keys = jax.random.split(key, 3)
     unit = _unit_hypercube(keys[0], count, split + _dimension(prior))
     return _place(keys[1], domain, unit[:, :split]), _place(keys[2], prior, unit[:, split:])
+
+
+def spread_first(points: Float[np.ndarray, "M D"], count: int, first: int = 0) -> np.ndarray:
+    """At most `count` rows of `points`, from the `first` on, each the farthest from those before."""
+    chosen, gaps = [first], np.full(len(points), np.inf)
+    while len(chosen) < min(count, len(points)):
+        gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
+        gaps[chosen[-1]] = -1.0
+        chosen.append(int(gaps.argmax()))
+    return np.array(chosen)

@@ -16,7 +16,7 @@ class Headline(NamedTuple):
 
 def _weak_surrogate(results: dict[str, Any]) -> bool:
     calibration, robust = results.get("calibration"), results.get("robust")
-    if calibration and calibration.posterior.examination.needs_runs:
+    if calibration and calibration.posterior.needs_runs:
         return True
     return bool(robust and np.min(robust.surrogate.validate().q2) < 0.9)
 
@@ -27,8 +27,12 @@ def headline(results: dict[str, Any]) -> Headline:
         posterior, seen = calibration.posterior, calibration.posterior.examination
         if not posterior.converged:
             return Headline("bad", "Do not use these estimates: the sampler did not converge.")
+        if posterior.needs_runs:
+            return Headline("bad", "Do not rely on these estimates yet: they need more runs.")
         if seen.misfit:
             return Headline("bad", "The model does not match the measurements.")
+        if not posterior.reliable:
+            return Headline("bad", "Do not rely on these estimates; the verdict below says why.")
         if seen.unidentified.max() > 0.3:
             return Headline("caution", "The model fits, but the data do not fix every parameter.")
         if posterior.problem.discrepancy is not None:

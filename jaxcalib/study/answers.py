@@ -94,7 +94,9 @@ def calibrate(study: Study) -> Answer:
     result = _solve(study, "calibration")
     summary = result.posterior.summary()
     figures = {"parameters": summary, "converged": result.posterior.converged}
-    figures |= {"verdict": summary.verdict, "stopped": result.stopped}
+    theta = dict(zip(result.posterior.problem.prior.names, result.best.theta.tolist(), strict=True))
+    figures |= {"reliable": result.posterior.reliable, "verdict": summary.verdict}
+    figures |= {"best": {"theta": theta, "misfit": result.best.misfit}, "stopped": result.stopped}
     return _finish(study, {"calibration": result}, figures, repr(result))
 
 

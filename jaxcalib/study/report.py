@@ -32,6 +32,8 @@ _MARKS = {
     "given": (".", MUTED),
     "space-filling": (".", "black"),
     "targeted": (".", MAIN),
+    "exploring": ("+", MAIN),
+    "check": ("*", MAIN),
     "failed": ("x", ACCENT),
 }
 
@@ -129,7 +131,7 @@ def _layout(study: Study, records: list[Record]) -> Figure:
                     axes.plot(rows + 1, values[rows], mark, color=colour, label=group)
             axes.set_ylabel(name)
         grid[-1, 0].set_xlabel("run")
-        figure.legend(handles=grid[0, 0].lines, loc="outside upper center", ncols=4)
+        figure.legend(handles=grid[0, 0].lines, loc="outside upper center", ncols=len(_MARKS))
     return figure
 
 

@@ -12,6 +12,7 @@ from jaxcalib.data import Runs
 from jaxcalib.keys import quick, seeded
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import TRENDS, Frame
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS
 from jaxcalib.surrogate.kernels import checked_kernel
@@ -49,7 +50,8 @@ def fit_surrogate(
     """Fit a Gaussian process in `(x, theta)` to the finished `runs`.
 
     Up to six outputs get a process each. More share one kernel and one factorisation, unless
-    leave-one-out errors show that their principal components need kernels of their own.
+    leave-one-out errors show that their principal components need kernels of their own. If failed
+    runs fill a region of the parameters, posteriors have no mass there.
 
     Args:
         domain, prior: The ranges that scale the inputs.
@@ -68,12 +70,13 @@ def fit_surrogate(
     if not isinstance(runs, Runs):
         raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
     check_runs(runs, frame)
-    if not is_traced(runs) and not runs.finished.all():
-        failed = np.flatnonzero(~runs.finished)
-        warn(
-            f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}."
-        )
-    return fit(quick(key), runs, frame, starts=check_count(starts, "starts", most=MAX_STARTS))
+    starts = check_count(starts, "starts", most=MAX_STARTS)
+    if is_traced(runs) or runs.finished.all():
+        return fit(quick(key), runs, frame, starts=starts)
+    failed = np.flatnonzero(~runs.finished)
+    warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
+    failures = FailureRegion.fit(frame.parameters.to_unit(np.asarray(runs.theta)), ~runs.finished)
+    return fit(quick(key), runs, frame, starts=starts).failing(failures)
 
 
 def check_runs(runs: Runs, frame: Frame) -> None:
@@ -117,7 +120,8 @@ def as_global(surrogate: Surrogate) -> GlobalSurrogate:
         return surrogate
     if is_traced(surrogate):
         raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
-    return fit_surrogate(seeded(0), surrogate.runs, surrogate.domain, surrogate.parameters)
+    fitted = fit_surrogate(seeded(0), surrogate.runs, surrogate.domain, surrogate.parameters)
+    return fitted.failing(surrogate.failures)
 
 
 def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:

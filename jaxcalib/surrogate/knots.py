@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import leaf
 from jaxcalib.data import Observations
 from jaxcalib.problem import Problem
+from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 
 # Up to this many distinct points, the exact covariance costs little more.
@@ -35,12 +36,8 @@ def _in_length_scales(surrogate: GlobalSurrogate, x: Float[Array, "n d"]) -> Flo
 def spread_knots(surrogate: GlobalSurrogate, data: Observations, count: int) -> Float[Array, "u d"]:
     """Field points that cover the rest: an outermost one, then each farthest from those before."""
     points = np.asarray(_in_length_scales(surrogate, data.x))
-    chosen = [int(((points - points.mean(axis=0)) ** 2).sum(axis=1).argmax())]
-    gaps = np.full(len(points), np.inf)
-    while len(chosen) < count:
-        gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
-        chosen.append(int(gaps.argmax()))
-    return leaf(np.asarray(data.x)[chosen])
+    outermost = int(((points - points.mean(axis=0)) ** 2).sum(axis=1).argmax())
+    return leaf(np.asarray(data.x)[spread_first(points, count, outermost)])
 
 
 @jax.jit

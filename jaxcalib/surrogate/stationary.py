@@ -114,9 +114,9 @@ class GlobalSurrogate(Surrogate):
         if not (
             np.asarray(_spread(self.frame, grown)) > _WIDENING * np.asarray(self.frame.spread)
         ).any():
-            return self._holding(grown)
+            return self._holding(grown).failing(self.failures)
         frame, outputs, rates, nugget = search(seeded(0), self.frame, grown, STARTS, self.settings)
-        return condition(frame, outputs, grown, rates, nugget, self.scalar)
+        return condition(frame, outputs, grown, rates, nugget, self.scalar).failing(self.failures)
 
     def _holding(self, grown: Table) -> "GlobalSurrogate":
         """The surrogate of the runs in `grown`, with these hyperparameters."""
@@ -136,7 +136,7 @@ class GlobalSurrogate(Surrogate):
         rows = zip(floats(x)[:, None], floats(theta)[:, None], strict=True)
         means = np.concatenate([predicted_rows(self, *row).mean for row in rows])
         updated = self._holding(Table.of(self.runs + Runs(x, theta, means), len(self.table.mask)))
-        return eqx.tree_at(_sizes, updated, _sizes(self))
+        return eqx.tree_at(_sizes, updated, _sizes(self)).failing(self.failures)
 
     def doubted(self, factor: float) -> "GlobalSurrogate":
         """The surrogate with its variance multiplied by `factor`."""

@@ -1,7 +1,8 @@
 """The fitted surrogate, as users and problems see it."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -110,6 +111,16 @@ class Surrogate(Jittable, AbstractModel):
             warn_of_other_values(self.table, self.input_names, columns)
         prediction = predicted_rows(self, x, theta)
         return Prediction(*(a[0] for a in prediction)) if single and one_theta else prediction
+
+    def failing(self, failures: FailureRegion | None) -> Self:
+        """The surrogate of a simulator that fails at these parameters."""
+        return replace(self, failures=failures)
+
+    def fails(self, theta: Float[Array, " p"]) -> Array | bool:
+        """Whether the simulator is expected to fail at `theta`."""
+        if self.failures is None:
+            return False
+        return self.failures.contains(self.parameters.to_unit(theta[None]))[0]
 
     def mean_only(self) -> "SurrogateMean":
         """The surrogate's mean as an exact model, which ignores the surrogate's own error."""

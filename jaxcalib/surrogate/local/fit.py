@@ -24,6 +24,8 @@ _DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
 SEARCHED_RUNS = 256
 # Evaluations of a search that starts afresh, and of one that goes on from an earlier fit.
 _COLD, _WARM = 60, 16
+# A transform must lower the judged runs' log squared errors by this much in all, or it may be luck.
+_TRANSFORM_MARGIN = 6.0
 # The covariance between outputs has this rank at most; the rest is kept on its diagonal.
 ERROR_RANK = 32
 
@@ -148,6 +150,7 @@ def _fit_with(
     rest = np.maximum((standard**2).sum(axis=0) - (errors**2).sum(axis=0), 0.0)
     error = (transform.inverse(t[judged] - missed) - runs.y[judged]) / runs.noise_sd
     score = np.log((error**2).sum(axis=1) + 1e-12).mean()
+    score += transform.curved * _TRANSFORM_MARGIN / len(judged)
     return score, process._replace(errors=errors, rest=rest), position
 
 

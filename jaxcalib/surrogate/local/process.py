@@ -45,6 +45,7 @@ class SeparableProcess(NamedTuple):
     transform: Transform
     unit: Float[Any, "M D"]
     remoteness: Float[Any, " M"]
+    y: Float[Any, "M q"]
     z: Float[Any, "M p"]
     whitener: Float[Any, "M M"]
     offset: Float[Any, " q"]
@@ -68,7 +69,9 @@ class SeparableProcess(NamedTuple):
         whitener = _whitener(kernel.gram(unit, remoteness))
         weights = whitener.T @ (whitener @ (transform.forward(y) - offset))
         z = kernel.whitened(unit[:, len(kernel.rates) :])
-        return cls(kernel, transform, unit, remoteness, z, whitener, offset, weights, errors, rest)
+        return cls(
+            kernel, transform, unit, remoteness, y, z, whitener, offset, weights, errors, rest
+        )
 
     @property
     def x(self) -> Float[Any, "M d"]:
@@ -83,6 +86,23 @@ class SeparableProcess(NamedTuple):
     def inflated(self, factor: float) -> "SeparableProcess":
         """The process with its outputs' variance multiplied by `factor`."""
         return self._replace(errors=factor**0.5 * self.errors, rest=factor * self.rest)
+
+    def with_runs(self, unit: np.ndarray, y: np.ndarray) -> "SeparableProcess":
+        """The process given further runs. Each is taken to be as remote as the nearest one."""
+        z = self.kernel.whitened(unit[:, len(self.kernel.rates) :])
+        nearest = [((self.z - own) ** 2).sum(axis=1).argmin() for own in z]
+        remoteness = np.append(self.remoteness, self.remoteness[nearest])
+        runs = np.concatenate([self.unit, unit]), remoteness, np.concatenate([self.y, y])
+        return self.condition(
+            self.kernel, self.transform, *runs, self.offset, self.errors, self.rest
+        )
+
+    def expecting(self, unit: np.ndarray) -> "SeparableProcess":
+        """The process as certain as it will be after runs at `unit`, with the same mean."""
+        x, theta = np.split(unit, [len(self.kernel.rates)], axis=1)
+        return (
+            self.with_runs(unit, self.mean(x, self.kernel.whitened(theta))) if len(unit) else self
+        )
 
     def leave_one_out(self) -> tuple[Float[np.ndarray, "M q"], Float[np.ndarray, " M"]]:
         """Each run's transformed outputs less what the others predict, and the process's variance."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +44,7 @@ class Part(NamedTuple):
         return process._replace(whitener=process.whitener[:size, :size], **cut), rows[:size]
 
 
-_BY_RUN = "unit", "remoteness", "z", "weights"
+_BY_RUN = "unit", "remoteness", "y", "z", "weights"
 
 
 def _moments(process: SeparableProcess, t: Any, variance: Any) -> tuple[Any, Any]:
@@ -107,6 +108,9 @@ class LocalSurrogate(Surrogate):
     def cost(self) -> int:
         return 2 * (len(self.whole.rows) + self.table.y.shape[1])
 
+    def gaussian_cost(self, points: int, size: int) -> int:
+        return points * self.cost + size * min(size, 2 * points * len(self.whole.process.errors))
+
     @property
     def covariance_operations(self) -> int:
         return 4 * self.whole.process.whitener.size
@@ -152,9 +156,7 @@ class LocalSurrogate(Surrogate):
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
         found, mean = self._predictions(x := self._scaled(x), theta)
         error = independent_sum(*(own.error(x) for own in found))
-        return jax.tree.unflatten(
-            jax.tree.structure(error), [mean.ravel(), *jax.tree.leaves(error)[1:]]
-        )
+        return eqx.tree_at(lambda gaussian: gaussian.mean, error, mean.ravel())
 
     def validate(self) -> Validation:
         y = np.asarray(self.table.y)[: self.table.size]
@@ -162,7 +164,7 @@ class LocalSurrogate(Surrogate):
         for part, most in (self.whole, np.inf), (self.local, _FADE * self.trusted):
             process, rows = part.trimmed()
             missed, variance = process.leave_one_out()
-            moments = _moments(process, process.transform.forward(y[rows]) - missed, variance)
+            moments = _moments(process, process.transform.forward(process.y) - missed, variance)
             sure = variance < most
             mean[rows[sure]], sd[rows[sure]] = (own[sure] for own in moments)
         held = (np.isfinite(sd[:, 0]), 0 if self.scalar else slice(None))
@@ -170,24 +172,13 @@ class LocalSurrogate(Surrogate):
 
     def update(self, runs: Runs) -> "LocalSurrogate":
         table = Table.of(self.runs + runs, len(self.table.mask))
-        x, theta, y = (np.asarray(part)[: table.size] for part in (table.x, table.theta, table.y))
         new = np.arange(self.table.size, table.size)
+        x, theta, y = (np.asarray(part)[new] for part in (table.x, table.theta, table.y))
         unit = np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
 
         def grown(part: Part) -> Part:
-            old, rows = part.trimmed()
-            # A new run is taken to be as far from the posterior as the nearest earlier one.
-            z = old.kernel.whitened(unit[new, len(self.domain) :])
-            nearest = [((old.z - own) ** 2).sum(axis=1).argmin() for own in z]
-            remoteness, rows = (
-                np.append(old.remoteness, old.remoteness[nearest]),
-                np.append(rows, new),
-            )
-            held = old.offset, old.errors, old.rest
-            process = old.condition(
-                old.kernel, old.transform, unit[rows], remoteness, y[rows], *held
-            )
-            return Part.of(process, rows)
+            process, rows = part.trimmed()
+            return Part.of(process.with_runs(unit, y), np.append(rows, new))
 
         parts = grown(self.local), grown(self.whole), self.trusted
         return LocalSurrogate(self.frame, table, self.scalar, *parts, failures=self.failures)

@@ -1,0 +1,70 @@
+"""The end of a loop that follows the posterior: its draws, and what is known of their error."""
+
+import numpy as np
+
+from jaxcalib.acquisition.batch import Obstacles, Planner
+from jaxcalib.acquisition.rivals import find_rivals
+from jaxcalib.arrays import warn
+from jaxcalib.inference import conclusion
+from jaxcalib.inference.findings import SurrogateCheck
+from jaxcalib.inference.focus import ROUGH, Focus
+from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.tracking import Fits
+from jaxcalib.loop import track_record
+from jaxcalib.loop.goal import Stage
+from jaxcalib.loop.posterior_goal import PosteriorGoal
+
+# The final covariance is multiplied by no more than this, however wrong the latest predictions were.
+_MOST_INFLATION = 10.0
+# The posterior is cut short if this share of its draws lies beyond this share of the local radius.
+_AT_EDGE, _EDGE = 0.02, 0.9
+
+
+def _reaches_edge(local: Focus, draws: np.ndarray) -> bool:
+    return bool(1 - local.holds(local.setting.unit(draws), _EDGE).mean() > _AT_EDGE)
+
+
+def final_posterior(
+    stage: Stage, goal: PosteriorGoal, fits: Fits, obstacles: Obstacles
+) -> Posterior:
+    """The posterior of the last `fits`, with a warning if it is not reliable."""
+    finished, failures, setting = stage.ledger.finished, obstacles.failing, fits.local.setting
+    inflation = track_record.inflation(fits.local, finished)
+    rough = conclusion.population(stage.key(2), fits.local, failures, ROUGH)[0]
+    local = fits.local.frozen_over(rough, min(inflation, _MOST_INFLATION))
+    draws, log_evidence = conclusion.chains(stage.key(3), local, failures)
+    pooled = draws.reshape(-1, draws.shape[2])
+
+    undefined = failing = 0.0
+    if failures is not None:
+        unmasked = local.draw(stage.key(0), None, 1.0, ROUGH)[1]
+        undefined = float(failures.contains(setting.unit(setting.prior_draws)).mean())
+        failing = float(failures.contains(setting.unit(unmasked)).mean())
+    wide, random = Planner(stage.key(1), fits.local, obstacles), track_record.is_random(finished)
+    own_scatter = random or track_record.is_rough(local)
+    rivals = find_rivals(fits.local, fits.whole, wide.draws, failures)
+    check = SurrogateCheck(
+        wide.error.divergence() * inflation,
+        *track_record.check_error(local, track_record.last_checks(finished)),
+        roughness=track_record.left_out_error(local, finished) if own_scatter else 0.0,
+        random=random,
+        failing=failing,
+        unexplored=rivals.promising or _reaches_edge(local, pooled),
+    )
+    runs = stage.ledger.runs()
+    posterior = Posterior.examined(
+        conclusion.examination(local, pooled),
+        draws,
+        problem=goal.problem(
+            conclusion.surrogate(goal.frame, runs, local, fits.whole, pooled, failures)
+        ),
+        data=goal.data,
+        sampler="smc",
+        divergences=0,
+        log_evidence=log_evidence,
+        undefined=undefined,
+        check=check,
+    )
+    if not posterior.reliable:
+        warn(" ".join(finding.text for finding in posterior.findings if finding.grave))
+    return posterior
