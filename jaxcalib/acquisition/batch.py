@@ -139,5 +139,5 @@ class Planner:
             nodes = resampled_nodes(focus, process, pool, log_drawn, _POWER, self.rng)
             grid = self._grid(nodes.values)
             gains = parameter_gain(process, setting.field.unit, nodes, grid[2])
-            planned.append(self._take(grid, gains.argmax(), gains.max()))
+            planned.append(self._take(grid, int(gains.argmax()), gains.max()))
         return planned

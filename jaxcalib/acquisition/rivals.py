@@ -20,7 +20,8 @@ _SETTLED = 0.5
 # this share of the place's own excess.
 _BARRIER, _BARRIER_SHARE = 2.0, 0.1
 _WAY = np.linspace(0, 1, 5)
-# A rival is promising if its excess misfit is below this share of the median of so many prior draws.
+# A rival is promising if its excess misfit is below this share of the median misfit of so many
+# draws from the prior.
 _PROMISING, _TYPICAL_DRAWS = 0.02, 32
 # Runs for each input that may search the whole prior while the residuals are too large to be noise,
 # and while they only follow a pattern, as they do around most real models.
@@ -59,7 +60,7 @@ def _misfits(focus: Focus, values: np.ndarray) -> Float[np.ndarray, "2 K"]:
 def _behind_barrier(
     local: Focus, whole: Focus, unit: np.ndarray, excess: np.ndarray, anchors: np.ndarray
 ) -> np.ndarray:
-    """Whether the misfit rises on the straight way from each row of `unit` to the nearest anchor."""
+    """Whether the misfit rises on the straight way from each row to the nearest anchor."""
     nearest = anchors[((unit[:, None] - anchors) ** 2).sum(axis=2).argmin(axis=1)]
     way = (unit[:, None] + _WAY[:, None] * (nearest - unit)[:, None]).reshape(-1, unit.shape[1])
     near = np.repeat(local.holds(unit), len(_WAY))[:, None]

@@ -133,7 +133,7 @@ def examine(
 ) -> Examination:
     """Examine the problem at some of the posterior `draws[K, values]`.
 
-    `linearise(draws, probes)` takes slopes by steps of `probes`; by default, of the problem's model.
+    `linearise(draws, probes)` takes slopes by steps of `probes`; by default, the model's.
     """
     linearise = linearise or partial(_linearise, problem, data)
     free, seen = len(problem.prior.free), ~np.isnan(np.asarray(data.y))

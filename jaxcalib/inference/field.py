@@ -20,7 +20,7 @@ _DIRECTIONS = 64
 
 
 class FieldPoints(NamedTuple):
-    """The distinct field points, as given and in units of their ranges, and which one each row is."""
+    """The distinct field points, as given and scaled, and which one each row of the data is."""
 
     x: Float[np.ndarray, "n d"]
     unit: Float[np.ndarray, "n d"]
@@ -34,7 +34,7 @@ class FieldPoints(NamedTuple):
 
 
 class FieldMean(NamedTuple):
-    """A process's mean at every row of the data. The controls' part of the kernel is in `weights`."""
+    """A process's mean at every row of the data. `weights` holds the kernel's factor in x."""
 
     kernel: Kernel
     transform: Transform
@@ -72,8 +72,9 @@ def error_factor(
         in_x = np.sqrt(process.variance(field.unit, z).mean()).reshape(1, 1)
     else:
         knots = spread_first(field.unit, _KNOTS)
-        each = (process.covariance(field.unit[knots], field.unit, own[None]) for own in z)
-        across = sum(each) / len(z)
+        across = np.zeros((len(knots), len(field.unit)))
+        for own in z:
+            across += process.covariance(field.unit[knots], field.unit, own[None]) / len(z)
         sizes, axes = np.linalg.eigh(across[:, knots])
         kept = sizes > 1e-12 * np.abs(sizes).max()
         in_x = (axes[:, kept] / np.sqrt(sizes[kept])).T @ across

@@ -141,12 +141,10 @@ def _local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
     if scatters and check.random:
         mend = "Fix the simulator's seed, or average inside it."
     if scatters:
-        cause = {True: "has random scatter", False: "is rough"}.get(
-            check.random, "is rough or random"
-        )  # type: ignore[arg-type]
+        causes = {True: "has random scatter", False: "is rough", None: "is rough or random"}
         yield Finding(
-            f"The simulator {cause}: near the posterior its runs stray from any smooth surrogate "
-            f"by {check.roughness:.2g} times the noise, which widens the posterior."
+            f"The simulator {causes[check.random]}: near the posterior its runs stray from any "
+            f"smooth surrogate by {check.roughness:.2g} times the noise."
         )
     if check.unexplored:
         yield Finding(

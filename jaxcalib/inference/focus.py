@@ -148,11 +148,11 @@ class Focus(NamedTuple):
         self, key: PRNGKeyArray, failures: FailureRegion | None, power: float, effort: float
     ) -> tuple[Particles, np.ndarray]:
         """A population at this `power` of the likelihood, and its values."""
-        reference, numbers = laplace_mixture(self.optima, power), np.float64([power, effort])  # type: ignore[arg-type]
+        reference, numbers = laplace_mixture(self.optima, power), np.array([power, effort], float)
         return jax.device_get(bridge(key, self.target, reference, failures, *numbers))
 
     def frozen_over(self, draws: np.ndarray, inflation: float) -> "Focus":
-        """With the covariance averaged over these `draws` instead, and multiplied by `inflation`."""
+        """With the covariance averaged over these `draws`, and multiplied by `inflation`."""
         fit = self.fit._replace(process=self.process.inflated(inflation))
         some = draws[np.linspace(0, len(draws) - 1, STARTS).astype(int)]
         starts = np.concatenate([self.optima.values[: STARTS // 2], some[::2]])
@@ -184,7 +184,7 @@ def _searched(
 def misfits(setting: Setting, sample: Sample, like: np.ndarray, focus: Focus | None) -> np.ndarray:
     """Minus the log likelihood at each run's theta, with the nuisances of `like`.
 
-    Without controls it is the run's own. With them a run gives one field point, so `focus` predicts.
+    Without controls it is the run's own. With them a run gives one point, so `focus` predicts.
     """
     values = setting.values(sample.theta, like)
     if setting.controls:

@@ -120,7 +120,7 @@ class FrozenLikelihood(eqx.Module):
     def whitened(
         self, errors: Float[np.ndarray, "r m"], outputs: Float[np.ndarray, " m"], values: np.ndarray
     ) -> tuple[Float[np.ndarray, "r m"], np.ndarray]:
-        """Each row of `errors` whitened as residuals are at these outputs and values; and `log_sd`."""
+        """Rows of `errors`, whitened as residuals are at these outputs and values; and `log_sd`."""
         there = self.evaluate(outputs[None], values)
         steps = _PROBE / (np.abs(errors / there.sd).max(axis=1, keepdims=True) + 1e-100)
         moved = self.evaluate(outputs + steps * errors, values)
@@ -143,6 +143,7 @@ def _evaluate(likelihood: FrozenLikelihood, outputs: Array, values: Array) -> Ev
     def one(outputs: Array, values: Array) -> Evaluated:
         log_prob, gradient = jax.value_and_grad(likelihood.log_prob)(outputs, values)
         log_prob = jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
-        return Evaluated(log_prob, *likelihood._parts(outputs, values)[:4], gradient)
+        residuals, widened, sd, log_sd, _ = likelihood._parts(outputs, values)
+        return Evaluated(log_prob, residuals, widened, sd, log_sd, gradient)
 
     return jax.vmap(one)(outputs, values)

@@ -105,7 +105,7 @@ def laplace_mixture(optima: Optima, power: float) -> Mixture:
     roots = np.linalg.cholesky(precisions * (1 + 1e-13 * np.eye(r)))
     weights = np.append((1 - _BROAD) * found / max(found.sum(), 1), _BROAD) + 1e-300
     centres = np.concatenate([optima.z, optima.start.mean(axis=0)[None]])
-    return Mixture(centres, roots, np.log(weights / weights.sum()))  # type: ignore[arg-type]
+    return Mixture(*jax.device_put((centres, roots, np.log(weights / weights.sum()))))
 
 
 class _Bridge(NamedTuple):

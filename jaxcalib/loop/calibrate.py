@@ -56,8 +56,7 @@ def calibrate(
             is then that of `sample_posterior`.
         runs: Runs already made.
         initial: How many finished runs to have, by space filling, before targeting starts. By
-            default 3 for each parameter, 5 for each input if there are controls, and with a rule 15;
-            never over half the budget.
+            default 3 for each input, or 15 with a rule, and at most half the budget.
         tolerance: Stop once more runs would move the posterior by fewer nats; 0 never stops.
         executor: A `concurrent.futures` executor to make the runs.
         workers: How many targeted runs to keep going at once; by default, the executor's number.
@@ -71,7 +70,8 @@ def calibrate(
     """
     if not (callable(simulator) or (simulator is None and runs is not None)):
         raise TypeError(
-            f"The simulator must be a function of (x, theta), or None with runs=; got {simulator!r}."
+            "The simulator must be a function of (x, theta), or None if runs= are all there is; "
+            f"got {simulator!r}."
         )
     question = domain, prior, data, noise_sd, discrepancy, tolerance
     goal: PosteriorGoal
@@ -80,6 +80,7 @@ def calibrate(
     else:
         goal = RuleGoal(*question, rule=rule or ParameterGain(), kernel=kernel, trend=trend)
     if simulator is None:
-        return Loop.checked(key, goal, np.add, len(runs), runs).conclude("given")  # type: ignore[arg-type]
+        assert runs is not None
+        return Loop.checked(key, goal, np.add, len(runs), runs).conclude("given")
     options = budget, runs, initial, executor, workers, callback
     return Loop.checked(key, goal, simulator, *options).spend(progress)

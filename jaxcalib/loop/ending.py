@@ -14,7 +14,7 @@ from jaxcalib.loop import track_record
 from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.posterior_goal import PosteriorGoal
 
-# The final covariance is multiplied by no more than this, however wrong the latest predictions were.
+# The final covariance is multiplied by at most this, however wrong the last predictions were.
 _MOST_INFLATION = 10.0
 # The posterior is cut short if this share of its draws lies beyond this share of the local radius.
 _AT_EDGE, _EDGE = 0.02, 0.9

@@ -25,7 +25,7 @@ from jaxcalib.surrogate.table import Table
 _FIRST_RUNS, _FEWEST_FIRST_RUNS = 3, 8
 # One refit serves a batch of half as many runs as inputs, or one for each so many runs made.
 _RUNS_A_BATCH_MEMBER = 14
-# So many draws from the posterior end the runs, but no more than one for each so many of the budget.
+# So many draws from the posterior end the runs, but at most one for each so many of the budget.
 _CHECKS, _BUDGET_A_CHECK = 3, 12
 # They confirm the answer if they leave its divergence within this multiple of the tolerance.
 _CONFIRMED = 4.0
@@ -87,7 +87,8 @@ class FollowingGoal(PosteriorGoal):
     def propose(self, stage: Stage, count: int) -> list[Run]:
         ledger, wanted = stage.ledger, min(_CHECKS, stage.budget // _BUDGET_A_CHECK)
         surveyed = self.fits is None or self.fits.refits % 2 == 1
-        local = self._refit(stage, globally=surveyed).local
+        fits = self._refit(stage, globally=surveyed)
+        local = fits.local
         planner = Planner(stage.key(1), local, self._obstacles(stage))
         left = planner.error.divergence() * track_record.inflation(local, ledger.finished)
         checks, closing = len(track_record.last_checks(ledger.entries)), stage.room <= wanted
@@ -98,8 +99,8 @@ class FollowingGoal(PosteriorGoal):
         usual = max(2, (self.inputs + 1) // 2, len(ledger.entries) // _RUNS_A_BATCH_MEMBER)
         batch = max(count, min(usual, stage.room - wanted))
         if not closing and (surveyed or settled):
-            fits = self.fits if surveyed else self._refit(stage, globally=True)
-            if runs := self._exploring(stage, fits, planner, batch, settled):  # type: ignore[arg-type]
+            fits = fits if surveyed else self._refit(stage, globally=True)
+            if runs := self._exploring(stage, fits, planner, batch, settled):
                 return runs
         if settled and checks >= wanted:
             return []

@@ -97,7 +97,13 @@ class GlobalGoal(Goal):
         # Among many runs, one more hardly moves the length scales, and a search is expensive.
         due = len(runs) > 1.02 * self.searched or len(runs) <= 128
         starts = 12 if final or self.surrogate is None else 3 * due
-        options = {"starts": starts, "capacity": stage.capacity, "previous": self.surrogate}
-        self.surrogate = fit(stage.key(1), runs, self.frame, **options)  # type: ignore[arg-type]
+        self.surrogate = fit(
+            stage.key(1),
+            runs,
+            self.frame,
+            starts=starts,
+            capacity=stage.capacity,
+            previous=self.surrogate,
+        )
         self.searched = len(runs) if starts else self.searched
         return self.surrogate

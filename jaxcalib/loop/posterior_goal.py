@@ -64,9 +64,9 @@ class PosteriorGoal(Goal):
 class RuleGoal(PosteriorGoal, GlobalGoal):
     """Runs are chosen by a `rule`, and the posterior is that of the global surrogate."""
 
-    def __init__(self, *question: Any, rule: Rule, kernel: Any, trend: Any) -> None:
+    def __init__(self, *question: Any, rule: Rule, **shape: Any) -> None:
         check_rule(rule)
-        super().__init__(*question, kernel, trend)  # type: ignore[call-arg]
+        super().__init__(*question, **shape)
         self.rule, self.left = rule, list[float]()
 
     def propose(self, stage: Stage, count: int) -> list[Run]:

@@ -13,7 +13,7 @@ from jaxcalib.loop.ledger import Run
 _LATEST = 4
 # Errors below this share of the noise sd cannot matter, however they compare with the error bars.
 _NEGLIGIBLE = 1e-4
-# Repeated runs agree if they differ by less than this share, as threads' order of sums can make them.
+# Repeated runs agree if they differ by less than this share, which parallel sums can cause.
 _ROUNDING = 1e-6
 
 
@@ -43,8 +43,11 @@ def _in_noise_sds(focus: Focus, runs: list[Run], errors: Any) -> Float[np.ndarra
 def _squares(focus: Focus, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
     """For each run that was predicted, its squared error and its variance, in noise sds."""
     known = [run for run in runs if run.predicted is not None]
-    outcomes: list[Any] = [(np.ravel(run.y), *run.predicted) for run in known]  # type: ignore[arg-type,misc]
-    errors, sds = [y - mean for y, mean, _ in outcomes], [sd for *_, sd in outcomes]
+    pairs = np.array([run.predicted for run in known]).reshape(len(known), 2, focus.runs.y.shape[1])
+    errors, sds = (
+        np.array([run.y for run in known]).reshape(pairs[:, 0].shape) - pairs[:, 0],
+        pairs[:, 1],
+    )
     return _in_noise_sds(focus, known, errors), _in_noise_sds(focus, known, sds)
 
 
@@ -83,9 +86,9 @@ def is_rough(focus: Focus) -> bool:
 
 def is_random(finished: list[Run]) -> bool | None:
     """Whether runs with the same inputs gave different outputs; `None` if none was repeated."""
-    first: dict[tuple[bytes, bytes], Any] = {}
-    pairs = [
-        (run.y, first.setdefault((run.x.tobytes(), run.theta.tobytes()), run.y)) for run in finished
-    ]
-    repeats = [not np.allclose(a, b, rtol=_ROUNDING, atol=0) for a, b in pairs if a is not b]  # type: ignore[arg-type]
+    groups: dict[tuple[bytes, bytes], list[Any]] = {}
+    for run in finished:
+        groups.setdefault((run.x.tobytes(), run.theta.tobytes()), []).append(run.y)
+    repeated = (own for own in groups.values() if len(own) > 1)
+    repeats = [not np.allclose(own, own[0], rtol=_ROUNDING, atol=0) for own in repeated]
     return any(repeats) if repeats else None

@@ -89,7 +89,7 @@ def plan_runs(
 
 
 def spread_first(points: Float[np.ndarray, "M D"], count: int, first: int = 0) -> np.ndarray:
-    """At most `count` rows of `points`, from the `first` on, each the farthest from those before."""
+    """At most `count` rows, from the `first` on, each the farthest from those before."""
     chosen, gaps = [first], np.full(len(points), np.inf)
     while len(chosen) < min(count, len(points)):
         gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))

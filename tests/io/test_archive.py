@@ -84,6 +84,17 @@ def test_a_file_of_format_one_opens_whole():
     )
 
 
+def test_a_file_of_format_two_opens_whole():
+    stored = jc.load(Path(__file__).with_name("format-2.npz"))
+    result = stored["calibration"]
+    assert_allclose(result.surrogate.predict(None, stored["theta"]), stored["predicted"], rtol=1e-5)
+    assert result.posterior.reliable and result.posterior.check.checks
+    assert result.surrogate.fails(np.array([2.0, 1.9])) and result.history[-1].predicted.shape == (
+        2,
+        24,
+    )
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path):
     jc.save(tmp_path / "a", [1, 2])
     with pytest.raises(TypeError, match="cannot be saved"):

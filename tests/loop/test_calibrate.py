@@ -2,8 +2,8 @@ import collections
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
-import chex
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -13,8 +13,9 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.inference import smc
+from jaxcalib.inference import local, smc
 from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.local import fit
 from tests.cases import KEY, grid_moments
 
 
@@ -60,16 +61,17 @@ def test_targeted_runs_reach_the_exact_posterior_repeatably(wave, capsys):
     seen = []
     result = calibrate(wave, callback=seen.append, progress=True)
     assert_exact(wave, result)
-    assert [step.finished for step in seen] == list(range(1, 33))
-    assert [run.kind for run in result.history] == ["space-filling"] * 16 + ["targeted"] * 16
-    assert "32/32" in capsys.readouterr().err
+    count = len(result.history)
+    assert [step.finished for step in seen] == list(range(1, count + 1))
+    assert [run.kind for run in result.history[:9]] == ["space-filling"] * 8 + ["targeted"]
+    assert f"{count}/32" in capsys.readouterr().err
     assert (calibrate(wave).posterior.pooled == result.posterior.pooled).all()
     assert not capsys.readouterr().err
 
 
 def test_failed_runs_cost_budget_and_the_others_stay_aligned(wave):
     code = misbehaving(call7=RuntimeError("mesh tangled"), call9=np.nan, call20=SystemExit(3))
-    result = calibrate(wave, code)
+    result = calibrate(wave, code, tolerance=0)
     assert (len(result.runs), len(result.history)) == (29, 32)
     assert [index + 1 for index, run in enumerate(result.history) if run.error] == [7, 9, 20]
     assert "mesh tangled" in result.failures[0].error
@@ -77,8 +79,9 @@ def test_failed_runs_cost_budget_and_the_others_stay_aligned(wave):
 
 
 def test_a_region_that_fails_is_not_tried_over_and_over(wave):
-    result = calibrate(wave, lambda x, theta: np.nan if x[0] > 0.85 else simulator(x, theta))
-    assert sum(run.kind == "targeted" for run in result.failures) <= 4
+    with pytest.warns(jc.CalibrationWarning, match="error still matters"):
+        result = calibrate(wave, lambda x, theta: np.nan if x[0] > 0.85 else simulator(x, theta))
+    assert sum(run.kind != "space-filling" for run in result.failures) <= 4
 
 
 def test_when_every_run_fails_the_error_quotes_the_last_and_spares_the_budget(wave):
@@ -101,12 +104,13 @@ def test_an_error_gives_back_the_runs_and_they_count_in_the_next_budget(wave):
     with pytest.raises(ZeroDivisionError) as caught:
         calibrate(wave, callback=callback)
     result = calibrate(wave, runs=caught.value.runs)
-    assert collections.Counter(run.kind for run in result.history) == {"given": 20, "targeted": 12}
+    kinds = collections.Counter(run.kind for run in result.history)
+    assert (kinds["given"], kinds["space-filling"]) == (20, 0) and 20 < kinds.total() <= 32
     assert_exact(wave, result)
 
 
 def test_an_interrupt_returns_the_result_so_far(wave):
-    result = calibrate(wave, misbehaving(call25=KeyboardInterrupt()))
+    result = calibrate(wave, misbehaving(call25=KeyboardInterrupt()), tolerance=0)
     assert (result.stopped, len(result.runs), len(result.history)) == ("interrupted", 24, 24)
 
 
@@ -119,7 +123,7 @@ def test_an_executor_runs_several_at_once(wave):
         return simulator(x, theta)
 
     with ThreadPoolExecutor(3) as pool:
-        result = calibrate(wave, code, executor=pool)
+        result = calibrate(wave, code, executor=pool, tolerance=0)
     assert len(result.runs) == 32
     assert_exact(wave, result)
 
@@ -133,13 +137,25 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
     assert_allclose(result.posterior.pooled.std(), 0.3 / np.linalg.norm(data.x), rtol=0.05)
 
 
-def test_a_hundred_runs_compile_each_function_once(wave, monkeypatch):
-    chex.clear_trace_counter()
+@pytest.mark.parametrize(
+    ("rule", "traced"),
+    [
+        (None, [(fit, "minimize"), (local, "Hill"), (local, "anneal")]),
+        (
+            jc.rules.ParameterGain(),
+            [(Frame, "adapted"), (smc, "find_modes"), (Outlook, "information_left")],
+        ),
+    ],
+)
+def test_a_hundred_runs_compile_each_function_once(wave, monkeypatch, rule, traced):
     jax.clear_caches()
-    # Each of these is traced once for each compilation of the fit, the sampler and the rule.
-    for owner, name in (Frame, "adapted"), (smc, "find_modes"), (Outlook, "information_left"):
-        monkeypatch.setattr(owner, name, chex.assert_max_traces(vars(owner)[name], n=1))
-    result = calibrate(wave, misbehaving(call40=np.nan), budget=100, initial=10, tolerance=0)
+    # Each of these is called once for each compilation of the fit, the sampler and the search.
+    spies = [mock.create_autospec(own := vars(a)[b], side_effect=own) for a, b in traced]
+    for (owner, name), spy in zip(traced, spies, strict=True):
+        monkeypatch.setattr(owner, name, spy)
+    options = {"budget": 100, "initial": 10, "tolerance": 0, "rule": rule}
+    result = calibrate(wave, misbehaving(call40=np.nan), **options)
+    assert [spy.call_count for spy in spies] == [1, 1, 1]
     assert len(result.history) == 100
     assert_exact(wave, result)
 

@@ -1,1 +1,1 @@
-"""The surrogate that follows the posterior: all outputs under one kernel, fitted where it matters."""
+"""The surrogate that follows the posterior: one kernel, fitted to the runs that matter."""

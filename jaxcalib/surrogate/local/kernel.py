@@ -18,6 +18,8 @@ _STRIDE = 2.0
 # For the logs of the metric's size, `level`, `slope`, `nugget` and `growth`, as a search sees them:
 # the lowest value, the first, and the highest.
 _SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, 3]], float).T
+# A search that goes on from an earlier one starts `nugget` and `growth` no lower than this.
+_LEAST_RESTART = -8.0, -7.0
 # The warps, the logs of the controls' rates, and the log of the metric's shape stay within this.
 _LIMIT = 4.0
 # The share of each run's own variance that keeps the Gram matrix positive definite.
@@ -119,5 +121,5 @@ def log_prior(position: Any) -> Any:
 
 
 def restarted(position: np.ndarray) -> np.ndarray:
-    """`position` as the start of a later search. Variances at their floor have no slope to leave by."""
-    return np.concatenate([position[:3], np.maximum(position[3:5], [-8, -7]), position[5:]])
+    """`position` as a later search's start. A variance at its floor has no slope to leave by."""
+    return np.concatenate([position[:3], np.maximum(position[3:5], _LEAST_RESTART), position[5:]])

@@ -105,7 +105,7 @@ class SeparableProcess(NamedTuple):
         )
 
     def leave_one_out(self) -> tuple[Float[np.ndarray, "M q"], Float[np.ndarray, " M"]]:
-        """Each run's transformed outputs less what the others predict, and the process's variance."""
+        """Each run's transformed outputs less what the others predict, and the variance."""
         variance = 1 / (self.whitener**2).sum(axis=0)
         return self.weights * variance[:, None], variance
 

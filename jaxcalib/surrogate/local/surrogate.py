@@ -1,4 +1,4 @@
-"""The surrogate that a calibration returns: a local process where that is sure, else a global one."""
+"""The surrogate of a calibration: a local process where that is sure, else a global one."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from jaxcalib.surrogate.validation import Validation
 _FADE = 10.0
 # A transformed band is lopsided. The sd is that of the normal band that holds it at this many sds.
 _BAND = 2.0
+# The fields of a process that have a row for each run.
+_BY_RUN = "unit", "remoteness", "y", "z", "weights"
 
 
 class Part(NamedTuple):
@@ -32,7 +34,7 @@ class Part(NamedTuple):
     def of(cls, process: SeparableProcess, rows: np.ndarray) -> "Part":
         """The padded form."""
         size = capacity_for(len(rows))
-        grown = {name: padded(getattr(process, name), size) for name in _BY_RUN}
+        grown: dict[str, Any] = {name: padded(getattr(process, name), size) for name in _BY_RUN}
         whitener = padded(padded(process.whitener, size).T, size).T
         return cls(process._replace(whitener=whitener, **grown), padded(rows + 1, size) - 1)
 
@@ -42,9 +44,6 @@ class Part(NamedTuple):
         size = int((rows >= 0).sum())
         cut = {name: getattr(process, name)[:size] for name in _BY_RUN}
         return process._replace(whitener=process.whitener[:size, :size], **cut), rows[:size]
-
-
-_BY_RUN = "unit", "remoteness", "y", "z", "weights"
 
 
 def _moments(process: SeparableProcess, t: Any, variance: Any) -> tuple[Any, Any]:
@@ -83,7 +82,7 @@ class _Prediction(NamedTuple):
 
 
 class LocalSurrogate(Surrogate):
-    """Two processes of the same runs: one fitted where the posterior lies, one over the whole prior.
+    """Two processes of the same runs: one for where the posterior lies, one for the whole prior.
 
     The first serves wherever its own variance is below `trusted`, as it is over the posterior.
     """
@@ -133,7 +132,7 @@ class LocalSurrogate(Surrogate):
         return found, local + whole
 
     def _bounded(self, process: SeparableProcess, mean: Array) -> Array:
-        """The `mean`, kept near the runs' range if it is an exponential, which extrapolates wildly."""
+        """The `mean`, kept near the runs' range if transformed: exponentials overshoot."""
         low, high = self.table.y.min(axis=0)[None], self.table.y.max(axis=0)[None]
         return jnp.where(
             process.transform.curved, jnp.clip(mean, 3 * low - 2 * high, 3 * high - 2 * low), mean
