@@ -102,7 +102,7 @@ def demo(
     seed: Annotated[int, typer.Option(help="The seed of every random choice.", min=0)] = 0,
     as_json: Json = False,
 ) -> None:
-    """Calibrate a built-in simulator, beside a plain space-filling plan."""
+    """Calibrate a built-in DC motor, beside the exact answer."""
     known = figure.suffix.lower() in (".png", ".pdf", ".svg")
     if not known or not os.access(figure.parent, os.W_OK):
         raise typer.BadParameter(
@@ -111,13 +111,13 @@ def demo(
 
     def work() -> "Answer":
         _start_jax()
-        from jaxcalib import demo
+        from jaxcalib.examples import demo
         from jaxcalib.study.answer import Answer
 
-        plans = demo.run(seed, lambda line: typer.echo(line, err=True))
-        demo.figure(plans).savefig(figure, dpi=130)
-        figures = {name: plan.figures() for name, plan in plans.items()}
-        return Answer(figures | {"figure": str(figure)}, f"\n{demo.table(plans)}\n\nSaved {figure}")
+        done = demo.run(seed, lambda line: typer.echo(line, err=True))
+        demo.figure(done).savefig(figure, dpi=130)
+        figures = demo.figures(done) | {"figure": str(figure)}
+        return Answer(figures, f"\n{demo.text(done)}\n\nSaved {figure}")
 
     _say(as_json, work)
 

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
 from matplotlib.image import imread
+from scipy.signal import lsim
 
 import jaxcalib as jc
 
@@ -17,7 +20,7 @@ FLOORS = [
     "inference",
     "design acquisition robust analysis",
     "loop io",
-    "examples plot study demo cli __main__ __init__",
+    "examples plot study cli __main__ __init__",
 ]
 
 
@@ -54,13 +57,26 @@ def test_importing_changes_no_setting_and_single_precision_is_refused():
     assert 'jax.config.update("jax_enable_x64", True)' in python("-c", program).stderr
 
 
-def test_the_demo_beats_the_plain_plan_and_saves_its_figure(tmp_path):
+@pytest.mark.parametrize("inductance", [2.0, 20.0], ids=["overdamped", "ringing"])
+def test_the_demo_motor_solves_its_equations(inductance):
+    henry, ohm, constant, inertia, friction = inductance / 1e3, 1.2, 0.05, 4.5e-5, 2.2e-4
+    slopes = [[-ohm / henry, -constant / henry], [constant / inertia, -friction / inertia]]
+    system = slopes, [[1 / henry], [0]], np.diag([1, 30 / np.pi]), np.zeros((2, 1))
+    expected = lsim(system, 12.0 * (np.arange(51) < 25), 0.004 * np.arange(51), interp=False)[1]
+    found = jc.examples.motor().code(np.zeros(0), np.array([1.2, inductance, 50, 450, 220]))
+    np.testing.assert_allclose(found, expected[1:].T.ravel(), atol=1e-8)
+
+
+def test_the_demo_finds_the_exact_answer_and_saves_its_figure(tmp_path):
     done = python("-m", "jaxcalib", "demo", "--json", cwd=tmp_path, check=True)
     found = json.loads(done.stdout)
-    ours, plain = found["jaxcalib"], found["space-filling"]
-    assert ours["parameters"]["a"]["sd"] < plain["parameters"]["a"]["sd"]
-    assert abs(ours["parameters"]["a"]["mean"] - 2) < 0.25
-    assert ours["divergence"] < 0.05
+    assert found["reliable"] and not found["warnings"]
+    assert found["stopped"] == "converged" and found["runs"] < found["budget"]
+    for own in found["parameters"].values():
+        ours, exact = own["jaxcalib"], own["exact"]
+        assert abs(ours["mean"] - exact["mean"]) < 0.3 * exact["sd"]
+        assert ours["sd"] == pytest.approx(exact["sd"], rel=0.15)
+        assert abs(ours["mean"] - own["truth"]) < 3 * ours["sd"] < 0.3 * own["truth"]
     assert imread(tmp_path / found["figure"]).std() > 0.05
 
 

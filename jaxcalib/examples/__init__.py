@@ -1,6 +1,7 @@
 """Built-in problems, for trying the library and for testing it."""
 
 from jaxcalib.examples.costs import RobustExample, branin, oscillator, shallow_water
+from jaxcalib.examples.dc_motor import motor
 from jaxcalib.examples.plume import co2
 from jaxcalib.examples.problems import Example, oscillating, pharmacokinetics, quadratic, ripple
 
@@ -9,6 +10,7 @@ __all__ = [
     "RobustExample",
     "branin",
     "co2",
+    "motor",
     "oscillating",
     "oscillator",
     "pharmacokinetics",
