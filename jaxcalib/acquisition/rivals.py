@@ -29,10 +29,16 @@ _MISFIT_RUNS, _PATTERN_RUNS = 6, 3
 
 
 class Rivals(NamedTuple):
-    """Places, the best first; `promising` if that fits far better than a run at random does."""
+    """Places to try, the best first.
+
+    Attributes:
+        promising: Whether the first fits far better than a run at random does.
+        sign_changes: Those among them that are the best fit with a sign changed.
+    """
 
     values: Float[np.ndarray, "R unknowns"]
     promising: bool
+    sign_changes: Float[np.ndarray, "S unknowns"]
 
 
 def search_allowance(local: Focus) -> int:
@@ -57,6 +63,14 @@ def _misfits(focus: Focus, values: np.ndarray) -> Float[np.ndarray, "2 K"]:
     return np.array([predicted, predicted - forgiven])
 
 
+def _sign_changes(local: Focus, draws: np.ndarray) -> np.ndarray:
+    """The best fit with one parameter's sign changed, where the prior allows it and no draw has."""
+    prior, count = local.setting.prior_draws, len(local.setting.free)
+    flipped = local.best * (1 - 2 * np.eye(count, len(local.best)))
+    allowed = ((prior.min(axis=0) <= flipped) & (flipped <= prior.max(axis=0))).all(axis=1)
+    return flipped[allowed & (draws * local.best > 0).all(axis=0)[:count]]
+
+
 def _behind_barrier(
     local: Focus, whole: Focus, unit: np.ndarray, excess: np.ndarray, anchors: np.ndarray
 ) -> np.ndarray:
@@ -76,19 +90,24 @@ def find_rivals(
 ) -> Rivals:
     """The optima of either process that are apart from the `draws`, unsettled and not ruled out."""
     setting, best = local.setting, local.best
-    optima = np.concatenate([local.optima.values, whole.optima.values])
-    values = setting.values(setting.theta(optima), best)
+    optima, flips = [local.optima.values, whole.optima.values], _sign_changes(local, draws)
+    values = setting.values(setting.theta(np.concatenate([flips, *optima])), best)
     unit = setting.unit(values)
     close, far = _misfits(local, np.concatenate([values, best[None]])), _misfits(whole, values)
     excess, least = np.where(local.holds(unit), close[:, :-1], far) - close[0, -1]
-    open_question = (least < _MARGIN + len(setting.free)) & (excess - least > _SETTLED)
-    rows = np.flatnonzero(open_question & (failures is None or ~failures.contains(unit)))
-    if len(rows):
-        rows = rows[_behind_barrier(local, whole, unit[rows], excess[rows], setting.unit(draws))]
+    possible = least < _MARGIN + len(setting.free)
+    if possible.any():
+        anchors = setting.unit(draws)
+        possible[possible] = _behind_barrier(
+            local, whole, unit[possible], excess[possible], anchors
+        )
+    # A change of sign is a common symmetry, which a stationary process cannot rule out.
+    possible[: len(flips)] = True
+    unsettled = excess - least > _SETTLED
+    rows = np.flatnonzero(possible & unsettled & (failures is None or ~failures.contains(unit)))
     if not len(rows):
-        return Rivals(values[:0], False)
+        return Rivals(values[:0], False, values[:0])
+    rows = rows[excess[rows].argsort()]
     at_random = setting.values(setting.theta(setting.prior_draws[:_TYPICAL_DRAWS]), best)
-    typical = np.median(_misfits(whole, at_random)[0])
-    return Rivals(
-        values[rows[excess[rows].argsort()]], bool(excess[rows].min() < _PROMISING * typical)
-    )
+    promising = excess[rows[0]] < _PROMISING * np.median(_misfits(whole, at_random)[0])
+    return Rivals(values[rows], bool(promising), values[rows[rows < len(flips)]])

@@ -29,8 +29,9 @@ _RUNS_A_BATCH_MEMBER = 14
 _CHECKS, _BUDGET_A_CHECK = 3, 12
 # They confirm the answer if they leave its divergence within this multiple of the tolerance.
 _CONFIRMED = 4.0
-# Runs for each input that may go to doubtful rivals before the loop stops.
-_RIVAL_RUNS = 2
+# Before it stops, the loop tries doubtful rivals while it has explored with fewer runs than these
+# for each input, and changes of sign likewise.
+_RIVAL_RUNS, _MOST_EXPLORING = 2, 8
 # After so many runs for each input, errors that persist may be the simulator's own scatter.
 _PERSISTENT = 8
 
@@ -96,7 +97,8 @@ class FollowingGoal(PosteriorGoal):
 
         if not (closing or settled) and runs_are_sparse(self.setting, len(ledger.entries)):
             return _runs(local, "targeted", planner.informative(count))
-        usual = max(2, (self.inputs + 1) // 2, len(ledger.entries) // _RUNS_A_BATCH_MEMBER)
+        made = sum(run.kind != "given" for run in ledger.entries)
+        usual = max(2, (self.inputs + 1) // 2, made // _RUNS_A_BATCH_MEMBER)
         batch = max(count, min(usual, stage.room - wanted))
         if not closing and (surveyed or settled):
             fits = fits if surveyed else self._refit(stage, globally=True)
@@ -123,7 +125,11 @@ class FollowingGoal(PosteriorGoal):
             [],
         )
         searching = spent < search_allowance(fits.local)
-        if rivals.promising or searching or (settled and spent < _RIVAL_RUNS):
+        if settled and len(rivals.sign_changes) and spent < _MOST_EXPLORING:
+            runs = _runs(
+                fits.whole, "exploring", planner.at(fits.whole, rivals.sign_changes, count)
+            )
+        elif rivals.promising or searching or (settled and spent < _RIVAL_RUNS):
             runs = _runs(fits.whole, "exploring", planner.at(fits.whole, rivals.values, 1))
         if searching:
             wide = Planner(stage.key(2), fits.whole, planner.obstacles._replace(made=planner.made))

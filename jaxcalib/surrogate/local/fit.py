@@ -28,6 +28,9 @@ _COLD, _WARM = 60, 16
 _TRANSFORM_MARGIN = 6.0
 # The covariance between outputs has this rank at most; the rest is kept on its diagonal.
 ERROR_RANK = 32
+# Errors in new directions are given this multiple of their leave-one-out variance, since a kernel
+# fitted to the same runs flatters it. With less, intervals from tables of runs cover too little.
+_UNSEEN = 4.0
 
 
 class Training(NamedTuple):
@@ -117,6 +120,22 @@ def _directions(runs: Training, scaled: np.ndarray, z: np.ndarray) -> Float[np.n
     return mixes[squares >= _SMALLEST_DIRECTION**2 * squares[0]] @ left
 
 
+def _unseen_errors(
+    errors: np.ndarray, core: np.ndarray, scale: np.ndarray, most: int
+) -> np.ndarray:
+    """More rows for a root of the errors' covariance, for directions in which no error was seen.
+
+    Their size is the part of each of the `errors` that the others do not span. They lie along the
+    `most` leading directions of the `core`'s outputs, where an error would move the estimates.
+    """
+    gram = (errors * scale) @ (errors * scale).T
+    gram += (1e-12 * np.trace(gram) + 1e-200) * np.eye(len(gram))
+    unspanned = (1 / np.diag(np.linalg.inv(gram))).sum()
+    sizes, mixes = principal(core * scale, most)
+    kept = sizes > 1e-14 * sizes[0]
+    return mixes[kept] @ core * np.sqrt(_UNSEEN * unspanned / (kept.sum() * sizes[kept]))[:, None]
+
+
 def _fit_with(
     runs: Training, name: str, start: np.ndarray | None, capacity: int
 ) -> tuple[float, SeparableProcess, np.ndarray]:
@@ -146,6 +165,8 @@ def _fit_with(
     )
     missed, variance = (part[judged] for part in process.leave_one_out())
     standard = missed / np.sqrt(len(judged) * variance[:, None])
+    core = t[: runs.core] - t[: runs.core].mean(axis=0)
+    standard = np.concatenate([standard, _unseen_errors(standard, core, scale, len(whitener) + 1)])
     errors = principal(standard * scale, ERROR_RANK)[1] @ standard
     rest = np.maximum((standard**2).sum(axis=0) - (errors**2).sum(axis=0), 0.0)
     error = (transform.inverse(t[judged] - missed) - runs.y[judged]) / runs.noise_sd
