@@ -49,7 +49,9 @@ def final_posterior(
         roughness=track_record.left_out_error(local, finished) if own_scatter else 0.0,
         random=random,
         failing=failing,
-        unexplored=rivals.promising or _reaches_edge(local, pooled),
+        unexplored=rivals.promising
+        or _reaches_edge(local, pooled)
+        or track_record.is_too_short(local),
     )
     runs = stage.ledger.runs()
     posterior = Posterior.examined(

@@ -24,7 +24,7 @@ from jaxcalib.surrogate.table import Table
 # Space-filling runs for each input, and at least: enough for a linear fit and its error.
 _FIRST_RUNS, _FEWEST_FIRST_RUNS = 3, 8
 # One refit serves a batch of half as many runs as inputs, or one for each so many runs made.
-_RUNS_A_BATCH_MEMBER = 14
+_RUNS_A_BATCH_MEMBER = 10
 # So many draws from the posterior end the runs, but at most one for each so many of the budget.
 _CHECKS, _BUDGET_A_CHECK = 3, 12
 # They confirm the answer if they leave its divergence within this multiple of the tolerance.
@@ -93,7 +93,8 @@ class FollowingGoal(PosteriorGoal):
         planner = Planner(stage.key(1), local, self._obstacles(stage))
         left = planner.error.divergence() * track_record.inflation(local, ledger.finished)
         checks, closing = len(track_record.last_checks(ledger.entries)), stage.room <= wanted
-        settled = left < self.tolerance * (_CONFIRMED if checks else 1)
+        small = left < self.tolerance * (_CONFIRMED if checks else 1)
+        settled = small and not track_record.is_too_short(local)
 
         if not (closing or settled) and runs_are_sparse(self.setting, len(ledger.entries)):
             return _runs(local, "targeted", planner.informative(count))

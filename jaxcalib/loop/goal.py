@@ -72,6 +72,10 @@ class Goal(ABC):
         """How many runs fill the space before targeting starts."""
         return max(min(budget // 2, 15 * self.inputs), self.inputs + 2)
 
+    def fills(self, run: Run) -> bool:
+        """Whether `run` counts among the `initial` ones."""
+        return not (run.error and run.kind == "given")
+
     def fill(self, key: PRNGKeyArray, count: int) -> Inputs:
         """Space-filling inputs."""
         return jax.device_get(plan_runs(key, *self.spaces, count))

@@ -99,7 +99,7 @@ class Loop:
     def _unfilled(self, least: int) -> int:
         """How many space-filling runs are still wanted."""
         ledger, prior = self.ledger, self.goal.spaces[1]
-        missing = self.initial - sum(not (r.error and r.kind == "given") for r in ledger.entries)
+        missing = self.initial - sum(map(self.goal.fills, ledger.entries))
         if missing <= 0 and not ledger.open and len(ledger.finished) < least:
             return least
         # A surrogate would ignore a parameter that has one value in all its runs.

@@ -30,17 +30,16 @@ def predict(focus: Focus, runs: list[Run]) -> None:
         run.predicted = np.array(both)
 
 
-def _in_noise_sds(focus: Focus, runs: list[Run], errors: Any) -> Float[np.ndarray, " K"]:
+def _in_noise_sds(focus: Focus, runs: list[Run], errors: Float[np.ndarray, "*k K q"]) -> np.ndarray:
     """For each run, the mean square of its row of `errors`, over the outputs that are measured."""
     if not runs:
-        return np.zeros(0)
+        return errors.sum(axis=-1)
     inputs = np.array([run.x for run in runs]), np.array([run.theta for run in runs])
     sd = focus.noise_at(focus.setting.scaled(*inputs))
-    squares = ((np.reshape(errors, sd.shape) / sd) ** 2).sum(axis=1)
-    return squares / np.maximum(np.isfinite(sd).sum(axis=1), 1)
+    return ((errors / sd) ** 2).sum(axis=-1) / np.maximum(np.isfinite(sd).sum(axis=1), 1)
 
 
-def _squares(focus: Focus, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+def _squares(focus: Focus, runs: list[Run]) -> Float[np.ndarray, "2 K"]:
     """For each run that was predicted, its squared error and its variance, in noise sds."""
     known = [run for run in runs if run.predicted is not None]
     pairs = np.array([run.predicted for run in known]).reshape(len(known), 2, focus.runs.y.shape[1])
@@ -48,7 +47,7 @@ def _squares(focus: Focus, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
         np.array([run.y for run in known]).reshape(pairs[:, 0].shape) - pairs[:, 0],
         pairs[:, 1],
     )
-    return _in_noise_sds(focus, known, errors), _in_noise_sds(focus, known, sds)
+    return _in_noise_sds(focus, known, np.stack([errors, sds]))
 
 
 def inflation(focus: Focus, finished: list[Run]) -> float:
@@ -56,6 +55,11 @@ def inflation(focus: Focus, finished: list[Run]) -> float:
     near = [run for run in finished if run.kind in ("targeted", "check")]
     errors, variances = _squares(focus, near[-max(_LATEST, focus.setting.inputs) :])
     return max(float((errors / (variances + _NEGLIGIBLE**2)).sum() / max(len(errors), 1)), 1.0)
+
+
+def is_too_short(focus: Focus) -> bool:
+    """Whether the runs are too few to judge the surrogate's error by: under twice a plane's."""
+    return len(focus.rows) < 2 * (focus.setting.inputs + 1)
 
 
 def last_checks(runs: list[Run]) -> list[Run]:

@@ -66,12 +66,13 @@ class Box(eqx.Module):
     def _where_log(self, fn: Any, points: Array) -> Array:
         if not any(self.log):
             return points
-        xp, log = namespace(points), np.broadcast_to(self.log, points.shape)
+        xp, log = namespace(points), np.array(self.log, ndmin=points.ndim)
         return xp.where(log, fn(xp.where(log, points, 1.0)), points)
 
     def _ends(self, xp: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        low, high = xp.asarray(self.low), xp.asarray(self.high)
-        return xp.broadcast_to(low, shape), xp.broadcast_to(high, shape)
+        """The ranges' ends, with as many axes as points of this `shape` have."""
+        axes = (1,) * (len(shape) - 1) + (len(self),)
+        return xp.asarray(self.low).reshape(axes), xp.asarray(self.high).reshape(axes)
 
     def to_unit(self, points: Any) -> Any:
         """Scale `points[*rows, d]` so that the box becomes the unit cube. NumPy's stay NumPy's."""

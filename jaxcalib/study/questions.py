@@ -12,6 +12,7 @@ from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.loop.following import FollowingGoal
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.posterior_goal import TOLERANCE
 from jaxcalib.loop.robust import RobustGoal
 from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
@@ -141,6 +142,10 @@ class _SurrogateGoal(GlobalGoal):
         self.spaces, self.outputs = (domain, prior), outputs
         self.frame = frame_for(domain, prior, None, "constant")
 
+    def fills(self, run: Run) -> bool:
+        # A calibration's own runs crowd at its field points, and say little of other places.
+        return super().fills(run) and run.kind in ("given", "space-filling")
+
     def propose(self, stage: Stage, count: int) -> list[Run]:
         return []
 
@@ -162,7 +167,8 @@ def posterior_view(study: Study) -> View:
     """The runs for `calibrate`."""
     data, spaces = observations(study), (_domain(study), _prior(study, "parameters"))
     errors = noise_sd(study, np.asarray(data.y)), discrepancy(study)
-    return _plain_view(study, FollowingGoal(*spaces, data, *errors))
+    tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
+    return _plain_view(study, FollowingGoal(*spaces, data, *errors, tolerance))
 
 
 def _objective(study: Study) -> objectives.Objective:

@@ -149,6 +149,7 @@ class Runs(_Table):
 
     files: Texts = []
     budget: int | None = Field(default=None, ge=2, le=MAX_RUNS)
+    tolerance: float | None = Field(default=None, ge=0)
 
 
 def _noise(given: Any) -> Any:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from jaxcalib.arrays import is_traced, warn
-from jaxcalib.keys import seeded
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.table import Table
 
@@ -13,7 +12,6 @@ _ROUNDING = 1e-7
 # extrapolates with no sign of it, and for a surrogate, whose bands widen. A Latin hypercube of 3
 # runs spans a third at least.
 _LEAST_SPAN_OF_MEAN, _LEAST_SPAN = 1 / 3, 0.02
-_PRIOR_DRAWS = 512
 
 
 def constant_inputs(table: Table, names: tuple[str, ...]) -> dict[str, float]:
@@ -55,16 +53,17 @@ def warn_of_wide_prior(table: Table, prior: Prior, mean_only: bool) -> None:
         return
     theta, least = np.asarray(table.theta), _LEAST_SPAN_OF_MEAN if mean_only else _LEAST_SPAN
     low, high = theta.min(axis=0), theta.max(axis=0)
-    if prior.plain and not prior.fixed:
-        ends = np.array([prior.box().low, prior.box().high])
+    free = [prior.names.index(name) for name in prior.free]
+    low, high = low[free], high[free]
+    if prior.plain:
+        ends = np.array([prior.entries[name] for name in prior.free]).reshape(-1, 2).T
         shares = (np.clip(high, *ends) - np.clip(low, *ends)) / (ends[1] - ends[0])
     else:
-        draws = prior.sample(seeded(0), _PRIOR_DRAWS)
-        if is_traced(draws):  # Under a caller's `jit`, though the prior is known.
+        if is_traced(draws := prior.spread()):  # Under a caller's `jit`, though the prior is known.
             return
         shares = ((low <= np.asarray(draws)) & (np.asarray(draws) <= high)).mean(axis=0)
-    for name, share, *span in zip(prior.names, shares, low, high, strict=True):
-        if name in prior.free and share < least:
+    for name, share, *span in zip(prior.free, shares, low, high, strict=True):
+        if share < least:
             warn(
                 f"The runs have {name} from {span[0]:g} to {span[1]:g}, which is {share:.0%} of "
                 "its prior: the rest is extrapolation. Narrow the prior, or make runs across it."

@@ -105,6 +105,8 @@ def test_the_surrogate_serves_the_other_verbs_and_is_saved(result, tmp_path):
     y = series(None, far.T[..., None])
     updated = loaded.surrogate.update(jc.Runs(None, far, y))
     assert_allclose(updated.predict(None, far).mean, y, atol=0.01)
+    exact = jc.sobol_indices(KEY, lambda theta: theta[0] * jax.numpy.exp(-theta[1] * TIMES), PRIOR)
+    assert_allclose(jc.sobol_indices(KEY, updated).total, exact.total, atol=0.02)
     problem, mode = jc.Problem(updated, PRIOR, 0.05), GRID[EXACT.argmax()]
     density = jc.log_posterior(problem, result.posterior.data, mode)
     assert_allclose(density, EXACT.max() - np.log(2 * 1.8), atol=0.05)

@@ -26,6 +26,7 @@ outputs = ["amount"]
 
 [runs]
 budget = {budget}
+tolerance = 0
 
 [field]
 file = "field.csv"

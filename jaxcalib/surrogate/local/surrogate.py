@@ -115,8 +115,8 @@ class LocalSurrogate(Surrogate):
         return 4 * self.whole.process.whitener.size
 
     def _predictions(self, x: Array, theta: Array) -> tuple[list[_Prediction], Array]:
-        """What each process predicts at scaled points `x`, and their weighted mean."""
-        unit, found = self.parameters.to_unit(jnp.asarray(theta))[None], []
+        """What each process predicts at scaled `x`, for one theta or a row each; and the mean."""
+        unit, found = self.parameters.to_unit(jnp.atleast_2d(theta)), []
         for process in self.local.process, self.whole.process:
             z = process.kernel.whitened(unit)
             t = process.offset[None] + process.cross(x, z) @ process.weights
