@@ -10,7 +10,8 @@ from scipy.spatial.distance import cdist
 
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
 from jaxcalib.acquisition.parameter_gain import parameter_gain, resampled_nodes
-from jaxcalib.inference.focus import ROUGH, Focus, Setting
+from jaxcalib.inference.local.focus import ROUGH, Focus
+from jaxcalib.inference.local.setting import Setting
 from jaxcalib.keys import numpy_generator
 from jaxcalib.surrogate.failures import FailureRegion
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.inference.focus import Focus
+from jaxcalib.inference.local.focus import Focus
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 
 # So many posterior draws stand for the posterior, and so many directions for the error.

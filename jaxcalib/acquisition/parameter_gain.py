@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import softmax
 
-from jaxcalib.inference.focus import Focus, Setting
+from jaxcalib.inference.local.focus import Focus
+from jaxcalib.inference.local.setting import Setting
 from jaxcalib.surrogate.local.process import SeparableProcess
 
 # Each node factorises a matrix of the measurements, so there may be no more than these.

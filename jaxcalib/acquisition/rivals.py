@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.special import chdtrc
 
 from jaxcalib.inference.examination import MISFIT_P, PATTERN_Z, residual_pattern
-from jaxcalib.inference.focus import Focus
+from jaxcalib.inference.local.focus import Focus
 from jaxcalib.surrogate.failures import FailureRegion
 
 # A place is given the benefit of this multiple of the surrogate's variance.

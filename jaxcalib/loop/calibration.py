@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcalib.inference.frozen import FrozenLikelihood
+from jaxcalib.inference.local.frozen import FrozenLikelihood
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.outcome import Outcome

@@ -5,11 +5,11 @@ import numpy as np
 from jaxcalib.acquisition.batch import Obstacles, Planner
 from jaxcalib.acquisition.rivals import find_rivals
 from jaxcalib.arrays import warn
-from jaxcalib.inference import conclusion
 from jaxcalib.inference.findings import SurrogateCheck
-from jaxcalib.inference.focus import ROUGH, Focus
+from jaxcalib.inference.local import conclusion
+from jaxcalib.inference.local.focus import ROUGH, Focus
+from jaxcalib.inference.local.tracking import Fits
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.tracking import Fits
 from jaxcalib.loop import track_record
 from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.posterior_goal import PosteriorGoal

@@ -10,8 +10,10 @@ from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.acquisition.parameter_gain import runs_are_sparse
 from jaxcalib.acquisition.rivals import find_rivals, search_allowance
 from jaxcalib.inference.findings import NOTABLE_SCATTER
-from jaxcalib.inference.focus import MOST_RUNS, ROUGH, Focus, Sample, Setting
-from jaxcalib.inference.tracking import Fits, from_scratch, refitted
+from jaxcalib.inference.local.fitting import MOST_RUNS
+from jaxcalib.inference.local.focus import ROUGH, Focus
+from jaxcalib.inference.local.setting import Sample, Setting
+from jaxcalib.inference.local.tracking import Fits, from_scratch, refitted
 from jaxcalib.loop import track_record
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ending import final_posterior

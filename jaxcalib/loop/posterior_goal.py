@@ -11,7 +11,7 @@ from jaxcalib.acquisition.rules import Rule
 from jaxcalib.data import Observations
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.density import Target, log_posterior
-from jaxcalib.inference.frozen import stand_in
+from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.inference.sample import draw_posterior
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.inference.focus import Focus
+from jaxcalib.inference.local.focus import Focus
 from jaxcalib.loop.ledger import Run
 
 # The surrogate's variance is judged by this many of the latest runs, or one for each input if more.

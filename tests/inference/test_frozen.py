@@ -10,9 +10,9 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib.acquisition.likelihood_error import LikelihoodError
-from jaxcalib.inference.focus import Setting
-from jaxcalib.inference.frozen import FrozenLikelihood, stand_in
-from jaxcalib.inference.tracking import from_scratch
+from jaxcalib.inference.local.frozen import FrozenLikelihood, stand_in
+from jaxcalib.inference.local.setting import Setting
+from jaxcalib.inference.local.tracking import from_scratch
 from jaxcalib.surrogate.transform import TRANSFORMS, Transform
 from tests.cases import KEY
 

@@ -13,7 +13,8 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.inference import local, smc
+from jaxcalib.inference import smc
+from jaxcalib.inference.local import sampler
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.local import fit
 from tests.cases import KEY, grid_moments
@@ -140,7 +141,7 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
 @pytest.mark.parametrize(
     ("rule", "traced"),
     [
-        (None, [(fit, "minimize"), (local, "Hill"), (local, "anneal")]),
+        (None, [(fit, "minimize"), (sampler, "Hill"), (sampler, "anneal")]),
         (
             jc.rules.ParameterGain(),
             [(Frame, "adapted"), (smc, "find_modes"), (Outlook, "information_left")],

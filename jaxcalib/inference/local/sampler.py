@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcalib.compiling import host_jit
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
-from jaxcalib.inference.field import FieldMean
-from jaxcalib.inference.frozen import FrozenLikelihood
 from jaxcalib.inference.laplace import Hill
+from jaxcalib.inference.local.field import FieldMean
+from jaxcalib.inference.local.frozen import FrozenLikelihood
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
 from jaxcalib.inference.smc import Particles, anneal
 from jaxcalib.mapping import blocked

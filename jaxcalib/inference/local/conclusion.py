@@ -10,8 +10,8 @@ from scipy.special import logsumexp
 from jaxcalib.data import Runs
 from jaxcalib.inference.diagnostics import diagnose
 from jaxcalib.inference.examination import Examination, Linearised, examine
-from jaxcalib.inference.focus import Focus
-from jaxcalib.inference.local import POPULATION
+from jaxcalib.inference.local.focus import Focus
+from jaxcalib.inference.local.sampler import POPULATION
 from jaxcalib.inference.sample import USUAL
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import Frame

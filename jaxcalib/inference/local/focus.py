@@ -1,0 +1,118 @@
+"""A fitted process together with its posterior and the best fits of that."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from jaxcalib.inference.local.field import FieldMean, error_factor
+from jaxcalib.inference.local.frozen import Evaluated
+from jaxcalib.inference.local.sampler import (
+    STARTS,
+    LocalTarget,
+    Optima,
+    bridge,
+    laplace_mixture,
+    search,
+)
+from jaxcalib.inference.local.setting import Setting
+from jaxcalib.inference.smc import Particles
+from jaxcalib.surrogate.failures import FailureRegion
+from jaxcalib.surrogate.local.fit import Fit, Training
+from jaxcalib.surrogate.local.process import SeparableProcess
+
+# So many searches go all the way to their mode. The others stop early, and stay spread on a ridge.
+_TIGHT = 4
+# The share of SMC's usual moves that gives draws good enough to choose runs by.
+ROUGH = 0.03
+# The variance at a theta is judged from at most so many field points.
+_POINTS = 24
+
+
+class Focus(NamedTuple):
+    """A process, its posterior, and the best fits of that.
+
+    Attributes:
+        rows: The runs that the process holds.
+        nodes: The scaled thetas over which its covariance is averaged.
+    """
+
+    setting: Setting
+    fit: Fit
+    rows: np.ndarray
+    runs: Training
+    nodes: Float[np.ndarray, "T p"]
+    target: LocalTarget
+    optima: Optima
+
+    @property
+    def process(self) -> SeparableProcess:
+        """The fitted process."""
+        return self.fit.process
+
+    @property
+    def best(self) -> Float[np.ndarray, " unknowns"]:
+        """The values of the highest density that a search found."""
+        return self.optima.values[self.optima.log_density.argmax()]
+
+    def holds(self, unit: Float[np.ndarray, "K p"], share: float = 1.0) -> np.ndarray:
+        """Whether each scaled theta is within the radius, or that `share` of it."""
+        return self.process.kernel.radius(unit) < share * self.target.radius
+
+    def outputs(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K m"]:
+        """The mean at the data's rows."""
+        return self.target.mean(self.setting.unit(values))
+
+    def evaluate(self, values: Float[np.ndarray, "K unknowns"]) -> Evaluated:
+        """The likelihood at each row of `values`."""
+        return self.target.likelihood.evaluate(self.outputs(values), values)
+
+    def noise_at(self, unit: Float[np.ndarray, "K D"]) -> Float[np.ndarray, "K q"]:
+        """The measurement errors at the field point nearest to each run; infinite in its gaps."""
+        setting, x = self.setting, unit[:, None, : self.setting.controls]
+        sd = self.evaluate(self.best[None]).sd[0].reshape(setting.seen.shape)
+        nearest = ((x - setting.field.unit[setting.field.rows]) ** 2).sum(axis=2).argmin(axis=1)
+        return np.where(setting.seen, sd, np.inf)[nearest]
+
+    def variances(self, unit: Float[np.ndarray, "K p"]) -> Float[np.ndarray, "points K"]:
+        """The process's own variance at some of the field points, for each scaled theta."""
+        points, z = self.setting.field.unit, self.process.kernel.whitened(unit)
+        some = points[np.linspace(0, len(points) - 1, min(len(points), _POINTS)).astype(int)]
+        return np.array([self.process.variance(x[None], z) for x in some])
+
+    def draw(
+        self, key: PRNGKeyArray, failures: FailureRegion | None, power: float, effort: float
+    ) -> tuple[Particles, np.ndarray]:
+        """A population at this `power` of the likelihood, and its values."""
+        reference, numbers = laplace_mixture(self.optima, power), np.array([power, effort], float)
+        return jax.device_get(bridge(key, self.target, reference, failures, *numbers))
+
+    def frozen_over(self, draws: np.ndarray, inflation: float) -> "Focus":
+        """With the covariance averaged over these `draws`, and multiplied by `inflation`."""
+        fit = self.fit._replace(process=self.process.inflated(inflation))
+        some = draws[np.linspace(0, len(draws) - 1, STARTS).astype(int)]
+        starts = np.concatenate([self.optima.values[: STARTS // 2], some[::2]])
+        own = self.setting, fit, self.rows, self.runs, self.setting.unit(some)
+        return searched(*own, starts, self.target.radius, len(self.target.mean.z))
+
+
+def searched(
+    setting: Setting,
+    fit: Fit,
+    rows: np.ndarray,
+    runs: Training,
+    nodes: np.ndarray,
+    starts: np.ndarray,
+    radius: float,
+    capacity: int,
+) -> Focus:
+    """Freeze the covariance at the first of the `starts`, and search from all of them."""
+    mean = FieldMean.of(fit.process, setting.field, capacity)
+    outputs = mean(setting.unit(starts[:1]))[0]
+    factor = error_factor(fit.process, setting.field, nodes, outputs)
+    likelihood = setting.exact.with_error(factor, outputs, starts[0])
+    target = LocalTarget(likelihood, mean, setting.parameters, np.float64(radius))
+    tolerance = np.where(np.arange(STARTS) < _TIGHT, 0.01, starts.shape[1] / 2)
+    optima = jax.device_get(search(target, starts, tolerance))
+    return Focus(setting, fit, rows, runs, nodes, target, optima)

@@ -1,0 +1,71 @@
+"""What is calibrated, and the runs, as NumPy arrays in the forms that fits take."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxcalib.data import Observations
+from jaxcalib.inference.local.field import FieldPoints
+from jaxcalib.inference.local.frozen import Evaluated, FrozenLikelihood
+from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
+
+
+class Sample(NamedTuple):
+    """Finished runs on the host: inputs as given and in units of their ranges, and outputs."""
+
+    theta: Float[np.ndarray, "M p"]
+    unit: Float[np.ndarray, "M D"]
+    y: Float[np.ndarray, "M q"]
+
+
+class Setting:
+    """What is calibrated, in the forms that fits need. The problem's own model is not used."""
+
+    def __init__(self, problem: Problem, data: Observations, domain: Box, parameters: Box) -> None:
+        self.exact = FrozenLikelihood.exact(problem, data)
+        self.problem, self.data = problem, data
+        self.domain, self.parameters = jax.device_get((domain, parameters))
+        self.field, prior = FieldPoints.of(data, domain), problem.prior
+        self.free = np.array([prior.names.index(name) for name in prior.free])
+        self.fixed = np.array([float(prior.fixed.get(name, 0.0)) for name in prior.names])
+        self.controls, self.inputs = len(domain), len(domain) + len(self.free)
+        self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
+        self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
+
+    @cached_property
+    def prior_draws(self) -> Float[np.ndarray, "K unknowns"]:
+        """Evenly spread draws of the unknowns."""
+        return np.asarray(self.problem.unknowns.spread())
+
+    def scaled(self, x: np.ndarray, theta: np.ndarray) -> Float[np.ndarray, "M D"]:
+        """Rows of inputs in units of their ranges."""
+        return np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
+
+    def sample(self, x: np.ndarray, theta: np.ndarray, y: np.ndarray) -> Sample:
+        """Runs in the form that fits take."""
+        return Sample(theta, self.scaled(x, theta), y.reshape(len(y), -1))
+
+    def theta(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K p"]:
+        """What the simulator receives."""
+        theta = np.tile(self.fixed, (len(values), 1))
+        theta[:, self.free] = values[:, : len(self.free)]
+        return theta
+
+    def unit(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K p"]:
+        """The same, in units of the parameters' ranges."""
+        return self.parameters.to_unit(self.theta(values))
+
+    def values(self, theta: np.ndarray, like: np.ndarray) -> Float[np.ndarray, "K unknowns"]:
+        """The unknowns at each theta, with the nuisances of `like`."""
+        values = np.tile(like, (len(theta), 1))
+        values[:, : len(self.free)] = theta[:, self.free]
+        return values
+
+    def noise_sd(self, at: Evaluated) -> Float[np.ndarray, " q"]:
+        """Each output's least measurement error; infinite if it is never measured."""
+        sd = at.sd[0].reshape(self.seen.shape)
+        return np.where(self.seen & (sd > 0), sd, np.inf).min(axis=0)
