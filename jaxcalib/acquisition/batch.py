@@ -24,6 +24,9 @@ _CANDIDATES, _POINTS = 640, 40
 _NEAR = 0.05
 # One space-filling run in so many stays off the field points, for predictions between them.
 _OFF_FIELD = 4
+# After so many runs for each input, a process is poor if its squared error is above this share of
+# the best run's squared residuals. Runs then go this share of the way from that run to a draw.
+_PATIENCE, _POOR, _BESIDE = 5, 0.5, 0.2
 # Against locking onto a wrong mode, one sparse run in so many is chosen with the surrogate's
 # variance multiplied by this.
 _CAUTIOUS_EVERY, _CAUTION = 5, 16.0
@@ -113,14 +116,27 @@ class Planner:
         return [self._take(grid, *choice) for choice in zip(rows, gains, strict=True)]
 
     def targeted(self, count: int) -> list[Planned]:
-        """The predicted best fit, while it promises a nat for each parameter; then `sharpening`."""
+        """The predicted best fit, while it promises a nat for each parameter; then `sharpening`.
+
+        While the process is too poor to improve on the best run, some runs go beside that one. They
+        show the slope there, as finite differences would.
+        """
         focus, setting, planned = self.focus, self.setting, []
         if not setting.controls and count > 0:
             best_run = np.tile(focus.runs.y[0], len(setting.data))
             outputs = np.array([focus.outputs(focus.best[None])[0], best_run])
-            predicted, run = setting.exact.evaluate(outputs, focus.best).log_likelihood
-            if predicted > run + len(setting.free):
+            found = setting.exact.evaluate(outputs, focus.best)
+            if found.log_likelihood[0] > found.log_likelihood[1] + len(setting.free):
                 planned = self.at(focus, focus.best[None], 1)
+            error, squares = (
+                focus.target.likelihood.variances.sum(),
+                (found.residuals[1] ** 2).sum(),
+            )
+            if error > _POOR * squares and len(focus.rows) > _PATIENCE * setting.inputs:
+                best = setting.values(focus.best_run[None], focus.best)
+                planned += self.at(
+                    focus, best + _BESIDE * (self.draws - best), count - len(planned)
+                )
         return planned + self.sharpening(count - len(planned))
 
     def informative(self, count: int) -> list[Planned]:

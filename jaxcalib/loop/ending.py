@@ -15,7 +15,7 @@ from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.posterior_goal import PosteriorGoal
 
 # The final covariance is multiplied by at most this, however wrong the last predictions were.
-_MOST_INFLATION = 10.0
+_MOST_WIDENING = 30.0
 # The posterior is cut short if this share of its draws lies beyond this share of the local radius.
 _AT_EDGE, _EDGE = 0.02, 0.9
 
@@ -30,8 +30,13 @@ def final_posterior(
     """The posterior of the last `fits`, with a warning if it is not reliable."""
     finished, failures, setting = stage.ledger.finished, obstacles.failing, fits.local.setting
     inflation = track_record.inflation(fits.local, finished)
+    wide = Planner(stage.key(1), fits.local, obstacles)
+    divergence = wide.error.divergence() * inflation
+    # An error that the covariance accounts for moves the posterior by half a nat a parameter at
+    # most. A misfit multiplies its effect, and the covariance must then be larger to hold it.
+    widening = min(max(inflation, 2 * divergence / len(setting.free)), _MOST_WIDENING)
     rough = conclusion.population(stage.key(2), fits.local, failures, ROUGH)[0]
-    local = fits.local.frozen_over(rough, min(inflation, _MOST_INFLATION))
+    local = fits.local.frozen_over(rough, widening)
     draws, log_evidence = conclusion.chains(stage.key(3), local, failures)
     pooled = draws.reshape(-1, draws.shape[2])
 
@@ -40,11 +45,11 @@ def final_posterior(
         unmasked = local.draw(stage.key(0), None, 1.0, ROUGH)[1]
         undefined = float(failures.contains(setting.unit(setting.prior_draws)).mean())
         failing = float(failures.contains(setting.unit(unmasked)).mean())
-    wide, random = Planner(stage.key(1), fits.local, obstacles), track_record.is_random(finished)
+    random = track_record.is_random(finished)
     own_scatter = random or track_record.is_rough(local)
     rivals = find_rivals(fits.local, fits.whole, wide.draws, failures)
     check = SurrogateCheck(
-        wide.error.divergence() * inflation,
+        divergence,
         *track_record.check_error(local, track_record.last_checks(finished)),
         roughness=track_record.left_out_error(local, finished) if own_scatter else 0.0,
         random=random,

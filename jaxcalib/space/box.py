@@ -80,12 +80,14 @@ class Box(eqx.Module):
         low, high = (self._where_log(xp.log, end) for end in self._ends(xp, points.shape))
         return (self._where_log(xp.log, points) - low) / (high - low)
 
-    def from_unit(self, unit: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
+    def from_unit(self, unit: Any) -> Any:
         """Map points of the unit cube into the box; rounding never takes one outside."""
-        ends = self._ends(jnp, unit.shape)
-        low, high = (self._where_log(jnp.log, end) for end in ends)
-        points = self._where_log(jnp.exp, low * (1 - unit) + high * unit)
-        return points + jax.lax.stop_gradient(jnp.clip(points, *ends) - points)
+        xp = jnp if is_traced(self) else namespace(unit)
+        ends = self._ends(xp, unit.shape)
+        low, high = (self._where_log(xp.log, end) for end in ends)
+        points = self._where_log(xp.exp, low * (1 - unit) + high * unit)
+        inside = xp.clip(points, *ends)
+        return inside if xp is np else points + jax.lax.stop_gradient(inside - points)
 
     def rows(self, points: Any, name: str = "x") -> Float[Array, "rows d"]:
         """`points` as rows with this box's columns, with a warning if some lie outside it."""

@@ -56,6 +56,11 @@ class Focus(NamedTuple):
         """The values of the highest density that a search found."""
         return self.optima.values[self.optima.log_density.argmax()]
 
+    @property
+    def best_run(self) -> Float[np.ndarray, " p"]:
+        """The theta of the run that matters most."""
+        return self.setting.parameters.from_unit(self.runs.unit[0, self.setting.controls :])
+
     def holds(self, unit: Float[np.ndarray, "K p"], share: float = 1.0) -> np.ndarray:
         """Whether each scaled theta is within the radius, or that `share` of it."""
         return self.process.kernel.radius(unit) < share * self.target.radius

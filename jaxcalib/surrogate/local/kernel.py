@@ -16,8 +16,9 @@ from jaxcalib.arrays import namespace
 # A search sees the logs of the variances divided by this, since they range widely.
 _STRIDE = 2.0
 # For the logs of the metric's size, `level`, `slope`, `nugget` and `growth`, as a search sees them:
-# the lowest value, the first, and the highest.
-_SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, 3]], float).T
+# the lowest value, the first, and the highest. A larger `growth` could pass off all runs but the
+# best as noise.
+_SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, -2]], float).T
 # A search that goes on from an earlier one starts `nugget` and `growth` no lower than this.
 _LEAST_RESTART = -8.0, -7.0
 # The warps, the logs of the controls' rates, and the log of the metric's shape stay within this.
