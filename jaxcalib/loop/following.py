@@ -18,7 +18,7 @@ from jaxcalib.loop import track_record
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ending import final_posterior
 from jaxcalib.loop.goal import Stage
-from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.loop.posterior_goal import PosteriorGoal
 from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.table import Table
@@ -114,26 +114,20 @@ class FollowingGoal(PosteriorGoal):
             count = min(max(count, wanted - checks), stage.room)
             planned = planner.at(local, planner.rng.permutation(draws), count)
             return _runs(local, "check", planned or planner.sharpening(count))
-        return self._repeat(local, ledger.finished) + _runs(
-            local, "targeted", planner.targeted(batch)
-        )
+        return self._repeat(local, ledger) + _runs(local, "targeted", planner.targeted(batch))
 
     def _exploring(
         self, stage: Stage, fits: Fits, planner: Planner, count: int, settled: bool
     ) -> list[Run]:
         """A batch that searches for other fits, if there is reason for one."""
         spent = sum(run.kind == "exploring" for run in stage.ledger.entries) / self.inputs
-        rivals, runs = (
-            find_rivals(fits.local, fits.whole, planner.draws, planner.obstacles.failing),
-            [],
-        )
-        searching = spent < search_allowance(fits.local)
+        rivals = find_rivals(fits.local, fits.whole, planner.draws, planner.obstacles.failing)
+        searching, planned = spent < search_allowance(fits.local), []
         if settled and len(rivals.sign_changes) and spent < _MOST_EXPLORING:
-            runs = _runs(
-                fits.whole, "exploring", planner.at(fits.whole, rivals.sign_changes, count)
-            )
+            planned = planner.at(fits.whole, rivals.sign_changes, count)
         elif rivals.promising or searching or (settled and spent < _RIVAL_RUNS):
-            runs = _runs(fits.whole, "exploring", planner.at(fits.whole, rivals.values, 1))
+            planned = planner.at(fits.whole, rivals.values, 1)
+        runs = _runs(fits.whole, "exploring", planned)
         if searching:
             wide = Planner(stage.key(2), fits.whole, planner.obstacles._replace(made=planner.made))
             return runs + _runs(fits.whole, "exploring", wide.sharpening(count - len(runs)))
@@ -141,9 +135,11 @@ class FollowingGoal(PosteriorGoal):
             runs += _runs(planner.focus, "targeted", planner.targeted(count - len(runs)))
         return runs
 
-    def _repeat(self, local: Focus, finished: list[Run]) -> list[Run]:
+    def _repeat(self, local: Focus, ledger: Ledger) -> list[Run]:
         """The best run again, once, if errors persist: that tells random scatter apart."""
-        due = len(finished) > _PERSISTENT * self.inputs and track_record.is_random(finished) is None
+        finished, inputs = ledger.finished, np.hstack(ledger.inputs(ledger.entries))
+        repeated = len(np.unique(inputs, axis=0)) < len(inputs)
+        due = len(finished) > _PERSISTENT * self.inputs and not repeated
         if not (due and track_record.left_out_error(local, finished) > NOTABLE_SCATTER):
             return []
         best = finished[local.rows[0]]
