@@ -13,6 +13,7 @@ import multiprocessing
 import subprocess
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -159,6 +160,7 @@ def main():
     parser.add_argument("--tools", nargs="+", choices=tools, default=tools)
     parser.add_argument("--cap", type=float, default=CAP, help="a peer's CPU seconds on a case")
     options = parser.parse_args()
+    warnings.simplefilter("ignore", jc.CalibrationWarning)  # Small budgets are meant to fall short.
     if unknown := set(options.cases) - set(suite.CASES):
         parser.error(f"the suite has no case {', '.join(sorted(unknown))}")
     for name in options.cases or suite.CASES:

@@ -77,7 +77,9 @@ if __name__ == "__main__":
     parser.add_argument("--problems", type=int, default=40)
     parser.add_argument("--cases", default=",".join(CASES))
     parser.add_argument(
-        "--plans", default="LHS,LHS x2,LHS x4,LHS x8,EI,default", help=str(list(RULES))
+        "--plans",
+        default="LHS,LHS x2,LHS x4,LHS x8,EI,parameter gain,default",
+        help=str(list(RULES)),
     )
     arguments = parser.parse_args()
     header = [" " * 26, "runs", "median KL", "mean KL", "worst KL", "coverage", "s each"]

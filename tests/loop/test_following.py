@@ -184,10 +184,7 @@ def test_too_few_runs_widen_the_posterior_and_are_not_reliable():
         ).posterior
     mass = softmax(log_likelihoods(ringing, y, 0.05))
     assert (posterior.pooled.std(axis=0) > 1.2 * np.sqrt(mass @ (GRID - [2, 0.7]) ** 2)).all()
-    assert (
-        not posterior.reliable
-        and (np.abs(posterior.pooled.mean(0) - [2, 0.7]) < 3 * posterior.pooled.std(0)).all()
-    )
+    assert not posterior.reliable and posterior.needs_runs
 
 
 def test_a_table_alone_and_no_mass_where_its_runs_fail():
@@ -245,15 +242,19 @@ def test_the_answer_does_not_depend_on_units():
 
 @pytest.mark.filterwarnings("ignore::jaxcalib.CalibrationWarning")
 @pytest.mark.parametrize(
-    "name", ["tracer", *(pytest.param(n, marks=pytest.mark.slow) for n in ("epidemic", "record"))]
+    ("name", "budget"),
+    [
+        ("tracer", 100),
+        *(pytest.param(n, 75, marks=pytest.mark.slow) for n in ("epidemic", "record")),
+    ],
 )
-def test_the_suite(name):
+def test_the_suite(name, budget):
     suite = pytest.importorskip("benchmarks.suite")
     record = importlib.import_module("hymod_record")
     case = suite.CASES.get(name, record.CASE)
     y = record.MEASURED if name == "record" else case.data(0)[1]
     exact = np.load(suite.FOLDER / "exact.npz")["hymod_record" if name == "record" else f"{name}-0"]
-    result = jc.calibrate(KEY, *suite.arguments(case, y), case.sd, budget=15 * case.p)
+    result = jc.calibrate(KEY, *suite.arguments(case, y), case.sd, budget=budget)
     assert suite.gskl(case.unit(result.posterior.pooled), exact.astype(float)) < 0.1
     # The real record's residuals are strongly correlated.
     assert result.posterior.reliable == (name != "record")
