@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcalib.inference.local.frozen import FrozenLikelihood
+from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.outcome import Outcome
@@ -53,18 +53,15 @@ class Calibration(Outcome):
 
         With controls a run gives one field point, and the surrogate supplies the others.
         """
-        problem, data, runs = self.posterior.problem, self.posterior.data, self.runs
-        theta, free = (
-            np.asarray(runs.theta),
-            [problem.prior.names.index(n) for n in problem.prior.free],
-        )
+        posterior, surrogate, runs = self.posterior, self.surrogate, self.runs
+        data, theta = posterior.data, np.asarray(runs.theta)
+        setting = Setting(posterior.problem, data, surrogate.domain, surrogate.parameters)
         if data.x.shape[1]:
-            outputs = np.asarray(_means(self.surrogate, data.x))[: len(runs)]
+            outputs = np.asarray(_means(surrogate, data.x))[: len(runs)]
         else:
             outputs = np.tile(np.asarray(runs.y).reshape(len(runs), -1), len(data))
-        values = np.tile(np.median(self.posterior.pooled, axis=0), (len(runs), 1))
-        values[:, : len(free)] = theta[:, free]
-        found = FrozenLikelihood.exact(problem, data).evaluate(outputs, values)
+        values = setting.values(theta, np.median(posterior.pooled, axis=0))
+        found = setting.exact.evaluate(outputs, values)
         row = found.log_likelihood.argmax()
         return BestRun(theta[row], float(found.residuals[row] @ found.residuals[row] / 2))
 

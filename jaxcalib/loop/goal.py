@@ -13,6 +13,7 @@ from jaxcalib.space.filling import plan_runs
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import fit
 from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.search import STARTS
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.table import capacity_for
 
@@ -100,7 +101,7 @@ class GlobalGoal(Goal):
         runs = stage.ledger.runs()
         # Among many runs, one more hardly moves the length scales, and a search is expensive.
         due = len(runs) > 1.02 * self.searched or len(runs) <= 128
-        starts = 12 if final or self.surrogate is None else 3 * due
+        starts = STARTS if final or self.surrogate is None else 3 * due
         self.surrogate = fit(
             stage.key(1),
             runs,

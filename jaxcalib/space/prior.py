@@ -77,6 +77,11 @@ class Prior(eqx.Module):
         return tuple(name for name in self.names if name not in self.fixed)
 
     @property
+    def free_columns(self) -> np.ndarray:
+        """Where the free parameters lie in `theta`."""
+        return np.array([self.names.index(name) for name in self.free], dtype=int)
+
+    @property
     def entries(self) -> dict[Any, Any]:
         """Entries from which `Prior` would build this prior again."""
         found: dict[Any, Any] = dict(self.fixed)

@@ -53,8 +53,7 @@ def warn_of_wide_prior(table: Table, prior: Prior, mean_only: bool) -> None:
         return
     theta, least = np.asarray(table.theta), _LEAST_SPAN_OF_MEAN if mean_only else _LEAST_SPAN
     low, high = theta.min(axis=0), theta.max(axis=0)
-    free = [prior.names.index(name) for name in prior.free]
-    low, high = low[free], high[free]
+    low, high = low[prior.free_columns], high[prior.free_columns]
     if prior.plain:
         ends = np.array([prior.entries[name] for name in prior.free]).reshape(-1, 2).T
         shares = (np.clip(high, *ends) - np.clip(low, *ends)) / (ends[1] - ends[0])

@@ -7,9 +7,7 @@ from jaxtyping import Float
 
 from jaxcalib.inference.local.field import FieldMean
 from jaxcalib.inference.local.focus import Focus, searched
-from jaxcalib.inference.local.sampler import (
-    STARTS,
-)
+from jaxcalib.inference.local.sampler import STARTS
 from jaxcalib.inference.local.setting import Sample, Setting
 from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.local.fit import Training, fit_separable

@@ -30,7 +30,7 @@ class Setting:
         self.problem, self.data = problem, data
         self.domain, self.parameters = jax.device_get((domain, parameters))
         self.field, prior = FieldPoints.of(data, domain), problem.prior
-        self.free = np.array([prior.names.index(name) for name in prior.free])
+        self.free = prior.free_columns
         self.fixed = np.array([float(prior.fixed.get(name, 0.0)) for name in prior.names])
         self.controls, self.inputs = len(domain), len(domain) + len(self.free)
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
