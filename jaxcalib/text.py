@@ -1,7 +1,8 @@
-"""Plain-text tables, which read the same in a terminal and in a notebook."""
+"""Plain text for tables and messages, which reads the same in a terminal and in a notebook."""
 
+import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -27,3 +28,11 @@ def to_precision(value: float, error: float) -> str:
         return f"{value:.6g}"
     digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(abs(error))) + 2
     return f"{value:#.{min(max(digits, 3), 12)}g}".rstrip(".")
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """The end of a sentence that offers the nearest of the `options`, or else all of them."""
+    known = {option.lower(): option for option in options}
+    if close := difflib.get_close_matches(word.lower(), known, 1):
+        return f"did you mean {known[close[0]]!r}?"
+    return f"the choices are {', '.join(list(known.values())[:30])}."

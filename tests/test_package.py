@@ -20,7 +20,8 @@ FLOORS = [
     "inference",
     "design acquisition robust analysis",
     "loop io",
-    "examples plot study cli __main__ __init__",
+    "tables simulators examples plot",
+    "study cli __main__ __init__",
 ]
 
 

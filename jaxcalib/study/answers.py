@@ -16,8 +16,8 @@ from jaxcalib.study.report import write_report
 from jaxcalib.study.simulator import digest
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
-from jaxcalib.study.tables import Wanted, gather
-from jaxcalib.study.text_files import write_csv
+from jaxcalib.tables.joins import Wanted, gather
+from jaxcalib.tables.text_files import write_csv
 
 _CRITERIA = {
     "kl": criteria.KL(),

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from jaxcalib.simulators.jobs import Result
 from jaxcalib.study import questions
 from jaxcalib.study.answer import Answer
 from jaxcalib.study.driver import loop_for
-from jaxcalib.study.jobs import Result
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
-from jaxcalib.study.text_files import write_csv
 from jaxcalib.study.views import StoredLedger
+from jaxcalib.tables.text_files import write_csv
 
 
 def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Answer:

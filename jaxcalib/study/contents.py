@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcalib.study.sheets import Sheet, bare, read_sheet
 from jaxcalib.study.spec import MAX_RUNS, read_spec
 from jaxcalib.study.store import Record
-from jaxcalib.study.tables import Columns, Wanted, gather, other_columns
+from jaxcalib.tables.joins import Columns, Wanted, gather, other_columns
+from jaxcalib.tables.sheets import Sheet, bare, read_sheet
 
 
 class Contents:

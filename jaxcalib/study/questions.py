@@ -18,13 +18,14 @@ from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
-from jaxcalib.study.spec import Variable, suggestion
+from jaxcalib.study.spec import Variable
 from jaxcalib.study.study import Study
-from jaxcalib.study.tables import Columns, Wanted, gather
 from jaxcalib.study.views import View
 from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.outputs import FEW_OUTPUTS
 from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.tables.joins import Columns, Wanted, gather
+from jaxcalib.text import suggestion
 
 
 def _entry(own: Any) -> Any:

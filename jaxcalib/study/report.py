@@ -19,11 +19,11 @@ from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey
+from jaxcalib.simulators.supervisor import write_whole
 from jaxcalib.study import questions
 from jaxcalib.study.advice import headline, next_steps
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
-from jaxcalib.study.supervisor import write_whole
 from jaxcalib.surrogate.surrogate import Surrogate
 
 # So many outputs, parameters and failed runs are drawn or listed. The CSV files hold them all.

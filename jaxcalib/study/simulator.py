@@ -10,12 +10,13 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from jaxcalib.study.jobs import Job
+from jaxcalib.simulators.jobs import Job
 from jaxcalib.study.spec import PATH_NAMES, Spec
-from jaxcalib.study.text_files import check_size
+from jaxcalib.tables.text_files import check_size
 
 _MOST_TEMPLATE_BYTES = 50 * 2**20
 
@@ -76,7 +77,7 @@ class Program:
         spec = self.spec
         if spec.simulator.python:
             roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
-            script = str(Path(__file__).with_name("call_function.py"))
+            script = str(resources.files("jaxcalib.simulators") / "call_function.py")
             names = json.dumps({role: list(own) for role, own in roles.items()})
             return [sys.executable, "-P", script, str(self.home), self._target, names]
         return [str(self._own_file(part) or part) for part in spec.simulator.command or []]

@@ -1,9 +1,7 @@
 """The study file: what it may hold, and errors that say how to mend it."""
 
-import difflib
 import math
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from jaxcalib.study.text_files import read_text
+from jaxcalib.tables.text_files import read_text
+from jaxcalib.text import suggestion
 
 MAX_VARIABLES, MAX_OUTPUTS, MAX_RUNS, MAX_STUDY_BYTES = 100, 10_000, 10_000, 2**20
 # These are filled in where a command or a template has them in braces.
@@ -27,14 +26,6 @@ Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str)
 _Word = BeforeValidator(
     lambda v: "".join(filter(str.isalnum, v.lower())) if isinstance(v, str) else v
 )
-
-
-def suggestion(word: str, options: Iterable[str]) -> str:
-    """The end of a sentence that offers the nearest of the `options`, or else all of them."""
-    known = {option.lower(): option for option in options}
-    if close := difflib.get_close_matches(word.lower(), known, 1):
-        return f"did you mean {known[close[0]]!r}?"
-    return f"the choices are {', '.join(list(known.values())[:30])}."
 
 
 class _Table(BaseModel):

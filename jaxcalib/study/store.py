@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxcalib.study.jobs import Result
+from jaxcalib.simulators.jobs import Result
 
 VERSION = 1
 _SCHEMA = (

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from jaxcalib.simulators.jobs import Job, ended
 from jaxcalib.study.contents import Contents
-from jaxcalib.study.jobs import Job, ended
 from jaxcalib.study.simulator import Program
 from jaxcalib.study.store import Record, Store
-from jaxcalib.study.text_files import write_csv
+from jaxcalib.tables.text_files import write_csv
 
 
 class Study(Contents):

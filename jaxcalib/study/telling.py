@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxcalib.simulators.jobs import Result
 from jaxcalib.study.answer import Answer
-from jaxcalib.study.jobs import Result
-from jaxcalib.study.numerals import is_missing
-from jaxcalib.study.sheets import Sheet, read_sheet
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
+from jaxcalib.tables.numerals import is_missing
+from jaxcalib.tables.sheets import Sheet, read_sheet
 
 _FAILURES = {"failed", "fail", "error", "crashed", "timed out", "timeout", "inf", "-inf"}
 

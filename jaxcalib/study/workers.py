@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from jaxcalib.study.jobs import Job, Result, alone, attend
+from jaxcalib.simulators.jobs import Job, Result, alone, attend
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 

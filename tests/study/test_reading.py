@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxcalib.study import numerals
-from jaxcalib.study.jobs import attend
-from jaxcalib.study.outputs import parse_outputs
+from jaxcalib.simulators.jobs import attend
+from jaxcalib.simulators.outputs import parse_outputs
 from jaxcalib.study.study import Study
+from jaxcalib.tables import numerals
 from tests.study.kit import calls, edit, run, write
 
 CLEAN = "time,amount\n0.5,1.45\n1,0.94\n2,\n"

@@ -8,7 +8,7 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
-from jaxcalib.study.supervisor import write_whole
+from jaxcalib.simulators.supervisor import write_whole
 
 
 def check_size(path: Path, most: int) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcalib.study.numerals import decimal_marks, is_missing, is_number, parse
-from jaxcalib.study.spec import suggestion
-from jaxcalib.study.text_files import check_size, read_text
+from jaxcalib.tables.numerals import decimal_marks, is_missing, is_number, parse
+from jaxcalib.tables.text_files import check_size, read_text
+from jaxcalib.text import suggestion
 
 MAX_BYTES, MAX_ROWS = 200 * 2**20, 200_000
 # The header must lie within so many rows that are not empty.

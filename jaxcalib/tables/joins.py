@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcalib.study.numerals import is_number
-from jaxcalib.study.sheets import Sheet, bare
+from jaxcalib.tables.numerals import is_number
+from jaxcalib.tables.sheets import Sheet, bare
 
 _LABELS = ("run", "id", "run id", "index", "case", "sample", "no")
 Columns = dict[str, np.ndarray]

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import psutil
 
-from jaxcalib.study import supervisor
-from jaxcalib.study.outputs import parse_outputs
-from jaxcalib.study.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED, write_whole
+from jaxcalib.simulators import supervisor
+from jaxcalib.simulators.outputs import parse_outputs
+from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED, write_whole
 
 _MOST_OUTPUT_BYTES = 2**22
 

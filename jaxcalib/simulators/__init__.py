@@ -1,0 +1,1 @@
+"""Start outside programs, and read their outputs."""

@@ -1,0 +1,1 @@
+"""Users' tables: find them in files, and read their columns by name."""
