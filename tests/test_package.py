@@ -15,7 +15,7 @@ import jaxcalib as jc
 
 ROOT = Path(jc.__file__).parent
 FLOORS = [
-    "arrays compiling mapping keys callables text work process space data gaussian search",
+    "limits arrays compiling mapping keys callables text work process space data gaussian search",
     "model black_box_model noise discrepancy surrogate problem",
     "inference",
     "design acquisition robust analysis",

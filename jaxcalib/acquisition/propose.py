@@ -19,6 +19,7 @@ from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
+from jaxcalib.limits import MAX_BATCH
 from jaxcalib.problem import Problem
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.knots import choose_knots
@@ -27,7 +28,6 @@ from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 from jaxcalib.text import columns
 
-MAX_BATCH = 1000
 _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
 # Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
 _POWER = 0.5

@@ -17,11 +17,10 @@ from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, Source, own_latent, source_for
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_POINTS, MAX_SAMPLES
 from jaxcalib.problem import Problem
 
 ESTIMATORS = ("auto", "shared", "nested")
-MAX_POINTS = 2000
-MAX_SAMPLES = 2**22
 
 
 class Question(eqx.Module):

@@ -14,7 +14,7 @@ from jaxcalib.data import Observations
 from jaxcalib.design.budget import SEARCH, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import MAX_POINTS, Question
+from jaxcalib.design.objective import Question
 from jaxcalib.design.samples import Source
 from jaxcalib.design.score import compare_designs, estimates, scores
 from jaxcalib.design.scored import Comparison, Score
@@ -23,6 +23,7 @@ from jaxcalib.design.search.landscape import UNDEFINED, Landscape
 from jaxcalib.design.search.region import Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_POINTS
 from jaxcalib.problem import Problem, check_names
 from jaxcalib.space.box import Box
 from jaxcalib.text import columns

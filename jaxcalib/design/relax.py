@@ -13,14 +13,15 @@ from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import MAX_POINTS, Question
+from jaxcalib.design.objective import Question
 from jaxcalib.design.optimize import BEARABLE, landscapes, search
 from jaxcalib.design.score import scores
 from jaxcalib.design.scored import Score
 from jaxcalib.design.search.landscape import Landscape
-from jaxcalib.design.search.region import MAX_CANDIDATES, region_for
+from jaxcalib.design.search.region import region_for
 from jaxcalib.design.undefined import explain_undefined
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_CANDIDATES, MAX_POINTS
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.box import Box

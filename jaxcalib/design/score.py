@@ -13,10 +13,11 @@ from jaxcalib.design.budget import LOCAL, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.estimators import TRUSTED, Estimate
-from jaxcalib.design.objective import MAX_POINTS, MAX_SAMPLES, Question, evaluate, named_budget
+from jaxcalib.design.objective import Question, evaluate, named_budget
 from jaxcalib.design.scored import Comparison, Score, standard_error
 from jaxcalib.design.undefined import explain_undefined
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_POINTS, MAX_SAMPLES
 from jaxcalib.problem import Problem
 
 # Replicates are added, eight at a time, until the standard error is this small.

@@ -10,11 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import check_count
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_HYPERCUBE
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
-
-MAX_HYPERCUBE = 20_000
 
 
 def _dimension(space: Box | Prior) -> int:

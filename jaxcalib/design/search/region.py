@@ -13,11 +13,11 @@ from jaxcalib.arrays import check_count, floats, leaf
 from jaxcalib.callables import Carried
 from jaxcalib.design.criteria.geometric import distances
 from jaxcalib.keys import numpy_generator
+from jaxcalib.limits import MAX_CANDIDATES
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import unit_points
 
-MAX_CANDIDATES = 200_000
 _POOL = 2048
 # Rounding is forgiven, so that a grid of spacing `min_distance` is feasible.
 _ROUNDING = 1e-12
