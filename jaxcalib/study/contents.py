@@ -8,6 +8,7 @@ import numpy as np
 from jaxcalib.study.spec import MAX_RUNS, read_spec
 from jaxcalib.study.store import Record
 from jaxcalib.tables.joins import Columns, Wanted, gather, other_columns
+from jaxcalib.tables.reading import Reading
 from jaxcalib.tables.sheets import Sheet, bare, read_sheet
 
 
@@ -17,6 +18,7 @@ class Contents:
     def __init__(self, path: Path) -> None:
         self.path, self.spec = path, read_spec(path)
         self.home = path.resolve().parent
+        self.readings: list[Reading] = []
 
     def varying(self, section: str) -> list[str]:
         """The names of a section's inputs that are not fixed."""
@@ -26,6 +28,21 @@ class Contents:
         """The tables in some of the study's files."""
         names = [*self.spec.inputs, *self.spec.simulator.outputs]
         return [read_sheet(self.home / file, names) for file in files]
+
+    @cached_property
+    def environment(self) -> Columns | None:
+        """The environment's samples, if it is a file."""
+        names = self.varying("environment")
+        file = self.spec.environment[names[0]].file if names else None
+        return gather(self.sheets([file]), Wanted(names)) if file else None
+
+    @cached_property
+    def candidates(self) -> np.ndarray | None:
+        """The points that a design may choose from, `[points, controls]`, if there is a file."""
+        if not (file := self.spec.design.candidates):
+            return None
+        found = gather(self.sheets([file]), Wanted(self.varying("controls")))
+        return np.column_stack(list(found.values()))
 
     @cached_property
     def _run_sheets(self) -> list[Sheet]:

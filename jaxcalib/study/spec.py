@@ -18,6 +18,8 @@ from jaxcalib.tables.text_files import read_text
 from jaxcalib.text import suggestion
 
 MAX_VARIABLES, MAX_OUTPUTS, MAX_RUNS, MAX_STUDY_BYTES = 100, 10_000, 10_000, 2**20
+# As `design.objective.MAX_POINTS`, which is not imported here because it needs JAX.
+MAX_POINTS = 2000
 # These are filled in where a command or a template has them in braces.
 PATH_NAMES = ("input", "output", "study")
 
@@ -164,7 +166,7 @@ class Measurements(_Table):
 class Design(_Table):
     """The measurements to plan."""
 
-    points: int = Field(default=10, ge=1)
+    points: int = Field(default=10, ge=1, le=MAX_POINTS)
     criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], _Word] = "kl"
     min_distance: Positive | None = None
     candidates: str | None = None
