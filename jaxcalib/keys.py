@@ -27,8 +27,12 @@ def _mix(state: Array) -> Array:
 
 def _stream(words: Array, purpose: int, counter: Array) -> Array:
     """Numbers from a key's two words. Bits, splits and folds each have a stream of their own."""
-    state = (words[0].astype(jnp.uint64) << 32) | words[1].astype(jnp.uint64)
-    return _mix(_mix(state + np.uint64(purpose)) + (counter.astype(jnp.uint64) + 1) * _GOLDEN)
+    start = _mix(_state(words) + np.uint64(purpose))
+    return _mix(start + (counter.astype(jnp.uint64) + 1) * _GOLDEN)
+
+
+def _state(words: Array) -> Array:
+    return (words[0].astype(jnp.uint64) << 32) | words[1].astype(jnp.uint64)
 
 
 def _words(state: Array) -> Array:
@@ -66,6 +70,18 @@ _SPLITMIX = define_prng_impl(
 )
 
 
+@jax.jit
+def _adopted(words: Array) -> PRNGKeyArray:
+    """A quick key from the words of another kind of key.
+
+    JAX's keys hold their seed as it is. Unmixed, neighbouring seeds would share their streams.
+    """
+    own = _words(_mix(_state(words)))
+    for word in words[2:]:
+        own = _fold_in(own, word)
+    return jax.random.wrap_key_data(own, impl=_SPLITMIX)
+
+
 def seeded(seed: int | Array) -> PRNGKeyArray:
     """A quick key from an integer."""
     return jax.random.key(seed, impl=_SPLITMIX)
@@ -82,9 +98,7 @@ def quick(key: PRNGKeyArray) -> PRNGKeyArray:
         raise TypeError(
             f"The first argument is a random key, such as jax.random.key(0); got {key!r}."
         )
-    if len(words) > 2:
-        words = _fold_in(_fold_in(words[:2], words[2]), words[3])
-    return jax.random.wrap_key_data(words, impl=_SPLITMIX)
+    return key if jax.random.key_impl(key) == _SPLITMIX else _adopted(words)
 
 
 def numpy_generator(key: PRNGKeyArray) -> np.random.Generator:
