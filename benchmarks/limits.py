@@ -159,7 +159,10 @@ def runs_calibrate(count):
 
 @case(limits.MAX_RUNS)
 def runs_fit(count):
-    surrogate, fresh = jc.fit_surrogate(KEY, table(count), DOMAIN, PRIOR), table(count + 500)[count:]
+    surrogate, fresh = (
+        jc.fit_surrogate(KEY, table(count), DOMAIN, PRIOR),
+        table(count + 500)[count:],
+    )
     error = np.asarray(surrogate.predict(fresh.x, fresh.theta).mean) - np.asarray(fresh.y)
     return f"error {error.std():.1e}, Q² {surrogate.validate().q2:.6f}"
 
@@ -269,7 +272,9 @@ def environments(count):
 
 @case(limits.MAX_SAMPLES)
 def sobol_indices(count):
-    found = jc.sobol_indices(KEY, lambda x, theta: x[0] + 2 * theta[0], DOMAIN, PRIOR, samples=count)
+    found = jc.sobol_indices(
+        KEY, lambda x, theta: x[0] + 2 * theta[0], DOMAIN, PRIOR, samples=count
+    )
     return f"error {np.abs(np.asarray(found.total) - [0.5, 0.5, 0]).max():.0e}"
 
 
