@@ -18,8 +18,8 @@ from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian, standard_log_prob
 from jaxcalib.noise import Noise
 
-# Up to so many rows, a likelihood takes little time however many of them repeat.
-_FEW_ROWS = 128
+# Up to so many measured numbers, a likelihood takes little time however many of them repeat.
+_FEW = 256
 # The scatter of replicates that agree exactly, whose log must be finite.
 _LEAST_SCATTER = 1e-100
 
@@ -62,7 +62,9 @@ class Pooled(Observations):
     log_constant: Float[Array, ""]
     every_y: Float[Array, "rows q"]
 
-    def __init__(self, data: Observations, x: np.ndarray, places: np.ndarray, sd: np.ndarray):
+    def __init__(
+        self, data: Observations, x: np.ndarray, places: np.ndarray, sd: np.ndarray
+    ) -> None:
         """Pool `data`, whose rows lie at `x[places]`. `sd` is NaN where it is not yet known."""
         y = np.asarray(data.y).reshape(len(data), -1)
         weight = np.where(np.isnan(y + sd), 0.0, sd**-2)
@@ -117,7 +119,7 @@ class Pooled(Observations):
 
 def pooled(data: Observations, noise: Noise | None) -> Observations:
     """`data` with its replicates pooled, if that leaves far fewer rows."""
-    if len(data) <= _FEW_ROWS or data.cov is not None or isinstance(data, Pooled):
+    if data.y.size <= _FEW or data.cov is not None or isinstance(data, Pooled):
         return data
     if is_traced((data, noise)):
         return data
