@@ -1,16 +1,19 @@
-"""The Gaussian that every method sees, in five structures, each with its own cheap algebra."""
+"""The Gaussian that every method sees, in six structures, each with its own cheap algebra."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+# A factor of repeated rows is quicker written out, up to so many numbers.
+_MOST_WRITTEN_OUT = 2**17
 
 
 def standard_log_prob(z: Array) -> Array:
@@ -75,7 +78,7 @@ class Gaussian(eqx.Module):
         """The distribution of these `rows`, which are whole points, some of them more than once."""
         jitter = jnp.diag(1e-10 * self.variance + 1e-200)
         root = cholesky(self.covariance + jitter)
-        return LowRank(self.mean[rows], jnp.zeros(len(rows)), root[rows])
+        return LowRank(self.mean, jnp.zeros(len(root)), root).repeated(rows)
 
     def log_prob(self, y: Float[Array, " m"]) -> Float[Array, ""]:
         """The log density of `y`."""
@@ -282,11 +285,68 @@ class LowRank(_Woodbury):
         mean = self.mean[h:] + factor @ solve_triangular(lower, pull, lower=True)
         return first, LowRank(mean, self.diagonal[h:], factor)
 
-    def repeated(self, rows: np.ndarray) -> "LowRank":
-        return LowRank(self.mean[rows], self.diagonal[rows], self.factor[rows])
+    def repeated(self, rows: np.ndarray) -> Gaussian:
+        by_number = self.mean[rows], self.diagonal[rows]
+        if len(rows) * self.factor.shape[1] <= _MOST_WRITTEN_OUT:
+            return LowRank(*by_number, self.factor[rows])
+        return Repeated(*by_number, jnp.ones(len(rows)), jnp.asarray(rows), self.factor)
 
 
-class Factored(_Woodbury):
+class _Implicit(_Woodbury):
+    """A factor too large to form. Its rows are multiplied by `gain`."""
+
+    gain: Float[Array, " m"]
+
+    @property
+    @abstractmethod
+    def expanded(self) -> LowRank:
+        """The same distribution, with its factor written out."""
+
+    @property
+    def covariance(self) -> Array:
+        return self.expanded.covariance
+
+    def measured(self, gain: Array, variance: Array) -> Self:
+        diagonal = gain**2 * self.diagonal + variance
+        return replace(self, mean=gain * self.mean, diagonal=diagonal, gain=gain * self.gain)
+
+    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
+        return self.expanded.split(head)
+
+
+class Repeated(_Implicit):
+    """A diagonal covariance plus that of a `factor` whose `rows` repeat, as for replicates."""
+
+    rows: Int[Array, " m"]
+    factor: Float[Array, "u rank"]
+
+    @property
+    def _weights(self) -> Float[Array, " m"]:
+        return self.gain / jnp.sqrt(self.diagonal)
+
+    def _totals(self, array: Array) -> Array:
+        return jax.ops.segment_sum(_rows(self._weights, array), self.rows, len(self.factor))
+
+    @property
+    def _gram(self) -> Array:
+        return self.factor.T @ _rows(self._totals(self._weights), self.factor)
+
+    def _inward(self, array: Array) -> Array:
+        return self.factor.T @ self._totals(array)
+
+    def _outward(self, array: Array) -> Array:
+        return _rows(self._weights, (self.factor @ array)[self.rows])
+
+    @property
+    def expanded(self) -> LowRank:
+        return LowRank(self.mean, self.diagonal, _rows(self.gain, self.factor[self.rows]))
+
+    @property
+    def variance(self) -> Array:
+        return self.diagonal + self.gain**2 * (self.factor**2).sum(axis=1)[self.rows]
+
+
+class Factored(_Implicit):
     """A diagonal covariance plus `C` independent components over `n` points and `q` outputs.
 
     Component `c` has covariance `roots[c] @ roots[c].T` at `u` knots, `bases[c]` carries it to the
@@ -295,7 +355,6 @@ class Factored(_Woodbury):
     sum over points and outputs in `WᵀW` is taken once.
     """
 
-    gain: Float[Array, " m"]
     loadings: Float[Array, "q C"]
     bases: Float[Array, "C n u"]
     roots: Float[Array, "C u u"]
@@ -326,7 +385,6 @@ class Factored(_Woodbury):
 
     @property
     def expanded(self) -> LowRank:
-        """The same distribution, with its factor written out."""
         factor = jnp.einsum("cik,ac->iack", self.bases @ self.roots, self.loadings)
         return LowRank(
             self.mean, self.diagonal, _rows(self.gain, factor.reshape(len(self.mean), -1))
@@ -336,17 +394,6 @@ class Factored(_Woodbury):
     def variance(self) -> Array:
         by_point = ((self.bases @ self.roots) ** 2).sum(axis=2)
         return self.diagonal + self.gain**2 * (by_point.T @ self.loadings.T**2).ravel()
-
-    @property
-    def covariance(self) -> Array:
-        return self.expanded.covariance
-
-    def measured(self, gain: Array, variance: Array) -> "Factored":
-        diagonal = gain**2 * self.diagonal + variance
-        return replace(self, mean=gain * self.mean, diagonal=diagonal, gain=gain * self.gain)
-
-    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
-        return self.expanded.split(head)
 
     def repeated(self, rows: np.ndarray) -> "Factored":
         q = len(self.loadings)

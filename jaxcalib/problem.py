@@ -16,6 +16,7 @@ from jaxcalib.gaussian import Gaussian, independent_sum
 from jaxcalib.keys import seeded
 from jaxcalib.model import AbstractModel, Model
 from jaxcalib.noise import Noise
+from jaxcalib.replicates import Pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
@@ -172,7 +173,8 @@ class Problem(eqx.Module):
     def _yardstick(self, x: Array, data: Observations | None) -> Yardstick:
         """The data, or before there are any, the model over the domain and the prior."""
         if data is not None:
-            return Yardstick(self.domain, data.x, data.y.reshape(len(data), -1))
+            y = data.every_y if isinstance(data, Pooled) else data.y.reshape(len(data), -1)
+            return Yardstick(self.domain, data.x, y)
         if self.domain is not None:
             x = self.domain.from_unit(unit_points(seeded(0), 16, len(self.domain)))
             x = x[jnp.argsort(x[:, 0])] if len(self.domain) else x[:1]
@@ -214,7 +216,8 @@ class Problem(eqx.Module):
         """
         outputs = self._outputs(x, values, data)
         size, mean = len(outputs.mean), outputs.mean.reshape(self.output_shape(x))
-        sd = self.noise_sd(x, mean, values).ravel()
+        noise_sd = self.noise_sd(x, mean, values).ravel()
+        sd = data.sd_of_means(noise_sd) if isinstance(data, Pooled) else noise_sd
         if data is not None and (data.sd is not None or data.cov is not None):
             own = jnp.zeros(data.y.size) if data.sd is None else data.sd.ravel()
             sd = jnp.concatenate([jnp.where(jnp.isnan(own), sd[: len(own)], own), sd[len(own) :]])
@@ -228,7 +231,7 @@ class Problem(eqx.Module):
         if data is not None and data.cov is not None:
             cov = data.cov * jnp.outer(data.seen, data.seen)
             return measured.plus(jnp.pad(cov, (0, size - len(cov))))
-        return measured
+        return data.with_scatter(measured, noise_sd) if isinstance(data, Pooled) else measured
 
     def observed(self, data: Observations, values: Float[Array, " unknowns"]) -> Gaussian:
         """The distribution of `data.flat` given `values`."""

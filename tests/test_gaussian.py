@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
-from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank
+from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank, Repeated
 
 
 def build(structure, rng):
@@ -20,12 +20,16 @@ def build(structure, rng):
         total = sum(np.kron(root @ root.T, np.outer(loading, loading)) for root, loading in parts)
         covariance = np.diag(diagonal) + np.outer(gain, gain) * total
         return Factored(mean, diagonal, gain, loadings, bases, roots), covariance
+    if structure is Repeated:
+        gain, rows = rng.uniform(size=6), rng.integers(0, 3, 6)
+        written = gain[:, None] * factor[rows]
+        return Repeated(mean, diagonal, gain, rows, factor), np.diag(diagonal) + written @ written.T
     covariance = np.diag(diagonal) + factor @ factor.T
     gaussian = Dense(mean, covariance) if structure is Dense else LowRank(mean, diagonal, factor)
     return gaussian, covariance
 
 
-@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored])
+@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored, Repeated])
 @given(seed=st.integers(0, 2**32))
 def test_every_structure_agrees_with_dense_algebra(structure, seed):
     rng = np.random.default_rng(seed)

@@ -16,8 +16,6 @@ from jaxcalib.surrogate.local.process import SeparableProcess, principal
 
 # So many posterior draws stand for the posterior, and so many directions for the error.
 NODES, _DIRECTIONS = 128, 6
-# Field points are taken so many at a time, which keeps memory linear in their number.
-_BLOCK = 512
 
 
 class LikelihoodError(NamedTuple):
@@ -32,28 +30,26 @@ class LikelihoodError(NamedTuple):
     @classmethod
     def at(cls, focus: Focus, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
         """The error of `focus` over the posterior that these `draws` follow."""
-        process, field, count = focus.process, focus.setting.field, len(draws)
+        process, (points, places), count = focus.process, focus.setting.bins, len(draws)
         outputs = focus.outputs(draws)
         gradient = focus.target.likelihood.evaluate(outputs, draws).gradient
-        slope = process.transform.slope(outputs.reshape(count, len(field.rows), -1))
+        slope = process.transform.slope(outputs.reshape(count, len(places), -1))
         by_row = np.nan_to_num(gradient.reshape(slope.shape) * slope) @ process.errors.T
         if by_row.shape[2] > _DIRECTIONS:
             by_row = by_row @ principal(by_row.reshape(-1, by_row.shape[2]).T, _DIRECTIONS)[1].T
-        loadings = np.zeros((len(field.unit), count, by_row.shape[2]))
-        np.add.at(loadings, field.rows, by_row.swapaxes(0, 1))
+        loadings = np.zeros((len(points), count, by_row.shape[2]))
+        np.add.at(loadings, places, by_row.swapaxes(0, 1))
         loadings = np.moveaxis(loadings, 0, 2).copy()
         z = process.kernel.whitened(focus.setting.unit(draws))
-        in_x = _times(loadings, process.kernel.in_x(field.unit, process.x))
+        in_x = _times(loadings, process.kernel.in_x(points, process.x))
         between = in_x * process.kernel.in_theta(z, process.z)[:, None]
-        return cls(process, field.unit, z, loadings, _times(between, process.whitener.T))
+        return cls(process, points, z, loadings, _times(between, process.whitener.T))
 
     def divergence(self) -> float:
         """The expected nats between this posterior and the simulator's own."""
         kernel, count = self.process.kernel, len(self.z)
-        in_x = np.zeros((count, count))
-        for block in np.array_split(np.arange(len(self.points)), -(-len(self.points) // _BLOCK)):
-            mixed = _times(self.loadings, kernel.in_x(self.points, self.points[block]))
-            in_x += mixed.reshape(count, -1) @ self.loadings[:, :, block].reshape(count, -1).T
+        mixed = _times(self.loadings, kernel.in_x(self.points, self.points))
+        in_x = mixed.reshape(count, -1) @ self.loadings.reshape(count, -1).T
         flat = self.explained.reshape(count, -1)
         covariance = in_x * kernel.in_theta(self.z, self.z) - flat @ flat.T
         return max(float(np.diag(covariance).mean() - covariance.mean()) / 2, 0.0)

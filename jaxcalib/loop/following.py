@@ -10,7 +10,6 @@ from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.acquisition.parameter_gain import runs_are_sparse
 from jaxcalib.acquisition.rivals import find_rivals, search_allowance
 from jaxcalib.inference.findings import NOTABLE_SCATTER
-from jaxcalib.inference.local.fitting import MOST_RUNS
 from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.setting import Sample, Setting
 from jaxcalib.inference.local.tracking import Fits, from_scratch, refitted
@@ -65,7 +64,7 @@ class FollowingGoal(PosteriorGoal):
         return at_field_points(self.setting, x), theta
 
     def _refit(self, stage: Stage, globally: bool, final: bool = False) -> Fits:
-        ledger, capacity = stage.ledger, min(stage.capacity, MOST_RUNS)
+        ledger, capacity = stage.ledger, min(stage.capacity, self.setting.most_runs)
         finished = ledger.finished
         sample = self.setting.sample(*ledger.inputs(finished), np.array([r.y for r in finished]))
         if self.fits is None:

@@ -12,8 +12,9 @@ from jaxcalib.surrogate.kernels import matern_slopes
 from jaxcalib.surrogate.process import Sites, gram, least_nugget, solve
 
 MAX_STARTS = 64
-# Starts are compared on at most this many runs; only the winner is refined on all of them.
-_SCREENING_RUNS = 192
+# Starts are compared on at most the first number of runs, and the winner is refined on at most the
+# second. More would hardly move it, at a cost of their cube.
+_SCREENING_RUNS, _REFINING_RUNS = 192, 3072
 # The search sees log(nugget) divided by this, since it ranges far more widely than a length scale.
 _NUGGET_STRIDE = 2.0
 # The length scale of an input that the runs never varied, as a share of its range. It is short, so
@@ -97,10 +98,13 @@ def fit_hyperparameters(
     positions = jnp.concatenate([log_scales, log_nuggets / _NUGGET_STRIDE], axis=1)
     positions = positions.at[0].set(_pack(frame, *first))
 
-    screening = sites, y
-    if len(y) > _SCREENING_RUNS:
-        rows = jnp.argsort(jax.random.uniform(key, y.shape[:1]) - sites.mask)[:_SCREENING_RUNS]
-        screening = jax.tree.map(lambda part: part[rows], screening)
+    def at_most(count: int) -> tuple[Sites, Array]:
+        if len(y) <= count:
+            return sites, y
+        rows = jnp.argsort(jax.random.uniform(key, y.shape[:1]) - sites.mask)[:count]
+        return jax.tree.map(lambda part: part[rows], (sites, y))
+
+    screening = at_most(_SCREENING_RUNS)
 
     def attempt(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         position, value = _refine(frame, *screening, positions[index])
@@ -120,5 +124,6 @@ def fit_hyperparameters(
         rates, nugget = _unpack(frame, position)
         variance = solve(gram(frame, screening[0], rates, nugget), *screening).variance
         restart = _pack(frame, rates, jnp.maximum(nugget, 1e-4 / jnp.maximum(variance, 1.0)))
-        position, _ = _refine(frame, sites, y, restart)
-    return _unpack(frame, position)
+        position, _ = _refine(frame, *at_most(_REFINING_RUNS), restart)
+    rates, nugget = _unpack(frame, position)
+    return rates, jnp.maximum(nugget, least_nugget(sites))

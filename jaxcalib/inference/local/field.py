@@ -34,13 +34,17 @@ class FieldPoints(NamedTuple):
 
 
 class FieldMean(NamedTuple):
-    """A process's mean at every row of the data. `weights` holds the kernel's factor in x."""
+    """A process's mean at every row of the data. `weights` holds the kernel's factor in x.
+
+    If there are `columns`, they say which of these means each number of some other data has.
+    """
 
     kernel: Kernel
     transform: Transform
     z: Float[Any, "M p"]
     weights: Float[Any, "M m"]
     offset: Float[Any, " m"]
+    columns: np.ndarray | None = None
 
     @classmethod
     def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> "FieldMean":
@@ -57,7 +61,8 @@ class FieldMean(NamedTuple):
     def __call__(self, unit: Float[Any, "B p"]) -> Float[Any, "B m"]:
         """The outputs, flattened row by row, at each scaled theta."""
         between = self.kernel.in_theta(self.kernel.whitened(unit), self.z)
-        return self.transform.inverse(self.offset[None] + between @ self.weights)
+        means = self.transform.inverse(self.offset[None] + between @ self.weights)
+        return means if self.columns is None else means[:, self.columns]
 
 
 def error_factor(

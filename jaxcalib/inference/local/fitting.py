@@ -16,8 +16,6 @@ from jaxcalib.surrogate.local.fit import Training, fit_separable
 _CORE_NATS, _CORE_RUNS = 30, 5
 # A local process is believed up to this multiple of its core's radius.
 _REACH = 1.5
-# A process holds at most so many runs: the best if it is local, and the most spread if global.
-MOST_RUNS = 2048
 # The surrogate's covariance is averaged over so many thetas.
 _NODES = 16
 
@@ -29,8 +27,8 @@ def misfits(setting: Setting, sample: Sample, like: np.ndarray, focus: Focus) ->
     """
     values = setting.values(sample.theta, like)
     if setting.controls:
-        return -focus.evaluate(values).log_likelihood
-    return -setting.exact.evaluate(np.tile(sample.y, len(setting.data)), values).log_likelihood
+        return focus.target.likelihood.misfits(lambda rows: focus.outputs(values[rows]), values)
+    return setting.exact.misfits(lambda rows: np.tile(sample.y[rows], len(setting.data)), values)
 
 
 def fit_globally(
@@ -43,7 +41,7 @@ def fit_globally(
     capacity: int,
 ) -> Focus:
     """A process for the whole prior. Its scales and error bars come from the most spread runs."""
-    rows = spread_first(sample.unit, MOST_RUNS)
+    rows = spread_first(sample.unit, setting.most_runs)
     spread = min(len(rows), max(3 * setting.inputs, len(rows) // 3))
     unit, y, alike = sample.unit[rows], sample.y[rows], np.zeros(len(rows))
     runs = Training(unit, y, alike, spread, np.arange(spread), noise_sd, setting.controls)
@@ -70,7 +68,7 @@ def fit_locally(
 ) -> Focus:
     """A process for where the `misfit` is low. The other runs count less, the higher theirs is."""
     d, p, inputs = setting.controls, len(setting.free), setting.inputs
-    rows = np.argsort(misfit, stable=True)[:MOST_RUNS]
+    rows = np.argsort(misfit, stable=True)[: setting.most_runs]
     excess = np.minimum(np.nan_to_num(misfit[rows] - misfit[rows[0]]), 1e50)
     core = min(len(rows), max(_CORE_RUNS * inputs + 1, int((excess <= _CORE_NATS * p).sum())))
     remoteness = (excess / max(np.median(excess[:core]), 2 * p)) ** 2

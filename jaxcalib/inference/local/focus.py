@@ -101,6 +101,33 @@ class Focus(NamedTuple):
         own = self.setting, fit, self.rows, self.runs, self.setting.unit(some)
         return searched(*own, starts, self.target.radius, len(self.target.mean.z))
 
+    def unpooled(self) -> "Focus":
+        """The same over the observations as they were given, so that each has its own residual."""
+        old = self.setting
+        if old.data is old.given:
+            return self
+        setting = Setting(old.problem, old.given, old.domain, old.parameters, pool=False)
+        firsts = np.unique(old.field.rows, return_index=True)[1]
+        columns = np.arange(old.seen.size).reshape(old.seen.shape)[firsts[setting.field.rows]]
+        mean = self.target.mean._replace(columns=columns.ravel())
+        target = _target(setting, self.process, mean, self.nodes, self.best, self.target.radius)
+        return self._replace(setting=setting, target=target)
+
+
+def _target(
+    setting: Setting,
+    process: SeparableProcess,
+    mean: FieldMean,
+    nodes: np.ndarray,
+    values: np.ndarray,
+    radius: float,
+) -> LocalTarget:
+    """The posterior with the covariance averaged over the `nodes`, and linearised at `values`."""
+    outputs = mean(setting.unit(values[None]))[0]
+    factor = error_factor(process, setting.field, nodes, outputs)
+    likelihood = setting.exact.with_error(factor, outputs, values)
+    return LocalTarget(likelihood, mean, setting.parameters, np.float64(radius))
+
 
 def searched(
     setting: Setting,
@@ -114,10 +141,7 @@ def searched(
 ) -> Focus:
     """Freeze the covariance at the first of the `starts`, and search from all of them."""
     mean = FieldMean.of(fit.process, setting.field, capacity)
-    outputs = mean(setting.unit(starts[:1]))[0]
-    factor = error_factor(fit.process, setting.field, nodes, outputs)
-    likelihood = setting.exact.with_error(factor, outputs, starts[0])
-    target = LocalTarget(likelihood, mean, setting.parameters, np.float64(radius))
+    target = _target(setting, fit.process, mean, nodes, starts[0], radius)
     tolerance = np.where(np.arange(STARTS) < _TIGHT, 0.01, starts.shape[1] / 2)
     optima = jax.device_get(search(target, starts, tolerance))
     return Focus(setting, fit, rows, runs, nodes, target, optima)

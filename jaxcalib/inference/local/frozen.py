@@ -6,6 +6,7 @@ mass. `S̄` is held as a few directions among the whitened residuals, so that it
 product whatever the noise and the discrepancy are.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -101,7 +102,8 @@ class FrozenLikelihood(eqx.Module):
     def log_prob(self, outputs: Float[Array, " m"], values: Array) -> Float[Array, ""]:
         """The log density of the data, given the outputs and the `values` of the unknowns."""
         _, widened, _, _, half_log_det = self._parts(outputs, values)
-        return -0.5 * (widened @ widened + self.data.seen.sum() * np.log(2 * np.pi)) - half_log_det
+        peak = self.data.log_likelihood(Diagonal(self.data.flat, jnp.ones(len(widened))))
+        return peak - 0.5 * widened @ widened - half_log_det
 
     def residual_gaussian(self, outputs: Float[Array, " m"], values: Array) -> Diagonal:
         """A Gaussian whose log density at zero is `log_prob`, up to a constant."""
@@ -116,6 +118,12 @@ class FrozenLikelihood(eqx.Module):
         blocks = np.minimum(starts[:, None] + np.arange(_BLOCK), len(outputs) - 1)
         found = [_evaluate(self, outputs[rows], values[rows]) for rows in blocks]
         return Evaluated(*(np.concatenate(p)[: len(outputs)] for p in zip(*found, strict=True)))
+
+    def misfits(self, outputs: Callable[[slice], np.ndarray], values: np.ndarray) -> np.ndarray:
+        """Minus the log likelihood at each row of `values`, taking `outputs` for a few at once."""
+        blocks = (slice(start, start + _BLOCK) for start in range(0, len(values), _BLOCK))
+        found = [self.evaluate(outputs(rows), values[rows]).log_likelihood for rows in blocks]
+        return -np.concatenate(found)
 
     def whitened(
         self, errors: Float[np.ndarray, "r m"], outputs: Float[np.ndarray, " m"], values: np.ndarray

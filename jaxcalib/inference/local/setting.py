@@ -6,12 +6,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy.spatial import KDTree
 
 from jaxcalib.data import Observations
 from jaxcalib.inference.local.field import FieldPoints
 from jaxcalib.inference.local.frozen import Evaluated, FrozenLikelihood
 from jaxcalib.problem import Problem
+from jaxcalib.replicates import pooled
 from jaxcalib.space.box import Box
+from jaxcalib.space.filling import spread_first
+
+# A likelihood takes a weight for each run held and each measured number. Among many measurements a
+# process holds fewer runs, between these bounds, so that there are at most so many weights.
+_MOST_WEIGHTS, _RUNS_HELD = 2**23, (256, 2048)
+# The surrogate's error is weighed at no more than so many field points, at a cost of their square.
+_BINS = 1024
 
 
 class Sample(NamedTuple):
@@ -23,9 +32,15 @@ class Sample(NamedTuple):
 
 
 class Setting:
-    """What is calibrated, in the forms that fits need. The problem's own model is not used."""
+    """What is calibrated, in the forms that fits need. The problem's own model is not used.
 
-    def __init__(self, problem: Problem, data: Observations, domain: Box, parameters: Box) -> None:
+    `data` has the replicates of the `given` observations pooled, unless `pool` is false.
+    """
+
+    def __init__(
+        self, problem: Problem, data: Observations, domain: Box, parameters: Box, pool: bool = False
+    ) -> None:
+        self.given, data = data, pooled(data, problem.noise) if pool else data
         self.exact = FrozenLikelihood.exact(problem, data)
         self.problem, self.data = problem, data
         self.domain, self.parameters = jax.device_get((domain, parameters))
@@ -35,6 +50,20 @@ class Setting:
         self.controls, self.inputs = len(domain), len(domain) + len(self.free)
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
         self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
+
+    @property
+    def most_runs(self) -> int:
+        """How many runs a process may hold."""
+        return int(np.clip(_MOST_WEIGHTS // self.data.y.size, *_RUNS_HELD))
+
+    @cached_property
+    def bins(self) -> tuple[Float[np.ndarray, "B d"], np.ndarray]:
+        """Scaled field points that stand for all of them, and the nearest to each row of data."""
+        unit = self.field.unit
+        if len(unit) <= _BINS:
+            return unit, self.field.rows
+        centres = unit[spread_first(unit, _BINS)]
+        return centres, KDTree(centres).query(unit)[1][self.field.rows]
 
     @cached_property
     def prior_draws(self) -> Float[np.ndarray, "K unknowns"]:

@@ -38,7 +38,7 @@ def _refocus(
         # Far from its core the local process may have missed a good fit.
         beyond = ~local.holds(sample.unit[:, setting.controls :])
         values = setting.values(sample.theta, like)
-        elsewhere = -setting.exact.evaluate(whole.outputs(values), values).log_likelihood
+        elsewhere = setting.exact.misfits(lambda rows: whole.outputs(values[rows]), values)
         misfit = np.where(beyond, elsewhere, np.minimum(misfit, elsewhere))
     noise_sd = setting.noise_sd(local.evaluate(like[None]))
     return fit_locally(setting, sample, misfit, like, noise_sd, transforms, local, capacity)
