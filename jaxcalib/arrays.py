@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib.names import Names, check_row_labels, columns_of, is_series, positions
+
 
 class CalibrationWarning(UserWarning):
     """A result was returned, but something about it should not be trusted blindly.
@@ -41,11 +43,27 @@ def is_traced(tree: Any) -> bool:
 
 
 def floats(value: Any) -> Any:
-    """`value` as a float64 array: NumPy where it is known, so that checking it compiles nothing."""
+    """`value` as a float64 array: NumPy where it is known, so that checking it compiles nothing.
+
+    What is masked or missing becomes NaN.
+    """
     require_float64()
     if is_traced(value):
-        return jnp.asarray(value, dtype=jnp.float64)
-    return np.asarray(value, dtype=np.float64)
+        value = jnp.asarray(value)
+    elif hasattr(value, "iloc"):
+        value = np.ma.array(value.to_numpy(), mask=value.isna().to_numpy())
+    elif isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = np.array([floats(part) for part in value])
+    elif not np.ma.isMaskedArray(value):
+        value = np.asarray(value)
+    if value.dtype.kind in "cmM":
+        raise TypeError(
+            f"Expected real numbers; got {value.dtype}. Give times as numbers, in a unit of your "
+            "choice, and a complex number as two."
+        )
+    if np.ma.isMaskedArray(value):
+        return np.where(value.mask, np.nan, value.filled(0).astype(np.float64))
+    return value.astype(np.float64, copy=False)
 
 
 def leaf(value: Any) -> Array:
@@ -57,9 +75,62 @@ def leaf(value: Any) -> Array:
         return jax.device_put(value)
 
 
-def table(value: Any, name: str, columns: int | None = None) -> Float[Array, "rows columns"]:
-    """`value` as rows of finite numbers. One column may be given as a flat array."""
-    value = floats(value)
+def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Names | None]:
+    """`value` as floats, and the names along its last axis if it has any."""
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype.names is None:
+        return floats(value), None
+    if (found := columns_of(value, series_is_row)) is not None:
+        return _side_by_side(found[1], found[0], what), found[0]
+    if isinstance(value, list | tuple):
+        records = (columns_of(row) for row in value if not isinstance(row, float | int | list))
+        if names := next((found[0] for found in records if found), None):
+            rows = [in_order(row, names, f"{what}[{index}]") for index, row in enumerate(value)]
+            # A failed run may be a lone NaN among the records.
+            return floats([row if row.ndim else np.full(len(names), row) for row in rows]), names
+    if hasattr(value, "x"):  # A design, or anything else that holds points.
+        return floats(value.x), getattr(value, "names", None)
+    return floats(value), None
+
+
+def _side_by_side(columns: list[Any], names: Names | None, what: str) -> Any:
+    check_row_labels(**{f"{what}[{n!r}]": c for n, c in zip(names or (), columns, strict=False)})
+    parts = []
+    for name, column in zip(names or range(len(columns)), columns, strict=True):
+        try:
+            parts.append(floats(column))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{what}[{name!r}] does not hold numbers: {error}") from error
+    if len({part.shape for part in parts} - {()}) > 1:
+        shapes = ", ".join(str(part.shape) for part in parts[:8])
+        raise ValueError(f"The columns of {what} have shapes {shapes}; they need one length.")
+    xp: Any = jnp if is_traced(parts) else np
+    return xp.stack(xp.broadcast_arrays(*parts), axis=-1) if parts else np.zeros(0)
+
+
+def reordered(array: Any, order: list[int] | None) -> Any:
+    """`array` with its last axis in that `order`, if there is one."""
+    return array if order is None else floats(array)[..., np.array(order)]
+
+
+def in_order(value: Any, names: Names | None, what: str) -> Any:
+    """`value` as floats; if it has names of its own, in the order of `names`."""
+    # For one variable a Series is a column, unless its labels alone give it a name.
+    lone = is_series(value) and len(value) == 1 and not isinstance(value.name, str)
+    array, given = labelled(value, what, series_is_row=len(names or ()) > 1 or lone)
+    return reordered(array, positions(given, names, what))
+
+
+def table(
+    value: Any, name: str, columns: Names | int | None = None
+) -> Float[Array, "rows columns"]:
+    """`value` as rows of finite numbers, with these `columns`. One may be given as a flat array."""
+    if isinstance(columns, tuple):
+        is_record = len(columns) > 1 and columns_of(value) is not None
+        value, columns = in_order(value, columns, name), len(columns)
+        value = value[None] if is_record and value.ndim == 1 else value
+    else:
+        value, names = labelled(value, name, series_is_row=False)
+        value = value[None] if names and value.ndim == 1 else value
     given = value.shape
     if value.ndim == 1 and columns in (None, 1):
         value = value.reshape(-1, 1)
@@ -75,9 +146,12 @@ def table(value: Any, name: str, columns: int | None = None) -> Float[Array, "ro
     return leaf(value)
 
 
-def one_or_many(value: Any, columns: int) -> tuple[Any, bool]:
+def one_or_many(value: Any, names: Names | int, what: str = "theta") -> tuple[Any, bool]:
     """`value` with a single point made into one row, and whether it was a single point."""
-    value = floats(value)
+    if isinstance(names, int):
+        value, columns = floats(value), names
+    else:
+        value, columns = in_order(value, names, what), len(names)
     single = value.shape == (columns,) or (value.shape, columns) == ((), 1)
     return value.reshape(1, columns) if single else value, single
 

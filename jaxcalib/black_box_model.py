@@ -8,9 +8,32 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxcalib.arrays import labelled, reordered
 from jaxcalib.keys import seeded
 from jaxcalib.model import AbstractModel
+from jaxcalib.names import Names, positions
 from jaxcalib.space.prior import Prior
+
+
+class OutputReader:
+    """Turns what a simulator returns into arrays, with named outputs in the order of `names`.
+
+    Without `names`, the first outputs that have any set the order.
+    """
+
+    def __init__(self, names: Names | None = None) -> None:
+        self.names = names
+
+    def __call__(self, output: Any, series_is_row: bool = True) -> np.ndarray:
+        """A copy of the numbers, or NaN if there are none. Names that do not match are refused."""
+        try:
+            y, given = labelled(output, "output", series_is_row)
+        except (TypeError, ValueError):
+            return np.array(np.nan)
+        if not np.isfinite(y).any():
+            return np.array(y)
+        self.names = self.names or given
+        return np.array(reordered(y, positions(given, self.names, "The simulator's output")))
 
 
 class _Caller:
@@ -18,6 +41,7 @@ class _Caller:
 
     def __init__(self, fn: Callable[..., Any], batched: bool) -> None:
         self.fn, self.batched = fn, batched
+        self.read = OutputReader()
         self.shape: tuple[int, ...] | None = None
 
     def once(self, x: np.ndarray, theta: np.ndarray) -> Any:
@@ -35,7 +59,7 @@ class _Caller:
                     output = self.once(xs[index].copy(), thetas[index].copy())
                 except (ArithmeticError, ValueError, RuntimeError):
                     output = np.nan
-                outputs[index] = output
+                outputs[index] = self.read(output, series_is_row=False)
         return outputs
 
 
@@ -48,6 +72,10 @@ class BlackBox(AbstractModel):
     def differentiable(self) -> bool:
         return False
 
+    @property
+    def output_names(self) -> Names | None:
+        return self.caller.read.names
+
     def probe(self, x: Array, prior: Prior) -> None:
         """Learn the output's shape from one call. A simulator that always raises does so here."""
         if self.caller.shape is not None:
@@ -57,12 +85,13 @@ class BlackBox(AbstractModel):
         for left, theta in reversed(list(enumerate(thetas))):
             try:
                 with np.errstate(all="ignore"):
-                    output = np.asarray(self.caller.once(np.array(x), theta), dtype=float)
+                    returned = self.caller.once(np.array(x), theta)
             except (ArithmeticError, ValueError, RuntimeError):
                 if not left:
                     raise
             else:
                 break
+        output, self.caller.read.names = labelled(returned, "output", series_is_row=False)
         if output.ndim not in (1, 2) or len(output) != len(x):
             raise ValueError(f"The simulator gave shape {output.shape} for {len(x)} points.")
         self.caller.shape = output.shape[1:]

@@ -1,14 +1,81 @@
 """The two kinds of data: runs of the simulator, and measurements of the real thing."""
 
-from typing import Any
+import copy
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf, table
+from jaxcalib.arrays import floats, is_traced, labelled, leaf, reordered, table
 from jaxcalib.gaussian import Gaussian
+from jaxcalib.names import Names, check_row_labels, is_series, positions, without_affix
+
+Data = TypeVar("Data", "Runs", "Observations")
+
+
+class Columns(NamedTuple):
+    """The names that the columns of some data came with.
+
+    Attributes:
+        titles: The names of `x` and `theta` themselves, where they are Series. They need not match.
+        pinned: Whether some rows came without names, so that the columns cannot be reordered.
+    """
+
+    x: Names | None = None
+    theta: Names | None = None
+    y: Names | None = None
+    titles: tuple[str | None, str | None] = (None, None)
+    pinned: bool = False
+
+
+def _read(**parts: Any) -> tuple[dict[str, Any], Columns]:
+    """Each part as floats, and their names. A Series is a column, unless there is one row."""
+    read = {name: labelled(part, name, series_is_row=False) for name, part in parts.items()}
+    if any(
+        array.shape[:1] == (1,) or (names and array.ndim == 1) for array, names in read.values()
+    ):
+        read = {name: labelled(part, name, _is_row(part)) for name, part in parts.items()}
+    else:
+        check_row_labels(**parts)
+    arrays = {name: a[None] if names and a.ndim == 1 else a for name, (a, names) in read.items()}
+    x, theta = (_title(parts.get(name)) for name in ("x", "theta"))
+    return arrays, Columns(**{name: names for name, (_, names) in read.items()}, titles=(x, theta))
+
+
+def _title(part: Any) -> str | None:
+    return part.name if is_series(part) and isinstance(part.name, str) else None
+
+
+def _is_row(part: Any) -> bool:
+    """Whether a Series that makes up one row of data has the names in its index."""
+    return is_series(part) and (len(part) > 1 or _title(part) is None)
+
+
+def with_columns(data: Data, columns: Columns, **parts: Any) -> Data:
+    """`data` with these names for its columns, and some of its `parts` replaced."""
+    own = copy.copy(data)
+    for name, part in (parts | {"columns": columns}).items():
+        object.__setattr__(own, name, part)
+    return own
+
+
+def _arranged(data: Data, what: str, wanted: Columns) -> Data:
+    """`data` with each part that has names in the `wanted` order."""
+    columns, parts = data.columns, {}
+    for part in "x", "theta", "y":
+        names = getattr(wanted, part)
+        if (order := positions(getattr(columns, part), names, f"{what}.{part}")) is None:
+            continue
+        if columns.pinned:
+            raise ValueError(
+                f"Runs without names were joined to runs whose {part} is not in the order "
+                f"{names}. Put the named columns in that order before you join them."
+            )
+        parts[part] = leaf(reordered(getattr(data, part), order))
+        columns = columns._replace(**{part: tuple(getattr(columns, part)[i] for i in order)})
+    return with_columns(data, columns, **parts) if parts else data
 
 
 def _check_rows(y: Any, **inputs: Array) -> None:
@@ -24,7 +91,7 @@ class Runs(eqx.Module):
     """Runs of the simulator: controls `x[M, d]`, parameters `theta[M, p]`, outputs `y`.
 
     `y` is `[M]` or `[M, q]`; a row that is not finite marks a failed run. Without controls, `x` is
-    `None`.
+    `None`. Columns with names, as in a DataFrame or a dict, are matched by name.
 
     >>> runs = jc.Runs([0.1, 0.5], [[2.0, 1.0], [3.0, 1.5]], [4.2, 6.9])
     >>> runs + runs
@@ -34,10 +101,12 @@ class Runs(eqx.Module):
     x: Float[Array, "M d"]
     theta: Float[Array, "M p"]
     y: Float[Array, "M *q"]
+    columns: Columns = eqx.field(static=True)
 
     def __init__(self, x: Any, theta: Any, y: Any) -> None:
-        self.theta, self.y = table(theta, "theta"), leaf(y)
-        self.x = table(np.zeros((len(self.theta), 0)) if x is None else x, "x")
+        parts, self.columns = _read(**({} if x is None else {"x": x}), theta=theta, y=y)
+        self.theta, self.y = table(parts["theta"], "theta"), leaf(parts["y"])
+        self.x = table(parts.get("x", np.zeros((len(self.theta), 0))), "x")
         _check_rows(self.y, x=self.x, theta=self.theta)
 
     def __len__(self) -> int:
@@ -49,14 +118,33 @@ class Runs(eqx.Module):
 
     def __getitem__(self, rows: Any) -> "Runs":
         rows = np.atleast_1d(np.arange(len(self))[rows])
-        return Runs(*(floats(part)[rows] for part in (self.x, self.theta, self.y)))
+        parts = (floats(part)[rows] for part in (self.x, self.theta, self.y))
+        return with_columns(Runs(*parts), self.columns)
 
     def __add__(self, other: "Runs") -> "Runs":
+        other = other.arranged(*self.columns[:3])
         pairs = (self.x, other.x), (self.theta, other.theta), (self.y, other.y)
         if any(a.shape[1:] != b.shape[1:] for a, b in pairs):
             shapes = ", ".join(f"{a.shape} with {b.shape}" for a, b in pairs)
             raise ValueError(f"Runs need the same columns to be joined; x, theta, y are {shapes}.")
-        return Runs(*(np.concatenate(pair) for pair in pairs))
+        names = list(zip(self.columns[:3], other.columns[:3], strict=True))
+        mixed = any((a is None) != (b is None) for a, b in names)
+        x, theta, y = (a or b for a, b in names)
+        pinned = mixed or self.columns.pinned or other.columns.pinned
+        columns = Columns(x, theta, y, self.columns.titles, pinned)
+        return with_columns(Runs(*(np.concatenate(pair) for pair in pairs)), columns)
+
+    def arranged(
+        self, controls: Names | None, parameters: Names | None, outputs: Names | None = None
+    ) -> "Runs":
+        """These runs with their named columns in the order given. Other names are refused."""
+        x, theta = self.columns.titles
+        if x in (parameters or ()) or theta in (controls or ()):
+            raise ValueError(
+                f"The runs have {x!r} as x and {theta!r} as theta, but the controls are {controls} "
+                f"and the parameters {parameters}. The order is jc.Runs(x, theta, y)."
+            )
+        return _arranged(self, "runs", Columns(controls, parameters, outputs))
 
     @property
     def outputs(self) -> int:
@@ -75,6 +163,7 @@ class Observations(eqx.Module):
     `sd` (shaped as `y`, one for each output, or one number) or `cov` (over `y` flattened row by
     row) gives the measurements' own errors, which replace the problem's `noise_sd`; where `sd` is
     NaN, `noise_sd` applies. Without controls, `x` is `None` and `y[q]` is one observation.
+    Columns with names, as in a DataFrame or a dict, are matched by name; what is masked is a gap.
 
     >>> jc.Observations([0.1, 0.3, 0.8], [1.2, float("nan"), 0.4])
     Observations(3 points, 1 outputs)
@@ -86,20 +175,27 @@ class Observations(eqx.Module):
     cov: Float[Array, "m m"] | None
     # Where most points are replicates: for each row, the first that has its `x`.
     originals: tuple[int, ...] | None = eqx.field(static=True)
+    columns: Columns = eqx.field(static=True)
 
     def __init__(self, x: Any, y: Any, *, sd: Any = None, cov: Any = None) -> None:
-        y = floats(y)
+        given = y
         if x is None:
-            y = y.reshape(1, -1) if y.ndim < 2 else y
+            y, names = labelled(y, "y")
+            y, self.columns = y.reshape(1, -1) if y.ndim < 2 else y, Columns(y=names)
             x = np.zeros((len(y), 0))
+        else:
+            parts, self.columns = _read(x=x, y=y)
+            x, y = parts["x"], parts["y"]
+        if not (is_series(given) and self.columns.y):
+            check_row_labels(y=given, sd=sd, cov=cov)
         self.x, self.y = table(x, "x"), leaf(y)
         _check_rows(y, x=self.x)
         if not is_traced(y) and (np.isinf(y).any() or np.isnan(y).all()):
             raise ValueError("y needs at least one measurement, and no infinity; NaN marks a gap.")
         if sd is not None and cov is not None:
             raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
-        self.sd = None if sd is None else _own_sd(floats(sd), y)
-        self.cov = None if cov is None else _own_covariance(floats(cov), y)
+        self.sd = None if sd is None else _own_sd(sd, y, self.columns.y)
+        self.cov = None if cov is None else _own_covariance(cov, y, self.columns.y)
         self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
     def __len__(self) -> int:
@@ -107,6 +203,16 @@ class Observations(eqx.Module):
 
     def __repr__(self) -> str:
         return f"Observations({len(self)} points, {self.y.size // len(self)} outputs)"
+
+    def arranged(self, controls: Names | None, outputs: Names | None = None) -> "Observations":
+        """These data with their named columns in the order given. Other names are refused."""
+        data = _arranged(self, "data", Columns(x=controls, y=outputs))
+        if (order := positions(self.columns.y, outputs, "data.y")) is None:
+            return data
+        flat = np.arange(self.y.size).reshape(self.y.shape)[:, order].ravel()
+        sd = None if self.sd is None else leaf(reordered(self.sd, order))
+        cov = None if self.cov is None else leaf(floats(self.cov)[np.ix_(flat, flat)])
+        return with_columns(data, data.columns, sd=sd, cov=cov)
 
     @property
     def seen(self) -> Float[Array, " m"]:
@@ -130,7 +236,14 @@ def _originals(x: np.ndarray) -> tuple[int, ...] | None:
     return originals if len(x) >= max(2 * len(firsts), 16) else None
 
 
-def _own_sd(sd: Any, y: Any) -> Array:
+def _own_sd(sd: Any, y: Any, outputs: Names | None) -> Array:
+    sd, names = labelled(sd, "sd", series_is_row=y.ndim == 2 and y.shape[1] > 1)
+    if names is not None and len(names) == 1 == y[0].size:
+        sd = sd[..., 0] if y.ndim == 1 else sd
+    elif names is not None:
+        if outputs is None:
+            raise ValueError("sd has names, but y has none to match them to. Name both or neither.")
+        sd = reordered(sd, positions(without_affix(names, outputs), outputs, "sd"))
     if sd.shape not in ((), y.shape, y.shape[1:]):
         raise ValueError(f"sd has shape {sd.shape}, but y has shape {y.shape}; they must match.")
     if is_traced((sd, y)):
@@ -141,7 +254,10 @@ def _own_sd(sd: Any, y: Any) -> Array:
     return leaf(np.where(np.isnan(y), 1.0, sd))
 
 
-def _own_covariance(cov: Any, y: Any) -> Array:
+def _own_covariance(cov: Any, y: Any, outputs: Names | None) -> Array:
+    cov, names = labelled(cov, "cov")
+    if len(y) == 1 and (order := positions(names, outputs, "cov")) is not None:
+        cov = reordered(reordered(cov, order).T, order)
     if cov.shape != (y.size, y.size):
         raise ValueError(f"cov has shape {cov.shape}; y of shape {y.shape} needs {(y.size,) * 2}.")
     if is_traced((cov, y)):

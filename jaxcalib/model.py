@@ -1,7 +1,7 @@
 """A model maps controls `x[n, d]` and parameters `theta[p]` to a Gaussian over `n·q` outputs."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcalib.arrays import labelled
 from jaxcalib.callables import Carried
 from jaxcalib.gaussian import Diagonal, Gaussian
+from jaxcalib.names import Names
+
+
+class Returned(eqx.Module):
+    """A model's outputs and their `names`. `ordered` is false for a dict, whose keys JAX sorts."""
+
+    outputs: Float[Array, "n *q"]
+    names: Names | None = eqx.field(static=True)
+    ordered: bool = eqx.field(static=True, default=True)
 
 
 class AbstractModel(eqx.Module):
@@ -19,6 +29,10 @@ class AbstractModel(eqx.Module):
     @abstractmethod
     def mean(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n *q"]:
         """The outputs at each row of `x`; `[n]` for a model with a scalar output."""
+
+    def returned(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Returned:
+        """`mean`, with the outputs' names."""
+        return Returned(self.mean(x, theta), self.output_names)
 
     def gaussian(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Gaussian:
         """The outputs, flattened row by row, with the model's uncertainty about them."""
@@ -29,6 +43,11 @@ class AbstractModel(eqx.Module):
         """The mean and the variance of each output alone, both shaped as `mean`."""
         mean = self.mean(x, theta)
         return mean, jnp.zeros(mean.shape)
+
+    @property
+    def output_names(self) -> Names | None:
+        """The names of the outputs, if they are known without a call."""
+        return None
 
     @property
     def exact(self) -> bool:
@@ -59,7 +78,8 @@ class Model(AbstractModel):
     """An exact JAX model: a function, or a callable pytree whose arrays gradients reach.
 
     `fn(x[d], theta[p])` returns a scalar or `[q]`. With `batched=True`, `fn(x[n, d], theta[p])`
-    returns `[n]` or `[n, q]`, as suits an ODE that is solved once for all times.
+    returns `[n]` or `[n, q]`, as suits an ODE that is solved once for all times. Outputs in a
+    dict are matched to the measurements by name.
 
     >>> model = jc.Model(lambda x, theta: theta[0] * jnp.cumsum(x[:, 0]), batched=True)
     >>> model.mean(jnp.ones((3, 1)), jnp.array([2.0])).tolist()
@@ -75,18 +95,23 @@ class Model(AbstractModel):
         self.fn, self.batched = Carried(fn), batched
 
     def mean(self, x: Array, theta: Array) -> Array:
-        def call(x: Array) -> Array:
-            return jnp.asarray(self.fn(x, theta), dtype=float)
+        return self.returned(x, theta).outputs
+
+    def returned(self, x: Array, theta: Array) -> Returned:
+        def call(x: Array) -> Returned:
+            outputs, names = labelled(own := self.fn(x, theta), "The model's output")
+            return Returned(jnp.asarray(outputs), names, not isinstance(own, Mapping))
 
         try:
-            outputs = call(x) if self.batched else jax.vmap(call)(x)
+            found = call(x) if self.batched else jax.vmap(call)(x)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace this model. Write it with jax.numpy, or wrap a cheap NumPy "
                 "simulator as jc.black_box(fn), or give an expensive one to jc.calibrate."
             ) from error
+        outputs = found.outputs
         if outputs.ndim not in (1, 2) or len(outputs) != len(x):
             got = outputs.shape if self.batched else outputs.shape[1:]
             wanted = f"({len(x)},) or ({len(x)}, q)" if self.batched else "a scalar or (q,)"
             raise ValueError(f"The model returned shape {got}; it must return {wanted}.")
-        return outputs
+        return found

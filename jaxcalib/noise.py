@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, leaf
 from jaxcalib.callables import Carried
+from jaxcalib.names import Names, columns_of, positions
 from jaxcalib.space.prior import Prior
 
 
@@ -24,11 +25,16 @@ class Noise(eqx.Module):
     entries: tuple[Array | Carried | None, ...]
     prior: Prior
     name: str = eqx.field(static=True)
+    outputs: Names | None = eqx.field(static=True)
 
     def __init__(self, noise_sd: Any, name: str = "noise_sd") -> None:
-        self.name = name
+        self.name, (self.outputs, noise_sd) = name, columns_of(noise_sd) or (None, noise_sd)
         listed = isinstance(noise_sd, list | tuple)
-        if listed and all(isinstance(entry, int | float) for entry in noise_sd):
+        if (
+            listed
+            and self.outputs is None
+            and all(isinstance(entry, int | float) for entry in noise_sd)
+        ):
             listed = False
         entries: list[Array | Carried | None] = []
         unknown = {}
@@ -54,7 +60,26 @@ class Noise(eqx.Module):
             next(unknown) if e is None else e.tree if isinstance(e, Carried) else e
             for e in self.entries
         ]
+        if self.outputs is not None:
+            return dict(zip(self.outputs, parts, strict=True))
         return parts if len(parts) > 1 or f"{self.name}[0]" in self.prior.names else parts[0]
+
+    def arranged(self, outputs: Names | None) -> "Noise":
+        """The noise with its entries, if they have names, in the order of the `outputs`."""
+        if (order := positions(self.outputs, outputs, self.name)) is None:
+            return self
+        entries = list(self.given.items())
+        return Noise(dict(entries[index] for index in order), self.name)
+
+    @property
+    def by_position(self) -> bool:
+        """Whether outputs may differ in their noise, and are told apart by position alone."""
+        if self.outputs is not None or len(self.entries) > 1:
+            return self.outputs is None
+        sd = self.entries[0]
+        if sd is None or isinstance(sd, Carried):
+            return False
+        return sd.size > 1 and (is_traced(sd) or bool(np.ptp(np.asarray(sd))))
 
     @property
     def constant(self) -> bool:

@@ -10,15 +10,16 @@ from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced, require_float64, table
 from jaxcalib.black_box_model import BlackBox
-from jaxcalib.data import Observations
+from jaxcalib.data import Observations, Runs, with_columns
 from jaxcalib.discrepancy import Discrepancy, Yardstick
 from jaxcalib.gaussian import Gaussian, independent_sum
 from jaxcalib.keys import seeded
-from jaxcalib.model import AbstractModel, Model
+from jaxcalib.model import AbstractModel, Model, Returned
+from jaxcalib.names import Names, listed, positions
 from jaxcalib.noise import Noise
 from jaxcalib.replicates import Pooled
 from jaxcalib.space.box import Box
-from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.prior import Prior, as_box, as_prior
 from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.coverage import refuse_constant, warn_of_wide_prior
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
@@ -32,8 +33,8 @@ class Problem(eqx.Module):
             `black_box`, a surrogate, or `surrogate.mean_only()`.
         prior: The parameters' prior.
         noise_sd: A number; a function `(x, mean, theta) -> sd`; a NumPyro distribution, which makes
-            it unknown; or a list of these, one for each output. It may be left out if the
-            observations carry their own errors.
+            it unknown; or a list of these, one for each output, or a dict by the outputs' names. It
+            may be left out if the observations carry their own errors.
         domain: The controls' ranges, to check points against. A surrogate brings its own.
         discrepancy: A `Discrepancy`, if the model may be biased.
         output_coordinates: As for `Discrepancy`, for one that has none of its own.
@@ -62,7 +63,7 @@ class Problem(eqx.Module):
         require_float64()
         self.model = model if isinstance(model, AbstractModel) else Model(model)
         self.prior = as_prior(prior)
-        self.noise = None if noise_sd is None else Noise(noise_sd)
+        self.noise = None if noise_sd is None else Noise(noise_sd).arranged(self.model.output_names)
         if (fitted := surrogate_of(model)) is not None:
             domain = fitted.domain if domain is None else domain
             check_names("parameters", fitted.parameters.names, self.prior.names)
@@ -102,10 +103,13 @@ class Problem(eqx.Module):
         """Whether the noise is the only error."""
         return self.model.exact and self.discrepancy is None
 
-    def points(self, x: Any, name: str = "x") -> Float[Array, "n d"]:
-        """`x` as checked rows of controls; `None` is the one point of a model without controls."""
-        x = np.zeros((1, 0)) if x is None else x
-        x = table(x, name) if self.domain is None else self.domain.rows(x, name)
+    def points(self, x: Any, name: str = "x", data: Observations | None = None) -> Array:
+        """`x` as checked rows of controls; `None` is the one point of a model without controls.
+
+        Without a domain, named columns follow those of the `data`.
+        """
+        x, names = np.zeros((1, 0)) if x is None else x, None if data is None else data.columns.x
+        x = table(x, name, names) if self.domain is None else self.domain.rows(x, name)
         self.prepare(x)
         return x
 
@@ -130,8 +134,10 @@ class Problem(eqx.Module):
 
     def output_shape(self, x: Float[Array, "n d"]) -> tuple[int, ...]:
         """The shape of the outputs at `x`: `(n,)` or `(n, q)`."""
-        theta = jax.ShapeDtypeStruct((len(self.prior),), float)
-        return _model_mean.eval_shape(self.model, x, theta).shape
+        return self._returned(x).outputs.shape
+
+    def _returned(self, x: Float[Array, "n d"]) -> Returned:
+        return _returned.eval_shape(self.model, x, jax.ShapeDtypeStruct((len(self.prior),), float))
 
     def size(self, x: Float[Array, "n d"]) -> int:
         """How many numbers are measured at `x`."""
@@ -144,14 +150,21 @@ class Problem(eqx.Module):
             return self.model.gaussian_cost(len(x), size)
         return len(x) * self.model.cost + size * min(size, 32 * len(x))
 
-    def check(self, data: Observations) -> None:
-        """Refuse observations that this problem cannot describe."""
+    def check(self, data: Observations) -> Observations:
+        """`data` with its columns in the model's order, unless this problem cannot describe it."""
         if not isinstance(data, Observations):
             raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
         if (fitted := surrogate_of(self.model)) is not None:
             refuse_constant(fitted.table, fitted.input_names, self.prior.free)
-        shape = self.output_shape(self.points(data.x))
-        if np.prod(shape) != data.y.size:
+        data = data.arranged(None if self.domain is None else self.domain.names)
+        returned = self._returned(self.points(data.x))
+        if not returned.ordered and data.columns.y is None and len(returned.names or ()) > 1:
+            raise ValueError(
+                f"The model names its outputs {listed(returned.names or ())}, but y has no names. "
+                "Give y by name too, or return an array."
+            )
+        data = _outputs_in_order(data, returned.names, self.noise, self.discrepancy)
+        if np.prod(shape := returned.outputs.shape) != data.y.size:
             raise ValueError(f"y has shape {data.y.shape}, but the model gives shape {shape}.")
         gaps = data.sd is None or (not is_traced(data.sd) and np.isnan(np.asarray(data.sd)).any())
         if self.noise is None and data.cov is None and gaps:
@@ -159,6 +172,7 @@ class Problem(eqx.Module):
                 "The measurement error is missing: give Problem(..., noise_sd=...), or an sd for "
                 "every measurement with Observations(..., sd=...)."
             )
+        return data
 
     def theta(self, values: Float[Array, " unknowns"]) -> Float[Array, " p"]:
         """What the model receives."""
@@ -245,11 +259,54 @@ def _joined(prior: Prior, *nuisances: Noise | Discrepancy | None) -> Prior:
 
 
 @jax.jit
-def _model_mean(model: AbstractModel, x: Array, theta: Array) -> Array:
+def _returned(model: AbstractModel, x: Array, theta: Array) -> Returned:
     if isinstance(model, Model):
         shape = x.shape if model.batched else x.shape[1:]
         model.fn.check_indexing("model", x=shape, theta=theta.shape)
-    return model.mean(x, theta)
+    return model.returned(x, theta)
+
+
+def _outputs_in_order(
+    data: Observations, outputs: Names | None, noise: Noise | None, discrepancy: Discrepancy | None
+) -> Observations:
+    """`data` in the order of the model's `outputs`, if whatever else is by output is certain."""
+    arranged = data.arranged(None, outputs)
+    outputs = outputs or data.columns.y
+    for part in filter(None, [noise, discrepancy and discrepancy.sd]):
+        if part.outputs is not None and outputs is None and len(part.outputs) > 1:
+            raise ValueError(
+                f"{part.name} has names, but the outputs have none. Give it as a list."
+            )
+        moved = part.by_position and arranged is not data
+        if moved or positions(part.outputs, outputs, part.name) is not None:
+            raise ValueError(
+                f"It is not clear which output each {part.name} is for, since the outputs come in "
+                f"two orders. Give both y and {part.name} in the model's order, such as "
+                f"{listed(outputs or ())}."
+            )
+    if arranged is not data and discrepancy is not None and discrepancy.coordinates is not None:
+        raise ValueError(
+            "It is not clear which output each of the output_coordinates is for. Give y in the "
+            f"model's order: {listed(outputs or ())}."
+        )
+    return arranged
+
+
+def lined_up(
+    domain: Box,
+    data: Observations,
+    noise_sd: Any,
+    discrepancy: Discrepancy | None,
+    runs: Runs | None,
+) -> tuple[Observations, Any]:
+    """`data` and `noise_sd` for a simulator, whose outputs are in the order of its named `runs`."""
+    if not isinstance(data, Observations):
+        raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
+    outputs = (runs.columns.y if isinstance(runs, Runs) else None) or data.columns.y
+    noise = None if noise_sd is None else Noise(noise_sd).arranged(outputs)
+    data = _outputs_in_order(data.arranged(as_box(domain).names), outputs, noise, discrepancy)
+    noise_sd = noise_sd if noise is None or noise.outputs is None else noise.given
+    return with_columns(data, data.columns._replace(y=outputs)), noise_sd
 
 
 def check_names(kind: str, expected: tuple[str, ...], given: tuple[str, ...]) -> None:

@@ -15,7 +15,8 @@ import jaxcalib as jc
 
 ROOT = Path(jc.__file__).parent
 FLOORS = [
-    "limits arrays compiling mapping keys callables text work process space data gaussian search",
+    "limits names arrays compiling mapping keys callables text work process space data gaussian "
+    "search",
     "model black_box_model noise replicates discrepancy surrogate problem",
     "inference",
     "design acquisition robust analysis",

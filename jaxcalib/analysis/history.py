@@ -11,11 +11,10 @@ from scipy.special import ndtri
 
 from jaxcalib.arrays import check_count, one_or_many, table
 from jaxcalib.data import Observations
+from jaxcalib.limits import MAX_SAMPLES
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
 from jaxcalib.text import columns
-
-MAX_SAMPLES = 2**22
 
 
 @jax.jit
@@ -40,8 +39,8 @@ def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Ar
     >>> round(float(jc.implausibility(problem, data, [2.0])), 1)
     5.0
     """
-    problem.check(data)
-    theta, single = one_or_many(theta, len(problem.prior))
+    data = problem.check(data)
+    theta, single = one_or_many(theta, problem.prior.names)
     found = _implausibility(problem, data, table(theta, "theta", len(problem.prior)))
     return found[0] if single else found
 
@@ -102,7 +101,7 @@ def history_match(
     >>> round(low, 2), round(high, 2)
     (1.2, 1.8)
     """
-    problem.check(data)
+    data = problem.check(data)
     theta = problem.prior.sample(key, check_count(samples, "samples", most=MAX_SAMPLES))
     if threshold is None:
         threshold = max(3.0, -ndtri(0.0125 / np.isfinite(np.asarray(data.y)).sum()))

@@ -11,23 +11,24 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import stdtrit
 
-from jaxcalib.arrays import check_count, is_traced
+from jaxcalib.arrays import check_count, is_traced, table
 from jaxcalib.callables import Carried
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_SAMPLES
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
+from jaxcalib.names import repeated
 from jaxcalib.problem import Problem, check_names
-from jaxcalib.robust.environment import Record, as_record
 from jaxcalib.space.blocks import Normal, Uniform
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.record import Record, as_record
 from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 from jaxcalib.text import columns
 from jaxcalib.work import weigh
 
-MAX_SAMPLES = 2**22
 _SCRAMBLES = 8
 Space = Prior | Record
 
@@ -141,6 +142,35 @@ def _indices(
     return SobolIndices(labels, *share, *jnp.clip(ends, 0.0, 1.0), *each)
 
 
+def _own_spaces(problem: Problem) -> tuple[Any, ...]:
+    """A problem's domain and prior. A surrogate's domain comes with its distribution."""
+    if problem.domain is None:
+        raise ValueError("The problem has no domain; give the spaces: (problem, domain, prior).")
+    fitted = surrogate_of(problem.model)
+    controls = None if fitted is None else (fitted.frame.distributions or [None])[0]
+    if fitted is None or controls is None:
+        return problem.domain, problem.prior
+    same = is_traced(problem.domain) or eqx.tree_equal(problem.domain, fitted.domain)
+    return controls if same else problem.domain, problem.prior
+
+
+def _in_order_of(fitted: Surrogate, spaces: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The spaces of a surrogate's controls and parameters."""
+    if len(spaces) != 2:
+        raise TypeError("Give a space for the surrogate's controls and one for its parameters.")
+    boxes = fitted.domain, fitted.parameters
+    if getattr(spaces[0], "names", None) == boxes[1].names:  # A cost's order: (box, environment).
+        spaces = spaces[::-1]
+    arranged = []
+    for box, space in zip(boxes, spaces, strict=True):
+        space = space if isinstance(space, Box | Prior) else as_record(space, box.names)
+        if isinstance(space, Record):
+            space = Record(table(space.u, "The samples", len(box)), box.names)
+        check_names("inputs", box.names, space.names or ())
+        arranged.append(space)
+    return tuple(arranged)
+
+
 def sobol_indices(
     key: PRNGKeyArray,
     model: Callable[..., Any] | AbstractModel | Problem,
@@ -162,24 +192,15 @@ def sobol_indices(
     (('x', 'a'), [0.2, 0.8])
     """
     if isinstance(model, Problem):
-        if not spaces and model.domain is None:
-            raise ValueError(
-                "The problem has no domain; give the spaces: (problem, domain, prior)."
-            )
-        spaces, model = spaces or (model.domain, model.prior), model.model
+        spaces, model = spaces or _own_spaces(model), model.model
     if (fitted := surrogate_of(model)) is not None:
-        own = fitted.domain, fitted.parameters
-        spaces = spaces or own
-        if getattr(spaces[0], "names", None) == own[1].names:  # A cost's order: (box, environment).
-            spaces = spaces[::-1]
-        for box, space in zip(own, spaces, strict=False):
-            check_names("inputs", box.names, getattr(space, "names", box.names))
+        spaces = _in_order_of(fitted, spaces or fitted.spaces)
     if not spaces or (isinstance(model, AbstractModel) and len(spaces) != 2):
         raise TypeError("Give one jc.Box or jc.Prior for each argument of the model.")
     checked = tuple(as_prior(s) if isinstance(s, Box | Prior) else as_record(s) for s in spaces)
     names = sum(map(_names, checked), ())
-    for name in {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"The name {name!r} is used twice; rename one.")
+    if twice := repeated(names):
+        raise ValueError(f"The name {twice[0]!r} is used twice; rename one.")
     if fitted is not None:
         varied = (space.free if isinstance(space, Prior) else _names(space) for space in checked)
         refuse_constant(fitted.table, fitted.input_names, sum(varied, ()))

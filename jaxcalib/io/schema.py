@@ -4,9 +4,9 @@ The kinds' and fields' names are the file format: they stay when the classes beh
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxcalib.analysis.sensitivity import SobolIndices
 from jaxcalib.arrays import leaf
 from jaxcalib.black_box_model import BlackBox
 from jaxcalib.callables import Carried
-from jaxcalib.data import Observations, Runs
+from jaxcalib.data import Columns, Observations, Runs, with_columns
 from jaxcalib.design.optimize import Design, GainCurve
 from jaxcalib.design.relax import Relaxation
 from jaxcalib.design.scored import Comparison, Score
@@ -40,8 +40,10 @@ from jaxcalib.robust.objectives import (
 from jaxcalib.robust.results import Estimate, EstimatorTable, Family, Front
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
+from jaxcalib.space.record import Record
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.local.kernel import Kernel
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.local.surrogate import LocalSurrogate, Part
@@ -79,6 +81,20 @@ def _plain(cls: type, *names: str) -> Kind:
     return Kind(cls, _attributes(*names), cls)
 
 
+def _of_data(cls: Any, *names: str) -> Kind:
+    """Runs or observations, whose columns may have names."""
+
+    def build(columns: tuple[Any, ...] = (), **fields: Any) -> Any:
+        return with_columns(cls(**fields), Columns(*columns))
+
+    return Kind(cls, _attributes(*names, "columns"), build)
+
+
+def _frame(runs: Runs, distributions: Any, *choices: Any) -> Frame:
+    frame = frame_for(*choices, runs.columns.y)
+    return replace(frame, distributions=distributions)
+
+
 def _box_fields(box: Box) -> dict[str, Any]:
     ranges = dict(zip(box.names, np.column_stack([box.low, box.high]), strict=True))
     return {
@@ -91,7 +107,7 @@ def _surrogate_fields(surrogate: GlobalSurrogate) -> dict[str, Any]:
     frame, outputs, process = surrogate.frame, surrogate.outputs, surrogate.process
     return {
         **_attributes("runs", "domain", "parameters")(surrogate),
-        **_attributes("spread", "projection")(frame),
+        **_attributes("spread", "projection", "distributions")(frame),
         **_attributes("centre", "scale")(outputs),
         # A shared kernel's axes follow from the runs.
         **({"axes": outputs.axes} if isinstance(outputs, Components) else {}),
@@ -113,15 +129,12 @@ def _surrogate(
     trend: Any,
     capacity: int,
     failures: Any = None,
+    distributions: Any = None,
     **arrays: Any,
 ) -> GlobalSurrogate:
     own = {name: leaf(array) for name, array in arrays.items()}
-    frame = eqx.tree_at(
-        lambda frame: (frame.spread, frame.projection),
-        frame_for(domain, parameters, kernel, trend),
-        (own["spread"], own["projection"]),
-        is_leaf=lambda value: value is None,
-    )
+    frame = _frame(runs, distributions, domain, parameters, kernel, trend)
+    frame = replace(frame, spread=own["spread"], projection=own["projection"])
     outputs: Outputs
     if "axes" in own:
         outputs = Components(own["centre"], own["scale"], own["axes"], leaf(0 * arrays["scale"]))
@@ -147,18 +160,29 @@ def _part_fields(part: Part) -> dict[str, Any]:
 
 def _local_fields(surrogate: LocalSurrogate) -> dict[str, Any]:
     parts = {name: _part_fields(getattr(surrogate, name)) for name in ("local", "whole")}
-    return parts | _attributes("runs", "domain", "parameters", "trusted", "failures")(surrogate)
+    own = _attributes("runs", "domain", "parameters", "trusted", "failures")(surrogate)
+    return parts | own | _attributes("distributions")(surrogate.frame)
 
 
 def _local(
-    runs: Runs, domain: Box, parameters: Box, trusted: float, failures: Any, **parts: Any
+    runs: Runs,
+    domain: Box,
+    parameters: Box,
+    trusted: float,
+    failures: Any,
+    distributions: Any = None,
+    **parts: Any,
 ) -> LocalSurrogate:
     y = np.asarray(runs.y).reshape(len(runs), -1)
 
     def part(rows: np.ndarray, **fields: Any) -> Part:
         return Part.of(SeparableProcess.condition(y=y[rows], **fields), rows)
 
-    known = frame_for(domain, parameters, None, "constant"), Table.of(runs), runs.y.ndim == 1
+    known = (
+        _frame(runs, distributions, domain, parameters, None, "constant"),
+        Table.of(runs),
+        runs.y.ndim == 1,
+    )
     local, whole = part(**parts["local"]), part(**parts["whole"])
     return LocalSurrogate(*known, local, whole, np.float64(trusted), failures=failures)
 
@@ -197,8 +221,9 @@ _EXAMINATION = (
 KINDS = {
     "box": Kind(Box, _box_fields, Box),
     "prior": _plain(Prior, "entries"),
-    "runs": _plain(Runs, "x", "theta", "y"),
-    "observations": _plain(Observations, "x", "y", "sd", "cov"),
+    "record": Kind(Record, _attributes("u", "names"), _with_leaves(Record, "u")),
+    "runs": _of_data(Runs, "x", "theta", "y"),
+    "observations": _of_data(Observations, "x", "y", "sd", "cov"),
     "surrogate": Kind(GlobalSurrogate, _surrogate_fields, _surrogate),
     "local surrogate": Kind(LocalSurrogate, _local_fields, _local),
     "local kernel": _of_arrays(Kernel, *_KERNEL),

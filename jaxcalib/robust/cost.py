@@ -13,9 +13,9 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import is_traced
 from jaxcalib.callables import Carried
 from jaxcalib.problem import check_names
-from jaxcalib.robust.environment import Record
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.space.record import Record
 from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.stationary import GlobalSurrogate

@@ -1,6 +1,5 @@
 """The environments that an estimate must stay good in, as an equally weighted sample."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -9,60 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, floats, table
+from jaxcalib.arrays import floats
+from jaxcalib.limits import MAX_ENVIRONMENTS as MAX_ENVIRONMENTS
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
+from jaxcalib.space.record import Record, as_record
 from jaxcalib.space.sobol import unit_points
+from jaxcalib.surrogate.surrogate import surrogate_of
 
-MAX_ENVIRONMENTS = 100_000
 # A Sobol sample is resampled in this many consecutive parts, each evenly spread by itself.
 _PARTS = 16
 
 
-class Record(eqx.Module):
-    """Environments that were observed, such as a weather record. Each row is equally likely."""
-
-    u: Float[Array, "N d"]
-    names: tuple[str, ...] | None = eqx.field(static=True)
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """The columns' names, made up if none were given."""
-        return self.names or tuple(f"u{i + 1}" for i in range(self.u.shape[1]))
-
-    def box(self) -> Box:
-        """The ranges that the record covers."""
-        low, high = np.min(floats(self.u), axis=0), np.max(floats(self.u), axis=0)
-        high = np.where(high > low, high, low + np.maximum(np.abs(low), 1.0))
-        return Box(dict(zip(self.labels, zip(low, high, strict=True), strict=True)))
-
-
-def as_source(environment: Any) -> Prior | Record:
-    """A prior or a box as a prior, and samples as a record."""
+def as_source(environment: Any, cost: Any = None) -> Prior | Record:
+    """A prior or a box as a prior, and samples as a record, in the order of a surrogate `cost`."""
     if isinstance(environment, Prior | Box):
         prior = as_prior(environment)
         if not prior.free:
             raise ValueError("The environment does not vary; give it a range or a distribution.")
         return prior
-    return as_record(environment)
-
-
-def as_record(environment: Any) -> Record:
-    """An array `[N, d]`, or columns by name, as a record."""
-    if isinstance(environment, Record):
-        return environment
-    names = None
-    if isinstance(environment, Mapping) or hasattr(environment, "columns"):
-        names, columns = tuple(environment), [environment[name] for name in environment]
-        if any(isinstance(column, tuple) or np.ndim(column) != 1 for column in columns):
-            raise TypeError(
-                "Named environments are columns of samples. For ranges or distributions, wrap "
-                "them: jc.Prior({...})."
-            )
-        environment = floats(columns).T
-    u = table(environment, "environment")
-    check_count(len(u), "The number of environments", 2, MAX_ENVIRONMENTS)
-    return Record(u, names)
+    fitted = surrogate_of(cost)
+    return as_record(environment, None if fitted is None else fitted.domain.names)
 
 
 class Environments(eqx.Module):

@@ -61,7 +61,8 @@ class Box(eqx.Module):
         if is_traced(self):
             return f"Box({', '.join(self.names)})"
         rows = zip(self.names, self.low.tolist(), self.high.tolist(), self.log, strict=True)
-        return f"Box({', '.join(f'{n}: {a:g} to {b:g}' + ' (log)' * g for n, a, b, g in rows)})"
+        ranges = (f"{n}: {a:g} to {b:g}{' (log)' if log else ''}" for n, a, b, log in rows)
+        return f"Box({', '.join(ranges)})"
 
     def _where_log(self, fn: Any, points: Array) -> Array:
         if not any(self.log):
@@ -91,11 +92,12 @@ class Box(eqx.Module):
 
     def rows(self, points: Any, name: str = "x") -> Float[Array, "rows d"]:
         """`points` as rows with this box's columns, with a warning if some lie outside it."""
-        points = table(points, name, len(self))
+        points = table(points, name, self.names)
         if not is_traced((points, self)):
             values, low, high = np.asarray(points), np.asarray(self.low), np.asarray(self.high)
             slack = 1e-3 * (high - low)
-            for row, column in np.argwhere((values < low - slack) | (values > high + slack))[:1]:
+            if len(outside := np.argwhere((values < low - slack) | (values > high + slack))):
+                row, column = outside[0]
                 warn(
                     f"{name}[{row}] has {self.names[column]} = {values[row, column]:g}, outside "
                     f"the domain's {low[column]:g} to {high[column]:g}: this is extrapolation. "

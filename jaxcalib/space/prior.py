@@ -13,8 +13,9 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib.arrays import floats, in_order, is_traced, leaf
 from jaxcalib.keys import quick, seeded
+from jaxcalib.names import repeated
 from jaxcalib.space.blocks import Block, Uniform, block_of
 from jaxcalib.space.box import Box, check_range
 from jaxcalib.space.sobol import normal_points
@@ -58,8 +59,8 @@ class Prior(eqx.Module):
                 self.fixed[labels[0]] = leaf(entry)
             else:
                 ranges[labels[0]] = check_range(label, entry)
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"The prior declares {name!r} twice; keep one entry.")
+        if twice := repeated(names):
+            raise ValueError(f"The prior declares {twice[0]!r} twice; keep one entry.")
         if ranges:
             low, high = (leaf([ends[side] for ends in ranges.values()]) for side in (0, 1))
             blocks.insert(0, Block(tuple(ranges), Uniform(low, high)))
@@ -69,7 +70,8 @@ class Prior(eqx.Module):
         return len(self.names)
 
     def __repr__(self) -> str:
-        return f"Prior({', '.join(n + ' (fixed)' * (n in self.fixed) for n in self.names)})"
+        labels = (f"{name} (fixed)" if name in self.fixed else name for name in self.names)
+        return f"Prior({', '.join(labels)})"
 
     @property
     def free(self) -> tuple[str, ...]:
@@ -101,8 +103,8 @@ class Prior(eqx.Module):
 
     def join(self, other: "Prior") -> "Prior":
         """The prior of these parameters followed by independent `other` ones."""
-        for name in set(self.names) & set(other.names):
-            raise ValueError(f"The name {name!r} is used twice; rename that parameter.")
+        if twice := repeated(self.names + other.names):
+            raise ValueError(f"The name {twice[0]!r} is used twice; rename that parameter.")
         joined = copy.copy(self)
         object.__setattr__(joined, "names", self.names + other.names)
         object.__setattr__(joined, "blocks", self.blocks + other.blocks)
@@ -125,6 +127,7 @@ class Prior(eqx.Module):
 
     def log_prob(self, values: Float[Array, " free"]) -> Float[Array, ""]:
         """The log density of the free `values`; minus infinity outside the support."""
+        values = in_order(values, self.free, "values")
         terms = (block.log_prob(_pick(values, self.free, block.names)) for block in self.blocks)
         return sum(terms, jnp.zeros(()))
 

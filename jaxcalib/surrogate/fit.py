@@ -1,6 +1,7 @@
 """From runs to a surrogate."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from jaxcalib.arrays import check_count, is_traced, table, warn
 from jaxcalib.callables import Carried
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick, seeded
+from jaxcalib.limits import MAX_RUNS
+from jaxcalib.names import Names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.space.record import Record, as_record
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import TRENDS, Frame
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS
@@ -21,26 +25,40 @@ from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
 
-MAX_RUNS = 10_000
 
-
-def frame_for(domain: Box | Prior, prior: Box | Prior, kernel: Any, trend: Any) -> Frame:
+def frame_for(
+    domain: Any, prior: Box | Prior, kernel: Any, trend: Any, outputs: Names | None = None
+) -> Frame:
     """Check the choices that shape a surrogate, and gather them."""
     if not callable(trend) and trend not in TRENDS:
         raise ValueError(f"trend= takes {TRENDS} or a function (x, theta) -> terms; got {trend!r}.")
-    domain, parameters = as_box(domain), as_box(prior)
-    for name in set(domain.names) & set(parameters.names):
-        raise ValueError(f"{name!r} names both a control and a parameter; rename one.")
-    kernel = None if kernel is None else Carried(checked_kernel(kernel))
-    if callable(trend):
-        return Frame(domain, parameters, kernel, Carried(trend), "function")
-    return Frame(domain, parameters, kernel, None, trend)
+    domain = domain if isinstance(domain, Box | Prior) else as_record(domain)
+    controls = domain.box() if isinstance(domain, Record) else as_box(domain)
+    parameters = as_box(prior)
+    if shared := set(controls.names) & set(parameters.names):
+        raise ValueError(f"{min(shared)!r} names both a control and a parameter; rename one.")
+    return Frame(
+        controls,
+        parameters,
+        None if kernel is None else Carried(checked_kernel(kernel)),
+        Carried(trend) if callable(trend) else None,
+        "function" if callable(trend) else trend,
+        distributions=(_unless_uniform(domain), _unless_uniform(prior)),
+        output_names=outputs,
+    )
+
+
+def _unless_uniform(space: Box | Prior | Record) -> Prior | Record | None:
+    """What its box does not say of a space. Uniform spaces so share their compiled code."""
+    if isinstance(space, Box) or (isinstance(space, Prior) and space.plain and not space.fixed):
+        return None
+    return space
 
 
 def fit_surrogate(
     key: PRNGKeyArray,
     runs: Runs,
-    domain: Box | Prior,
+    domain: Any,
     prior: Box | Prior,
     *,
     kernel: Any = None,
@@ -54,7 +72,8 @@ def fit_surrogate(
     runs fill a region of the parameters, posteriors have no mass there.
 
     Args:
-        domain, prior: The ranges that scale the inputs.
+        domain, prior: The inputs' ranges or distributions, which the surrogate keeps. For a cost,
+            `domain` is the environment, and may be samples.
         kernel: Any tinygp kernel over the scaled inputs. A length scale for each input and the
             variance are fitted; the kernel's own numbers are held. The default, a product of
             Matérn 5/2 kernels, is also the fastest.
@@ -67,9 +86,8 @@ def fit_surrogate(
     True
     """
     frame = frame_for(domain, prior, kernel, trend)
-    if not isinstance(runs, Runs):
-        raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
-    check_runs(runs, frame)
+    runs = check_runs(runs, frame)
+    frame = replace(frame, output_names=runs.columns.y)
     starts = check_count(starts, "starts", most=MAX_STARTS)
     if is_traced(runs) or runs.finished.all():
         return fit(quick(key), runs, frame, starts=starts)
@@ -79,14 +97,18 @@ def fit_surrogate(
     return fit(quick(key), runs, frame, starts=starts).failing(failures)
 
 
-def check_runs(runs: Runs, frame: Frame) -> None:
-    """Refuse runs that do not belong to these controls and parameters."""
+def check_runs(runs: Runs, frame: Frame) -> Runs:
+    """`runs` with their columns in the frame's order, unless they do not belong to it."""
+    if not isinstance(runs, Runs):
+        raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
+    runs = runs.arranged(frame.domain.names, frame.parameters.names, frame.output_names)
     check_count(len(runs), "The number of runs", 0, MAX_RUNS)
     for name, values, box in ("x", runs.x, frame.domain), ("theta", runs.theta, frame.parameters):
         table(values, f"runs.{name}, whose columns are {box.names},", len(box))
         for column in np.flatnonzero(box.log):
             if not is_traced(values) and (np.asarray(values)[:, column] <= 0).any():
                 raise ValueError(f"{box.names[column]!r} is on a log scale, but a run has it ≤ 0.")
+    return runs
 
 
 def fit(
@@ -120,8 +142,7 @@ def as_global(surrogate: Surrogate) -> GlobalSurrogate:
         return surrogate
     if is_traced(surrogate):
         raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
-    fitted = fit_surrogate(seeded(0), surrogate.runs, surrogate.domain, surrogate.parameters)
-    return fitted.failing(surrogate.failures)
+    return fit(seeded(0), surrogate.runs, surrogate.frame).failing(surrogate.failures)
 
 
 def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:

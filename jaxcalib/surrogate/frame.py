@@ -1,12 +1,17 @@
 """What the processes of one surrogate share: input scaling, the kernel's shape and the trend."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcalib.callables import Carried
+from jaxcalib.names import Names
 from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.space.record import Record
 from jaxcalib.surrogate.kernels import ProductMatern52
 
 TRENDS = ("constant", "linear", "none")
@@ -23,6 +28,8 @@ class Frame(eqx.Module):
 
     `spread` is the range that the runs cover of each scaled input; one with none has no slope.
     `projection` makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
+    `distributions` are those of the controls and of the parameters: each `None` if it is uniform
+    over its box. An old file may leave them unknown.
     """
 
     domain: Box
@@ -32,6 +39,8 @@ class Frame(eqx.Module):
     trend: str = eqx.field(static=True)
     spread: Float[Array, " D"] | None = None
     projection: Float[Array, "b b"] | None = None
+    distributions: tuple[Prior | Record | None, Prior | Record | None] | None = (None, None)
+    output_names: Names | None = eqx.field(static=True, default=None)
 
     def unit(self, x: Float[Array, "n d"], theta: Float[Array, "n p"]) -> Float[Array, "n D"]:
         """Rows of inputs, scaled by their declared ranges."""
@@ -61,7 +70,7 @@ class Frame(eqx.Module):
         unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
         spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)
         spread = jax.lax.stop_gradient(jnp.where(spread > _NO_SPREAD, spread, 0.0))
-        frame = Frame(self.domain, self.parameters, self.kernel, self.basis, self.trend, spread)
+        frame = replace(self, spread=spread, projection=None)
         terms = jax.lax.stop_gradient(frame.terms(x, theta) * mask[:, None])
         size = jnp.maximum(jnp.linalg.norm(terms, axis=0), 1e-150)
         if terms.shape[1] == 1:
@@ -69,7 +78,7 @@ class Frame(eqx.Module):
         else:
             _, singular, axes = jnp.linalg.svd(terms / size[None], full_matrices=False)
             projection = axes.T * jnp.outer(1 / size, jnp.where(singular > 1e-9, 1 / singular, 0))
-        return eqx.tree_at(lambda f: f.projection, frame, projection, is_leaf=lambda v: v is None)
+        return replace(frame, projection=projection)
 
     def between(self, a: Float[Array, "n D"], b: Float[Array, "m D"]) -> Float[Array, "n m"]:
         """The kernel between rows that are already divided by their length scales."""

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced, one_or_many, table
+from jaxcalib.arrays import in_order, is_traced, one_or_many, table
 from jaxcalib.callables import Jittable
-from jaxcalib.data import Runs
+from jaxcalib.data import Columns, Runs, with_columns
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
+from jaxcalib.names import Names
 from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
+from jaxcalib.space.record import Record
 from jaxcalib.surrogate.coverage import warn_of_other_values
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import Frame
@@ -76,7 +79,27 @@ class Surrogate(Jittable, AbstractModel):
     @property
     def runs(self) -> Runs:
         """The finished runs that it was fitted to."""
-        return self.table.runs(self.scalar)
+        names = Columns(self.domain.names, self.parameters.names, self.output_names)
+        return with_columns(self.table.runs(self.scalar), names)
+
+    @property
+    def output_names(self) -> Names | None:
+        """The names of the outputs, in the order of its predictions, if its runs had names."""
+        return self.frame.output_names
+
+    @property
+    def spaces(self) -> tuple[Box | Prior | Record, Box | Prior | Record]:
+        """The domain, or the environment, and the prior that it was fitted with."""
+        if self.frame.distributions is None:
+            raise ValueError(
+                "This surrogate was saved by jaxcalib 0.1, which did not store its prior. Give "
+                "the spaces too, as in jc.sobol_indices(key, surrogate, domain, prior)."
+            )
+        domain, prior = self.frame.distributions
+        return (
+            self.domain if domain is None else domain,
+            self.parameters if prior is None else prior,
+        )
 
     @property
     @abstractmethod
@@ -98,8 +121,8 @@ class Surrogate(Jittable, AbstractModel):
         A single `x[d]` or `theta[p]` serves every row of the other; if both are single, so is the
         result. The variance includes the nugget.
         """
-        x, single = one_or_many(np.zeros(0) if x is None else x, len(self.domain))
-        theta, one_theta = one_or_many(theta, len(self.parameters))
+        x, single = one_or_many(np.zeros(0) if x is None else x, self.domain.names, "x")
+        theta, one_theta = one_or_many(theta, self.parameters.names)
         x, theta = self.domain.rows(x), table(theta, "theta", len(self.parameters))
         if len(x) != len(theta) and 1 not in (len(x), len(theta)):
             raise ValueError(
@@ -120,6 +143,7 @@ class Surrogate(Jittable, AbstractModel):
         """Whether the simulator is expected to fail at `theta`."""
         if self.failures is None:
             return False
+        theta = in_order(theta, self.parameters.names, "theta")
         return self.failures.contains(self.parameters.to_unit(theta[None]))[0]
 
     def mean_only(self) -> "SurrogateMean":
@@ -152,6 +176,10 @@ class SurrogateMean(AbstractModel):
     @property
     def cost(self) -> int:
         return self.surrogate.cost
+
+    @property
+    def output_names(self) -> Names | None:
+        return self.surrogate.output_names
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self.surrogate.mean(x, theta)

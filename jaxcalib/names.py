@@ -1,0 +1,104 @@
+"""Find the names in users' tables, and match them to the declared ones.
+
+DataFrames, Series and the like are known by their attributes, so no such library is imported.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from numbers import Integral
+from typing import Any
+
+Names = tuple[str, ...]
+
+# What pandas, NumPy and Polars call a column that has no name.
+_UNNAMED = re.compile(r"(f|column_)?\d+")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def is_series(value: Any) -> bool:
+    """Whether `value` is a pandas Series, which may stand for a row or for a column."""
+    return hasattr(value, "iloc") and value.ndim == 1
+
+
+def columns_of(value: Any, series_is_row: bool = True) -> tuple[Names | None, list[Any]] | None:
+    """The names and the columns of a table or of one row; `None` if `value` is a plain array."""
+    if hasattr(value, "dims") and getattr(value, "ndim", None) in (1, 2):  # An xarray.DataArray.
+        value = value.to_pandas()
+    if is_series(value):
+        if not series_is_row or all(isinstance(label, Integral) for label in value.index):
+            return None
+        return _as_names(value.index), list(value)
+    if isinstance(value, Mapping) or hasattr(value, "iloc"):
+        return _as_names(value.keys()), [column for _, column in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return _as_names(value._fields), list(value)
+    labels = getattr(getattr(value, "dtype", None), "names", None)
+    labels = labels or getattr(value, "column_names", None) or getattr(value, "columns", None)
+    return (_as_names(labels), [value[label] for label in labels]) if labels else None
+
+
+def _as_names(labels: Any) -> Names | None:
+    """`labels` as text, with one spelling for each number; `None` if they only count from 0."""
+    names = tuple(f"{float(n):.12g}" if _NUMBER.fullmatch(n) else n for n in map(str, labels))
+    return None if names == tuple(map(str, range(len(names)))) else names
+
+
+def positions(given: Names | None, wanted: Names | None, what: str) -> list[int] | None:
+    """Where each `wanted` name lies among those `given`; `None` if the order needs no change.
+
+    Names that do not match are refused. Labels that merely number the columns are not.
+    """
+    if given is None or wanted is None or given == wanted:
+        return None
+    if sorted(given) == sorted(wanted) and not repeated(given):
+        place = {name: index for index, name in enumerate(given)}
+        return [place[name] for name in wanted]
+    numbered = [all(map(_UNNAMED.fullmatch, names)) for names in (given, wanted)]
+    # Against names, such labels only count the columns. Against each other, they may be years.
+    if numbered[0] != numbered[1] and (numbered[0] or wanted[0].isdigit()):
+        return None
+    faults = {
+        "lacks": sorted(set(wanted) - set(given)),
+        "has the unknown": sorted(set(given) - set(wanted)),
+        "repeats": repeated(given),
+    }
+    found = " and ".join(f"{fault} {listed(names)}" for fault, names in faults.items() if names)
+    raise ValueError(
+        f"{what} is read by name, and {found or 'is ambiguous'}. Give it exactly "
+        f"{listed(wanted)}, in any order, or give a plain array in that order."
+    )
+
+
+def without_affix(given: Names, wanted: Names) -> Names:
+    """Names such as `p_sd, q_sd` as `p, q`, if that makes them the `wanted` ones."""
+    for name in wanted:
+        for match in re.finditer(re.escape(name), given[0]):
+            before, after = given[0][: match.start()], given[0][match.end() :]
+            bare = {before + each + after: each for each in wanted}
+            if bare.keys() == set(given):
+                return tuple(bare[each] for each in given)
+    return given
+
+
+def repeated(names: Sequence[str]) -> list[str]:
+    """The names that occur more than once."""
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few `names`, quoted."""
+    return ", ".join([*map(repr, names[:8]), *(["…"] if len(names) > 8 else [])])
+
+
+def check_row_labels(**tables: Any) -> None:
+    """Refuse pandas objects that label the same rows in different orders."""
+    indexed = [(name, own.index) for name, own in tables.items() if hasattr(own, "iloc")]
+    for (first, index), (second, other) in combinations(indexed, 2):
+        if len(index) == len(other) and not index.equals(other) and set(index) == set(other):
+            raise ValueError(
+                f"{first} and {second} label the same rows in different orders. Pair them by "
+                f"label, with {second}.loc[{first}.index], or by position, with "
+                ".reset_index(drop=True) on both."
+            )
