@@ -16,7 +16,6 @@ from jaxcalib.study.report import write_report
 from jaxcalib.study.simulator import digest
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
-from jaxcalib.tables.joins import Wanted, gather
 from jaxcalib.tables.text_files import write_csv
 
 _CRITERIA = {
@@ -118,11 +117,7 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     own, controls = study.spec.design, study.varying("controls")
     if not controls or study.spec.field.noise_sd is None:
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
-    candidates = None
-    if own.candidates:
-        candidates = np.column_stack(
-            list(gather(study.sheets([own.candidates]), Wanted(controls)).values())
-        )
+    candidates = study.candidates
     view = questions.surrogate_view(study)
     given = questions.observations(study) if study.measured else None
     surrogate, prior = drive(study, view), view.goal.spaces[1]

@@ -1,63 +1,112 @@
 """What the user wrote: a study's file, its measurements and its tables of runs."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from jaxcalib.study.spec import MAX_RUNS, read_spec
+from jaxcalib.limits import MAX_CANDIDATES, MAX_ENVIRONMENTS, MAX_OUTPUTS, MAX_RUNS
+from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
+from jaxcalib.study.measurements import check_fixed, read_measurements
+from jaxcalib.study.spec import read_spec
+from jaxcalib.study.spec_parts import TableOptions
 from jaxcalib.study.store import Record
-from jaxcalib.tables.joins import Columns, Wanted, gather, other_columns
+from jaxcalib.tables.files import read_table
+from jaxcalib.tables.grids import MAX_ROWS, Request
+from jaxcalib.tables.headings import match, symbol, units_differ
+from jaxcalib.tables.joins import Columns, Join, join
+from jaxcalib.tables.numerals import is_missing
 from jaxcalib.tables.reading import Reading
-from jaxcalib.tables.sheets import Sheet, bare, read_sheet
+from jaxcalib.tables.table import Table
+
+
+def _check_count(count: int, most: int, place: str, what: str) -> None:
+    if count > most:
+        raise ValueError(f"{place}: {count:,} {what} are above the limit of {most:,}. Keep fewer.")
 
 
 class Contents:
-    """Tables are read when they are first needed, and without JAX, which is slow to import."""
+    """Tables are read when they are first needed, and without JAX, which is slow to import.
+
+    `readings` has the account of every table that has been read so far.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.spec = path, read_spec(path)
         self.home = path.resolve().parent
         self.readings: list[Reading] = []
+        self._units: dict[str, tuple[str, str]] = {}
 
     def varying(self, section: str) -> list[str]:
         """The names of a section's inputs that are not fixed."""
-        return [name for name in getattr(self.spec, section) if name not in self.spec.fixed]
+        return self.spec.varying(section)
 
-    def sheets(self, files: list[str]) -> list[Sheet]:
-        """The tables in some of the study's files."""
-        names = [*self.spec.inputs, *self.spec.simulator.outputs]
-        return [read_sheet(self.home / file, names) for file in files]
+    def request(
+        self, role: str, options: TableOptions, inputs: Sequence[str], outputs: Sequence[str] = ()
+    ) -> Request:
+        """What to look for in a table that has these inputs and outputs."""
+        sds = [f"{name}_sd" for name in outputs if role == "field"]
+        names = list(dict.fromkeys([*inputs, *self.spec.inputs, *outputs, *sds]))
+        section = {"tell": "runs", "candidates": "design"}.get(role, role)
+        ranges = {name: own.range for name, own in self.spec.inputs.items() if not own.file}
+        said = options.missing, options.not_missing or (), options.decimal
+        return Request(role, f"[{section}]", names, inputs, outputs, ranges, *said)
+
+    def _read(
+        self,
+        files: list[str],
+        options: TableOptions,
+        request: Request,
+        others: Sequence[Table] = (),
+    ) -> list[Table]:
+        """The tables in some files. A workbook's sheet is not one that the `others` are in."""
+        tables: dict[tuple[Path, str | None], Table] = {}
+        for file, sheet in options.places(files):
+            path = (self.home / file).resolve()
+            taken = [o.grid.sheet for o in others if (self.home / o.grid.file).resolve() == path]
+            table = read_table(self.home / file, file, request, sheet, taken)
+            if tables.setdefault((path, table.grid.sheet), table) is not table:
+                raise ValueError(f"{request.section} names {table.label} twice. Name it once.")
+        return list(tables.values())
+
+    def account_for(self, tables: Sequence[Table]) -> None:
+        """Note what was read, and refuse a column whose unit is not that of its namesakes."""
+        for table in tables:
+            for name in table.used:
+                if symbol(unit := table.unit(name)):
+                    first, place = self._units.setdefault(name, (unit, table.label))
+                    if units_differ(first, unit):
+                        raise ValueError(
+                            f"{name!r} is in {first!r} in {place}, but in {unit!r} in "
+                            f"{table.label}. Units are not converted: convert one column, or if "
+                            "the unit is the same, spell it alike."
+                        )
+        self.readings += [table.reading for table in tables]
 
     @cached_property
-    def environment(self) -> Columns | None:
-        """The environment's samples, if it is a file."""
-        names = self.varying("environment")
-        file = self.spec.environment[names[0]].file if names else None
-        return gather(self.sheets([file]), Wanted(names)) if file else None
+    def _run_tables(self) -> list[Table]:
+        spec = self.spec
+        varying = [name for name in spec.inputs if name not in spec.fixed]
+        request = self.request("runs", spec.runs, varying, spec.simulator.outputs)
+        return self._read(spec.runs.files, spec.runs, request)
 
     @cached_property
-    def candidates(self) -> np.ndarray | None:
-        """The points that a design may choose from, `[points, controls]`, if there is a file."""
-        if not (file := self.spec.design.candidates):
-            return None
-        found = gather(self.sheets([file]), Wanted(self.varying("controls")))
-        return np.column_stack(list(found.values()))
+    def _simulated(self) -> list[str]:
+        """The outputs as declared, or else every column of the runs that could be one."""
+        return self.spec.simulator.outputs or other_columns(self._run_tables, [*self.spec.inputs])
 
     @cached_property
-    def _run_sheets(self) -> list[Sheet]:
-        return self.sheets(self.spec.runs.files)
-
-    @cached_property
-    def _field_sheets(self) -> list[Sheet]:
-        return self.sheets(self.spec.field.file)
+    def _field_tables(self) -> list[Table]:
+        field = self.spec.field
+        request = self.request("field", field, self.varying("controls"), self._simulated)
+        return self._read(field.file, field, request, self._run_tables)
 
     @property
     def measured(self) -> bool:
         """Whether there are measurements yet."""
-        files = self.spec.field.file
-        return any((self.home / file).exists() for file in files) and any(
-            sheet.rows for sheet in self._field_sheets
+        return any((self.home / file).exists() for file in self.spec.field.file) and any(
+            len(table.row_numbers) for table in self._field_tables
         )
 
     @property
@@ -68,30 +117,38 @@ class Contents:
 
     def check_tables(self) -> None:
         """Read the tables now, so that a mistake in one is reported before JAX has started."""
-        self.given  # noqa: B018
+        self.given, self.environment  # noqa: B018
         if self.measured:
             self.field  # noqa: B018
+        if (file := self.spec.design.candidates) and (self.home / file).exists():
+            self.candidates  # noqa: B018
+
+    def _is_measured(self, name: str) -> bool:
+        tables = (table for table in self._field_tables if table.has(name))
+        return any(not all(map(is_missing, own.columns[own.index(name)])) for own in tables)
 
     @cached_property
     def outputs(self) -> list[str]:
         """What a run returns: as declared, or else the columns that the tables share."""
-        spec = self.spec
+        spec, cost = self.spec, self.spec.robust.cost
         if spec.simulator.outputs:
             return spec.simulator.outputs
-        simulated = other_columns(self._run_sheets, spec.inputs)
-        found = simulated if not spec.robust.cost else []
-        if self.measured:
-            shared = set(map(bare, simulated))
-            found = other_columns(self._field_sheets, spec.inputs)
-            found = [name for name in found if bare(name) in shared or not spec.runs.files]
-        found = [name for name in simulated if bare(name) in map(bare, found)] or found
-        if spec.robust.cost and bare(spec.robust.cost) not in map(bare, found):
-            found = [*found, spec.robust.cost]
+        if not self.measured:
+            found = [] if cost else self._simulated
+        elif spec.runs.files:
+            found = list(filter(self._is_measured, self._simulated))
+        else:
+            found = other_columns(self._field_tables, [*spec.inputs])
+        if cost and not match(found, [cost]):
+            found = [*found, cost]
         if not found:
             raise ValueError(
                 f"{self.path} has no outputs. Name them with [simulator] outputs, or give the runs "
-                f"and the field file a column in common; the runs have {simulated or 'none'}."
+                "and the field file a column of numbers in common; the runs have "
+                f"{self._simulated[:8] or 'none'}."
             )
+        _check_count(len(found), MAX_OUTPUTS, str(self.path), "outputs")
+        refuse_counters(self._run_tables, found)
         return found
 
     @cached_property
@@ -99,51 +156,62 @@ class Contents:
         """The controls, each output that was measured, and its `_sd` (NaN where there is none)."""
         if not self.spec.field.file:
             raise ValueError(f'{self.path} has no measurements. Add [field] file = "field.csv".')
-        sheets, controls = self._field_sheets, self.varying("controls")
-        names = {name: self._spelt(name, sheets) for name in self.outputs}
-        names = {name: own for name, own in names.items() if any(s.has(own) for s in sheets)}
-        for name in self.outputs:
-            if name not in names and name != self.spec.robust.cost:
-                raise sheets[-1].lacks(name)
-        sds = {
-            f"{name}_sd": f"{bare(own) if own != name else own}_sd" for name, own in names.items()
-        }
-        wanted = Wanted(controls, list(names.values()), dict.fromkeys(sds.values(), np.nan))
-        found = gather(sheets, wanted)
-        found = {
-            name: found[own]
-            for name, own in (dict(zip(controls, controls, strict=True)) | names | sds).items()
-        }
-        if not any(np.isfinite(found[name]).any() for name in names):
-            raise ValueError(f"{sheets[0].label} has no measurements; fill in {self.outputs[0]!r}.")
-        for name in sds:
-            for row in np.flatnonzero(found[name] <= 0)[:1]:
-                raise ValueError(
-                    f"{sheets[-1].label}: {name} must be positive in data row {row + 1}."
-                )
+        tables, cost = self._field_tables, self.spec.robust.cost
+        names = [*self._simulated, *self.outputs]
+        for table in tables:
+            table.look_for([*self.spec.inputs, *names, *(f"{name}_sd" for name in names)])
+        outputs = [name for name in self.outputs if name != cost or self._is_measured(name)]
+        if not outputs:
+            raise tables[-1].lacks(self.outputs[0])
+        found = read_measurements(tables, self.spec, outputs)
+        _check_count(len(found[outputs[0]]), MAX_ROWS, "[field] file", "rows")
+        self.account_for(tables)
         return found
-
-    @staticmethod
-    def _spelt(name: str, sheets: list[Sheet]) -> str:
-        """The name that finds an output in these tables, which may spell its unit otherwise."""
-        return name if any(sheet.has(name) for sheet in sheets) else bare(name)
 
     @cached_property
     def given(self) -> list[Record]:
         """The runs in the user's own tables. One with a blank output has failed."""
-        if not self.spec.runs.files:
+        if not (tables := self._run_tables):
             return []
-        inputs, fixed = list(self.spec.inputs), self.spec.fixed
-        if max(len(sheet.rows) for sheet in self._run_sheets) > MAX_RUNS:
-            raise ValueError(f"[runs] files hold more runs than the limit of {MAX_RUNS:,}.")
-        varying = [name for name in inputs if name not in fixed]
-        found = gather(self._run_sheets, Wanted(varying, self.outputs, fixed))
-        records = []
-        for row in np.column_stack([found[name] for name in inputs + self.outputs]).tolist():
-            own = dict(zip(inputs, row, strict=False))
-            outputs = dict(zip(self.outputs, row[len(inputs) :], strict=True))
-            ending = (
-                ("done", outputs) if np.isfinite(row).all() else ("failed", None, "has a blank")
-            )
-            records.append(Record(None, "", "given", own, *ending))
+        for table in tables:
+            table.look_for([*self.spec.inputs, *self.outputs, *STATUS_NAMES])
+        parts = join(tables, tables[0].request.inputs, self.outputs)
+        _check_count(sum(map(len, parts)), MAX_RUNS, "[runs] files", "runs")
+        records = [own for part in parts for own in given_runs(part, self.spec, self.outputs)]
+        self.account_for(tables)
         return records
+
+    def _points(
+        self, role: str, file: str, options: TableOptions, section: str, most: int
+    ) -> np.ndarray:
+        """A table of a section's inputs alone, `[rows, inputs]`."""
+        names = self.varying(section)
+        part = Join(self._read([file], options, self.request(role, options, names)), ())
+        gaps = np.isnan(part.matrix(names))
+        part.leave_out(gaps.any(axis=1) if options.missing else gaps.all(axis=1), "no values")
+        if not len(part):
+            raise ValueError(f"{part.tables[0].label} has no rows of {', '.join(names)}.")
+        _check_count(len(part), most, part.tables[0].label, "rows")
+        own = getattr(self.spec, section)
+        check_fixed(part, {name: value for name, value in self.spec.fixed.items() if name in own})
+        points = part.inputs(names)
+        self.account_for(part.tables)
+        return points
+
+    @cached_property
+    def environment(self) -> Columns | None:
+        """The environment's samples, if it is a file."""
+        if not (source := self.spec.environment_file):
+            return None
+        points = self._points(
+            "environment", str(source.file), source, "environment", MAX_ENVIRONMENTS
+        )
+        return dict(zip(self.varying("environment"), points.T, strict=True))
+
+    @cached_property
+    def candidates(self) -> np.ndarray | None:
+        """The points that a design may choose from, `[points, controls]`, if there is a file."""
+        design = self.spec.design
+        if not design.candidates or not self.varying("controls"):
+            return None
+        return self._points("candidates", design.candidates, design, "controls", MAX_CANDIDATES)

@@ -24,7 +24,6 @@ from jaxcalib.study.views import View
 from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.outputs import FEW_OUTPUTS
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.tables.joins import Columns, Wanted, gather
 from jaxcalib.text import suggestion
 
 
@@ -64,17 +63,9 @@ def _domain(study: Study) -> Box:
     return Box({name: (own.low, own.high) for name, own in controls.items()}, log)
 
 
-def _record(study: Study) -> Columns | None:
-    """The environment's samples, if it is a file."""
-    files = {own.file for own in _variables(study, "environment").values() if own.file}
-    return (
-        gather(study.sheets(list(files)), Wanted(study.varying("environment"))) if files else None
-    )
-
-
 def _held(study: Study) -> dict[str, float]:
     """Outside robust calibration, the environment stays at its median."""
-    if record := _record(study):
+    if record := study.environment:
         return study.spec.fixed | {name: float(np.median(own)) for name, own in record.items()}
     return study.spec.fixed | {n: _median(v) for n, v in _variables(study, "environment").items()}
 
@@ -214,7 +205,7 @@ def robust_goal(study: Study) -> RobustGoal:
     """The parameters' ranges, the environment and the objective."""
     if not study.varying("environment"):
         raise ValueError(f"{study.path} needs an [environment], as in temperature = [10, 30].")
-    environment = _record(study) or _prior(study, "environment")
+    environment = study.environment or _prior(study, "environment")
     return RobustGoal(_prior(study, "parameters").box(), environment, _objective(study))
 
 

@@ -8,65 +8,94 @@ import numpy as np
 
 from jaxcalib.simulators.jobs import Result
 from jaxcalib.study.answer import Answer
+from jaxcalib.study.given import STATUS_NAMES, read_endings
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
-from jaxcalib.tables.numerals import is_missing
-from jaxcalib.tables.sheets import Sheet, read_sheet
+from jaxcalib.tables.files import read_table
+from jaxcalib.tables.joins import SAME_VALUE, Join
+from jaxcalib.tables.numerals import last_place
+from jaxcalib.tables.table import Table
 
-_FAILURES = {"failed", "fail", "error", "crashed", "timed out", "timeout", "inf", "-inf"}
+# An input may come back rounded by this share of the runs' spread, on the input's own scale.
+_ROUNDING = 1e-3
 
 
-def _matches(study: Study, sheet: Sheet, records: list[Record]) -> Iterator[Record]:
+def _slack(study: Study, names: list[str], asked: np.ndarray) -> np.ndarray:
+    """How far each input that was `asked`, `[runs, names]`, may be from the one that is told."""
+    slack = SAME_VALUE * np.abs(asked) + np.finfo(float).tiny
+    for column, name in enumerate(names):
+        if len(own := asked[np.isfinite(asked[:, column]), column]):
+            on_logs = study.spec.inputs[name].prior.startswith("log") and own.min() > 0
+            spread = asked[:, column] * np.ptp(np.log(own)) if on_logs else np.ptp(own)
+            slack[:, column] += _ROUNDING * spread
+    return slack
+
+
+def _matches(study: Study, table: Table, records: list[Record]) -> Iterator[Record]:
     """The run that each row is of: by its number if there is one, and else by its inputs."""
-    numbered, varying = sheet.has("run"), set(study.spec.inputs) - set(study.spec.fixed)
-    names = [n for n in study.spec.inputs if sheet.has(n) or (n in varying and not numbered)]
-    told = np.array([sheet.numbers(name) for name in names]).reshape(len(names), len(sheet.rows)).T
-    asked = np.array([[r.inputs.get(n, np.nan) for n in names] for r in records])
-    # Inputs may come back rounded, though not by enough to change the result.
-    slack = 1e-3 * np.nanmax(np.abs(asked - asked[:1]), axis=0) + 1e-5 * np.abs(asked).max(axis=0)
-    places = {record.id: index for index, record in enumerate(records)}
-    for row, number in enumerate(sheet.numbers("run") if numbered else [None] * len(told)):
-        if numbered and number not in places:
-            raise ValueError(f"{sheet.where(row, 'run')}: run {number:g} was never asked for.")
-        rivals = [places[number]] if numbered else range(len(records))
-        gaps = np.abs(asked[rivals] - told[row]) / (slack + 1e-300)
-        nearest = int(gaps.max(axis=1, initial=0).argmin())
-        if not gaps[nearest].max(initial=0) <= 1:
-            raise ValueError(
-                f"{sheet.where(row, names[gaps[nearest].argmax()])} is not the input that was "
-                "asked for. Keep the inputs as they were; runs of your own go in [runs] files."
-            )
-        yield records[rivals[nearest]]
-
-
-def _results(study: Study, sheet: Sheet) -> Iterator[Result | None]:
-    """Each row's result; `None` where its outputs are still blank."""
-    own = [
-        n
-        for n in ("run_status", "status")
-        if sheet.has(n) and n not in [*study.outputs, *study.spec.inputs]
+    numbered, fixed = table.has("run"), study.spec.fixed
+    names = [
+        name for name in study.spec.inputs if table.has(name) or not (numbered or name in fixed)
     ]
-    statuses = sheet.cells(own[0]) if own else [""] * len(sheet.rows)
-    for row, (status, *cells) in enumerate(
-        zip(statuses, *map(sheet.cells, study.outputs), strict=True)
-    ):
-        named = dict(zip(study.outputs, cells, strict=True))
-        if (
-            any(c.lower() in _FAILURES or (c and is_missing(c)) for c in cells)
-            or status.lower() in _FAILURES
-        ):
-            yield Result("failed", None, "was told to have failed")
-        elif not any(cells):
-            yield None
-        elif not all(cells):
-            blank = sheet.where(row, study.outputs[cells.index("")])
-            raise ValueError(f"{blank} is blank. Give all of a run's outputs, or NaN if it failed.")
-        else:
-            yield Result("done", {n: sheet.number(row, n, cell) for n, cell in named.items()})
+    part, places = Join([table], ()), {record.id: index for index, record in enumerate(records)}
+    told, cells = part.matrix(names), [table.cells(name) for name in names]
+    asked = np.array([[record.inputs.get(name, np.nan) for name in names] for record in records])
+    slack = _slack(study, names, asked)
+    numbers = table.numbers("run") if numbered else np.zeros(len(table))
+    for row, number in enumerate(numbers.tolist()):
+        if numbered and number not in places:
+            raise ValueError(
+                f"{table.where(row, 'run')} is not the number of a run that was asked for."
+            )
+        rivals = np.array([places[number]]) if numbered else np.arange(len(records))
+        gaps = np.nan_to_num(np.abs(asked[rivals] - told[row]), nan=np.inf)
+        close = gaps <= slack[rivals]
+        if not (fits := close.all(axis=1)).any():
+            name = names[close[close.sum(axis=1).argmax()].argmin()]
+            raise ValueError(
+                f"{table.where(row, name)} is not the input that was asked for. Keep the inputs "
+                "with all their digits, or give `run` and the outputs alone; runs of your own go "
+                "in [runs] files."
+            )
+        if fits.sum() > 1:
+            fits &= (gaps <= [0.51 * last_place(own[row]) for own in cells]).all(axis=1)
+        if fits.sum() != 1:
+            raise ValueError(f"{table.where(row)} could be several runs. Add the column `run`.")
+        yield records[rivals[fits.argmax()]]
+
+
+def _results(study: Study, table: Table, records: list[Record]) -> list[Result]:
+    """Each row's result. Rows whose outputs are all blank are left out."""
+    part, outputs = Join([table], ()), study.outputs
+    done = [record.outputs for record in records if record.outputs]
+    earlier = np.array([[own.get(name, np.nan) for name in outputs] for own in done])
+    values, blank, failed, _ = read_endings(
+        part, study.spec, outputs, earlier.reshape(-1, len(outputs))
+    )
+    waiting = blank.all(axis=1) & ~failed
+    if len(rows := np.flatnonzero(blank.any(axis=1) & ~failed & ~waiting)):
+        place = table.where(rows[0], outputs[blank[rows[0]].argmax()])
+        raise ValueError(f"{place} is blank. Give all of a run's outputs, or NaN if it failed.")
+    table.leave_out(waiting, "no result yet")
+    if failed.any():
+        table.notes.append(f"{failed.sum():,} of the rows used are failed runs")
+    return [
+        Result("failed", None, "was told to have failed")
+        if failed[row]
+        else Result("done", dict(zip(outputs, values[row].tolist(), strict=True)))
+        for row in np.flatnonzero(~waiting)
+    ]
 
 
 def _same(a: dict[str, float], b: dict[str, float] | None) -> bool:
     return b is not None and all(math.isclose(a.get(n, math.nan), b[n], rel_tol=1e-9) for n in b)
+
+
+def _read(study: Study, path: Path) -> Table:
+    request = study.request("tell", study.spec.runs, [], study.outputs)
+    table = read_table(path, str(path), request._replace(names=["run", *request.names]))
+    table.look_for([*table.request.names, *STATUS_NAMES])
+    return table
 
 
 def tell(study: Study, paths: list[Path]) -> Answer:
@@ -74,25 +103,26 @@ def tell(study: Study, paths: list[Path]) -> Answer:
     study.check_simulator()
     if not study.store.records():
         raise ValueError("No runs were asked for. Use ask first, or list tables in [runs] files.")
-    sheets = [read_sheet(path, ["run", *study.spec.inputs, *study.outputs]) for path in paths]
+    study.check_tables()
+    tables = [_read(study, path) for path in paths]
     with study.store.transaction() as connection:
         records, new, repeated = study.store.records(connection), dict[int | None, Result](), 0
-        for sheet in sheets:
-            pairs = zip(_matches(study, sheet, records), _results(study, sheet), strict=True)
+        for table in tables:
+            results = _results(study, table, study.given + records)
+            pairs = zip(_matches(study, table, records), results, strict=True)
             for row, (record, result) in enumerate(pairs):
                 known = new.get(record.id, record)
-                if result is None:
-                    continue
                 if known.outputs is not None and not _same(known.outputs, result.outputs):
                     raise ValueError(
-                        f"{sheet.label}, row {sheet.rows[row][0]} conflicts with the result that "
-                        f"run {record.id} already has, {known.outputs}. Nothing was stored: "
-                        "correct the row, or delete it."
+                        f"{table.where(row)} conflicts with the result that run {record.id} "
+                        f"already has, {known.outputs!s:.200}. Nothing was stored: correct the "
+                        "row, or delete it."
                     )
                 if known.outputs is not None or (record.failed and not result.outputs):
                     repeated += 1
                 else:
                     new[record.id] = result
+        study.account_for(tables)
         study.store.update(new, connection)
     study.export_runs()
     counts = study.counts()

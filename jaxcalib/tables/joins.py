@@ -1,89 +1,187 @@
 """Put a study's tables together: files side by side, or one below another."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from jaxcalib.tables.numerals import is_number
-from jaxcalib.tables.sheets import Sheet, bare
+from jaxcalib.tables.headings import heading
+from jaxcalib.tables.numerals import parse
+from jaxcalib.tables.table import Table
 
-_LABELS = ("run", "id", "run id", "index", "case", "sample", "no")
 Columns = dict[str, np.ndarray]
+Keys = list[str | float]
+# Two files may round one value differently, by this share of it.
+SAME_VALUE = 1e-5
 
 
-class Wanted(NamedTuple):
-    """Columns that must be full, that may have gaps, and that may be absent, with their default."""
+def keys(table: Table, index: int) -> Keys:
+    """A column's cells as labels, in which `7` and `7.0` are the same."""
+    found: Keys = [*table.cells_at(index)]
+    for row, cell in enumerate(found):
+        with suppress(ValueError):
+            found[row] = "" if np.isnan(value := parse(str(cell), ".")) else value
+    return found
 
-    full: Sequence[str]
-    gaps: Sequence[str] = ()
-    optional: Mapping[str, float] = {}
+
+def are_labels(table: Table, index: int) -> bool:
+    """Whether a column has the heading of labels, and no fractions, as a quantity would."""
+    return heading(table.header[index]).is_label and all(
+        isinstance(key, str) or key.is_integer() for key in keys(table, index)
+    )
 
 
-def _order(first: Sheet, other: Sheet, own: Collection[str]) -> list[int]:
-    """The rows of `other` that match those of `first`: by a column of labels, else in order."""
-    if len(first.rows) != len(other.rows):
-        raise ValueError(
-            f"{first.label} has {len(first.rows)} rows and {other.label} has {len(other.rows)}, so "
-            "they cannot be joined. Write NaN, not an empty row, where a run has no result."
-        )
-    for label in _LABELS:
-        if label not in own and first.has(label) and other.has(label):
-            places = {cell: row for row, cell in enumerate(other.cells(label))}
-            if sorted(places) != sorted(first.cells(label)):
+def _indices(table: Table) -> dict[str, int]:
+    """The columns by their names in the study, or else by their own. Row numbers have `""`."""
+    own = {}
+    for index, cell in reversed(list(enumerate(table.header))):
+        if cell or not index:
+            own["" if heading(cell).is_row_number else heading(cell).loose] = index
+    known = {indices[0]: name for name, indices in table.matches.items()}
+    return {known.get(index, name): index for name, index in own.items()}
+
+
+def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, Keys]:
+    own = {name: index for name, index in _indices(table).items() if name not in shared}
+    return {
+        name: keys(table, index)
+        for name, index in own.items()
+        if not table.has(name) and are_labels(table, index)
+    }
+
+
+def _check_same_order(first: Table, other: Table, shared: Collection[str]) -> None:
+    """Refuse to join by row if labels that only one of the tables has show another order."""
+    labels = [_unshared_labels(table, shared) for table in (first, other)]
+    for table, own, theirs in (first, *labels), (other, *reversed(labels)):
+        for name, column in own.items():
+            distinct = set(column)
+            numbers = [key for key in column if isinstance(key, float)]
+            counts = len(distinct) == len(numbers) > 1 and np.ptp(numbers) == len(numbers) - 1
+            rivals = [rival for rival in theirs.values() if set(rival) == distinct]
+            if column not in rivals and (rivals or (counts and numbers != sorted(numbers))):
                 raise ValueError(
-                    f"Column {label!r} must hold the same labels, once each, in {first.label} and "
-                    f"in {other.label}."
+                    f"{first.label} and {other.label} cannot be joined by row, as the labels "
+                    f"{name or 'in the first column'!r} of {table.label} are in another order. "
+                    "Give both files a column of labels with the same name."
                 )
-            return [places[cell] for cell in first.cells(label)]
-    return list(range(len(first.rows)))
 
 
-def _side_by_side(sheets: Sequence[Sheet], wanted: Wanted) -> Columns:
-    names, found = [*wanted.full, *wanted.gaps, *wanted.optional], Columns()
-    for sheet in sheets:
-        order = _order(sheets[0], sheet, names) if sheet is not sheets[0] else slice(None)
-        owners: dict[int | None, str] = {}
-        for name in filter(sheet.has, names):
-            if (other := owners.setdefault(sheet.find(name), name)) != name:
-                raise ValueError(f"{sheet.label}: spell {name!r} and {other!r} as the study does.")
-            values = sheet.numbers(name, name not in wanted.full)[order]
-            same = np.isclose(found.setdefault(name, values), values, 1e-5, 0, equal_nan=True)
-            for row in np.arange(len(values))[order][~same][:1]:
-                raise ValueError(f"{sheet.where(row, name)} differs from the file before it.")
-    count = len(sheets[0].rows)
-    return {name: np.full(count, value) for name, value in wanted.optional.items()} | found
+def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
+    """Put the rows of `other` in the order of `first`, by the columns that the two share."""
+    both = f"{first.label} and {other.label}"
+    if len(first) != len(other):
+        raise ValueError(
+            f"{first.label} has {len(first)} rows and {other.label} has {len(other)}, so they "
+            "cannot be joined. Write NaN, not an empty row, where a run has no result."
+        )
+    mine, theirs = _indices(first), _indices(other)
+    shared: dict[str, tuple[Keys, Keys]] = {}
+    for name in sorted(mine.keys() & theirs.keys() - set(outputs)):
+        a, b = keys(first, mine[name]), keys(other, theirs[name])
+        overlap = len(set(a)) == len(a) and 2 * len(set(a) & set(b)) > len(a)
+        if sorted(map(str, a)) == sorted(map(str, b)):
+            shared[name] = a, b
+        elif name and not first.has(name) and (overlap or are_labels(first, mine[name])):
+            raise ValueError(
+                f"Column {first.header[mine[name]]!r} must hold the same labels in {both}. If it "
+                "does not pair their rows, rename it in one of them."
+            )
+    agreed = set(shared)
+    # Each export numbers its rows afresh, so equal row numbers say nothing about the pairs.
+    if "" in shared and shared[""][0] == shared[""][1]:
+        del shared[""]
+    a_rows, b_rows = (list(zip(*(own[i] for own in shared.values()), strict=True)) for i in (0, 1))
+    names = ", ".join(repr(first.header[mine[name]]) for name in shared)
+    if shared and len(set(a_rows)) == len(first) and set(a_rows) == set(b_rows):
+        places = {key: row for row, key in enumerate(b_rows)}
+        other.rows = other.rows[[places[key] for key in a_rows]]
+        other.notes.append(f"joined with {first.label} by {names}")
+    elif a_rows == b_rows:
+        _check_same_order(first, other, agreed)
+        other.notes.append(f"joined with {first.label} by row")
+    else:
+        raise ValueError(
+            f"{both} have {names} in different orders, and that does not pair their rows. Give "
+            "both a column `run` with each label once, and no other column in common."
+        )
 
 
-def gather(sheets: Sequence[Sheet], wanted: Wanted) -> Columns:
-    """The wanted columns. A file that lacks some is joined with the next ones, row by row."""
-    needed, parts, group = [*wanted.full, *wanted.gaps], [], list[Sheet]()
-    for sheet in sheets:
-        if group and all(map(sheet.has, needed)):
+class Join:
+    """Tables side by side, whose rows are paired."""
+
+    def __init__(self, tables: Sequence[Table], outputs: Collection[str]) -> None:
+        self.tables = tables
+        for index, table in enumerate(tables[1:], 1):
+            # A file may have its labels in common with a file other than the first.
+            common = [len(_indices(own).keys() & _indices(table)) for own in tables[:index]]
+            _align(tables[int(np.argmax(common))], table, outputs)
+
+    def __len__(self) -> int:
+        return len(self.tables[0])
+
+    def has(self, name: str) -> bool:
+        """Whether one of the tables has a column of this name."""
+        return any(table.has(name) for table in self.tables)
+
+    def holder(self, name: str) -> Table:
+        """The first table with a column of this name."""
+        for table in self.tables:
+            if table.has(name):
+                return table
+        raise self.tables[-1].lacks(name)
+
+    def numbers(self, name: str, failures: bool = False) -> np.ndarray:
+        """The column's values, which must be the same in every table that has it."""
+        values = (first := self.holder(name)).numbers(name, failures)
+        for table in self.tables:
+            if table is not first and table.has(name):
+                own = table.numbers(name, failures)
+                same = np.isclose(values, own, SAME_VALUE, 0, equal_nan=True)
+                if len(rows := np.flatnonzero(~same)):
+                    raise ValueError(
+                        f"{table.where(rows[0], name)} differs from {first.where(rows[0])}, with "
+                        "which it is joined. Correct it, or rename one of the columns."
+                    )
+        return values
+
+    def matrix(self, names: Sequence[str], failures: bool = False) -> np.ndarray:
+        """The values of several columns, `[rows, names]`."""
+        columns = [self.numbers(name, failures) for name in names]
+        return np.array(columns).reshape(len(names), len(self)).T
+
+    def inputs(self, names: Sequence[str]) -> np.ndarray:
+        """The values of columns that may have no gap, `[rows, names]`."""
+        values = self.matrix(names)
+        for name, own in zip(names, values.T, strict=True):
+            if len(rows := np.flatnonzero(np.isnan(own))):
+                place = self.holder(name).where(rows[0], name)
+                raise ValueError(f"{place} has no value. Fill it in, or delete the row.")
+            self.holder(name).refuse_codes(name, own, np.zeros(0))
+        return values
+
+    def check_results(self, names: Sequence[str], values: np.ndarray) -> None:
+        """Refuse codes and merged cells in `values`, which may have earlier results below them."""
+        for name, own in zip(names, values.T, strict=True):
+            self.holder(name).refuse_merged(name, own[: len(self)])
+            self.holder(name).refuse_codes(name, own, values[:1])
+
+    def leave_out(self, unused: np.ndarray, reason: str) -> None:
+        """Take the rows that are marked `unused` out of use."""
+        for table in self.tables:
+            table.leave_out(unused, reason)
+
+
+def join(tables: Sequence[Table], inputs: Sequence[str], outputs: Sequence[str]) -> list[Join]:
+    """The tables in sets that have every column. One that lacks some is joined with the next."""
+    needed, joins, group = [*inputs, *outputs], [], list[Table]()
+    for table in tables:
+        if group and all(map(table.has, needed)):
             break
-        group.append(sheet)
-        if all(any(each.has(name) for each in group) for name in needed):
-            parts.append(_side_by_side(group, wanted))
+        group.append(table)
+        if all(any(own.has(name) for own in group) for name in needed):
+            joins.append(Join(group, outputs))
             group = []
-    for name in needed if group else ():
-        if not any(each.has(name) for each in group):
-            raise group[-1].lacks(name)
-    names = [*needed, *wanted.optional]
-    return {name: np.concatenate([[], *(part[name] for part in parts)]) for name in names}
-
-
-def other_columns(sheets: Sequence[Sheet], known: Collection[str]) -> list[str]:
-    """The columns of numbers that are neither `known`, nor labels, nor another column's sd."""
-    found: dict[str, str] = {}
-    for sheet in sheets:
-        taken = set(map(sheet.find, known))
-        for index, name in enumerate(sheet.header):
-            numeric = any(is_number(cells[index]) for _, cells in sheet.rows)
-            spelling = bare(name)
-            if numeric and index not in taken and spelling and spelling not in _LABELS:
-                found.setdefault(spelling, name.lstrip("#' "))
-    return [
-        name
-        for key, name in found.items()
-        if key.removesuffix(" sd") == key or key[:-3] not in found
-    ]
+    if group:
+        raise group[-1].lacks(next(n for n in needed if not any(own.has(n) for own in group)))
+    return joins

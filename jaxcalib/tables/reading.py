@@ -1,16 +1,15 @@
 """The account of what was read from a table, which every command gives."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# A sentence names so many of the rows that were left out for one reason; the JSON form has all.
-_NAMED_ROWS = 5
+# A sentence names so many rows or columns of one kind; the JSON form has them all.
+_NAMED = 6
 
 
-def _listed(rows: list[int]) -> str:
-    named = ", ".join(map(str, rows[:_NAMED_ROWS]))
-    if len(rows) > _NAMED_ROWS:
-        named += f" and {len(rows) - _NAMED_ROWS:,} more"
-    return f"row {named}" if len(rows) == 1 else f"rows {named}"
+def _listed(items: Sequence[Any]) -> str:
+    named = ", ".join(map(str, items[:_NAMED]))
+    return f"{named} and {len(items) - _NAMED:,} more" if len(items) > _NAMED else named
 
 
 class Reading(NamedTuple):
@@ -19,7 +18,9 @@ class Reading(NamedTuple):
     Attributes:
         role: `"field"`, `"runs"`, `"environment"`, `"candidates"` or `"tell"`.
         columns: The heading of the column that was read for each of the study's names.
+        other_columns: The headings of those that were not read.
         left_out: The numbers in the file of the rows that were not used, by the reason.
+        notes: How it was joined, how many runs failed, and the like.
     """
 
     role: str
@@ -27,19 +28,33 @@ class Reading(NamedTuple):
     sheet: str | None
     rows_used: int
     columns: dict[str, str]
+    other_columns: list[str]
     left_out: dict[str, list[int]]
+    notes: list[str]
+
+    @property
+    def rows_left_out(self) -> int:
+        """How many rows were not used, not counting empty ones and the header."""
+        return sum(map(len, self.left_out.values()))
 
     @property
     def sentence(self) -> str:
         """The account in plain text."""
         place = f"{self.file}, sheet {self.sheet!r}" if self.sheet else self.file
-        reasons = "; ".join(f"{_listed(rows)} ({why})" for why, rows in self.left_out.items())
-        used = f"{self.rows_used:,} row(s) used"
-        return f"Read {place} ({self.role}): {used}; left out {reasons or 'none'}."
+        counts = f"{self.rows_used:,} row(s) used, {self.rows_left_out:,} left out"
+        if reasons := [f"row {_listed(rows)}: {why}" for why, rows in self.left_out.items()]:
+            counts += f" ({'; '.join(reasons)})"
+        columns = [
+            repr(cell) if cell == name else f"{cell!r} as {name}"
+            for name, cell in self.columns.items()
+        ]
+        parts = [counts, f"columns {_listed(columns) or 'none'}"]
+        if self.other_columns:
+            parts.append(f"not read: {_listed(list(map(repr, self.other_columns)))}")
+        return f"Read {place} ({self.role}): {'; '.join(parts + self.notes)}."
 
     @property
     def figures(self) -> dict[str, Any]:
         """The account for `--json`."""
         left_out = [{"reason": why, "rows": rows} for why, rows in self.left_out.items()]
-        count = sum(map(len, self.left_out.values()))
-        return self._asdict() | {"rows_left_out": count, "left_out": left_out}
+        return self._asdict() | {"rows_left_out": self.rows_left_out, "left_out": left_out}

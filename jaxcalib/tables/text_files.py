@@ -11,6 +11,11 @@ from bs4.dammit import UnicodeDammit
 from jaxcalib.simulators.supervisor import write_whole
 
 
+def is_workbook(file: str) -> bool:
+    """Whether the file has sheets, and is not text."""
+    return Path(file).suffix.lower() in (".xlsx", ".xlsm")
+
+
 def check_size(path: Path, most: int) -> None:
     """Refuse a file that is absent or too large."""
     if not path.is_file():
@@ -40,4 +45,5 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_inert, header))
     csv.writer(text).writerows(map(_inert, row) for row in rows)
     # The mark tells Excel that the text is UTF-8. Other readers are better off without it.
-    write_whole(path, "\ufeff" * (not text.getvalue().isascii()) + text.getvalue())
+    whole = text.getvalue()
+    write_whole(path, whole if whole.isascii() else f"\ufeff{whole}")

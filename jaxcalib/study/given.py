@@ -1,0 +1,123 @@
+"""The runs in a user's tables: which columns are outputs, and how each run ended."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcalib.study.spec import Spec
+from jaxcalib.study.store import Record
+from jaxcalib.tables.headings import heading, match
+from jaxcalib.tables.joins import SAME_VALUE, Join, are_labels, keys
+from jaxcalib.tables.numerals import is_blank, is_failure, is_number
+from jaxcalib.tables.table import Table
+
+# The columns that may say how a run ended, unless the study has a use for the name.
+STATUS_NAMES = ("run_status", "status")
+_UNFINISHED = {"pending", "asked", "queued", "running"}
+# So many consecutive whole numbers are unlikely to be a simulator's results.
+_LEAST_COUNT = 5
+
+
+def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
+    """The headings of the columns of numbers that are not inputs, labels, or another's sd."""
+    found: list[str] = []
+    for table in tables:
+        known = match(table.header, [*inputs, *found, "run_seconds"])
+        taken = {index for indices in known.values() for index in indices}
+        found += dict.fromkeys(
+            cell.lstrip("#' ")
+            for index, (cell, column) in enumerate(zip(table.header, table.columns, strict=True))
+            if index not in taken
+            and any(is_number(own) or own.startswith("=") for own in column)
+            and not (heading(cell).is_row_number and not heading(cell).text.isalpha())
+            and not are_labels(table, index)
+        )
+    sds = {heading(f"{name}_sd").loose for name in [*inputs, *found]}
+    return [name for name in found if heading(name).loose not in sds]
+
+
+def refuse_counters(tables: Sequence[Table], outputs: Sequence[str]) -> None:
+    """Refuse to take a column that only counts the runs for one of several outputs."""
+    for table in tables:
+        for name, (index, *_) in match(table.header, outputs if len(outputs) > 1 else ()).items():
+            column, count = table.columns[index], len(table)
+            if count >= _LEAST_COUNT and all(map(str.isdecimal, column)):
+                start = int(min(column, key=float))
+                if set(keys(table, index)) == set(range(start, start + count)):
+                    raise ValueError(
+                        f"{table.label}: column {name!r} counts the rows, and may be no output. "
+                        "Name the outputs with [simulator] outputs, or call this column `run`."
+                    )
+
+
+class Endings(NamedTuple):
+    """How the runs of a table ended.
+
+    Attributes:
+        values: `[runs, outputs]`, with NaN where there is none.
+        blank: Likewise: where a cell is empty or NA, which says nothing of a failure.
+        failed: `[runs]`: NaN, a code of `missing`, or a word for it in an output or the status.
+        unfinished: `[runs]`: where the status says so, and no output is there yet.
+    """
+
+    values: np.ndarray
+    blank: np.ndarray
+    failed: np.ndarray
+    unfinished: np.ndarray
+
+
+def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.ndarray) -> Endings:
+    """Each row's outputs. `earlier` results, `[runs, outputs]`, help to tell a code from data."""
+    values = part.matrix(outputs, failures=True)
+    blank, codes = np.isnan(values), {str(code).casefold() for code in spec.runs.missing or ()}
+    for column in np.flatnonzero(blank.any(axis=0)):
+        cells = part.holder(outputs[column]).cells(outputs[column])
+        for row in np.flatnonzero(blank[:, column]):
+            blank[row, column] = is_blank(cells[row]) and cells[row].casefold() not in codes
+    names = [
+        name for name in STATUS_NAMES if part.has(name) and name not in [*outputs, *spec.inputs]
+    ]
+    statuses = part.holder(names[0]).cells(names[0]) if names else [""] * len(part)
+    failed = (np.isnan(values) & ~blank).any(axis=1) | np.fromiter(map(is_failure, statuses), bool)
+    part.check_results(outputs, np.vstack([np.where(failed[:, None], np.nan, values), earlier]))
+    empty = blank.all(axis=1)
+    for row, status in enumerate(statuses):
+        if status.casefold() in ("queued", "running") and not empty[row]:
+            raise ValueError(
+                f"{part.holder(names[0]).where(row, names[0])} is {status!r}, so the row's outputs "
+                "may not be final. Clear them, or the status."
+            )
+    waiting = np.array([status.casefold() in _UNFINISHED for status in statuses], bool)
+    return Endings(values, blank, failed, waiting & empty)
+
+
+def given_runs(part: Join, spec: Spec, outputs: Sequence[str]) -> Iterator[Record]:
+    """The runs of tables side by side. One with a blank output has failed."""
+    present = [name for name in spec.inputs if name not in spec.fixed or part.has(name)]
+    endings = read_endings(part, spec, outputs, np.zeros((0, len(outputs))))
+    empty = np.isnan(np.hstack([part.matrix(present), endings.values])).all(axis=1)
+    part.leave_out(empty, "no values")
+    part.leave_out(endings.unfinished[~empty], "not finished")
+    kept = ~empty & ~endings.unfinished
+    values, failed = endings.values[kept], (endings.failed | endings.blank.any(axis=1))[kept]
+
+    varying = [name for name in present if name not in spec.fixed]
+    columns = dict(zip(varying, part.inputs(varying).T, strict=True))
+    elsewhere = np.zeros(len(part), bool)
+    for name, value in spec.fixed.items():
+        own = part.numbers(name) if part.has(name) else np.full(len(part), np.nan)
+        differs = np.abs(own - value) > SAME_VALUE * abs(value)
+        columns[name], elsewhere = np.where(differs, own, value), elsewhere | differs
+    # These stay among the study's runs, though no question of this study can use them.
+    part.leave_out(elsewhere, "a fixed input has another value")
+    if count := (failed & ~elsewhere).sum():
+        part.tables[-1].notes.append(f"{count:,} of the rows used are failed runs")
+
+    for row, own in enumerate(np.column_stack([columns[name] for name in spec.inputs]).tolist()):
+        inputs = dict(zip(spec.inputs, own, strict=True))
+        if failed[row]:
+            yield Record(None, "", "given", inputs, "failed", None, "has no result")
+        else:
+            results = dict(zip(outputs, values[row].tolist(), strict=True))
+            yield Record(None, "", "given", inputs, "done", results)

@@ -1,0 +1,91 @@
+"""The measurements in a study's field files."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxcalib.study.spec import Spec
+from jaxcalib.tables.headings import heading, symbol, units_differ
+from jaxcalib.tables.joins import SAME_VALUE, Columns, Join, join
+from jaxcalib.tables.table import Table
+
+
+def check_fixed(part: Join, fixed: dict[str, float]) -> None:
+    """Refuse a column that gives a fixed input another value than the study does."""
+    for name in filter(part.has, fixed):
+        values = part.numbers(name)
+        if len(
+            rows := np.flatnonzero(np.abs(values - fixed[name]) > SAME_VALUE * abs(fixed[name]))
+        ):
+            raise ValueError(
+                f"{part.holder(name).where(rows[0], name)} is {values[rows[0]]:g}, but the study "
+                f"fixes {name!r} at {fixed[name]:g}. Correct one of them, or make it a control "
+                "with a range."
+            )
+
+
+def _check_unused_inputs(part: Join, spec: Spec) -> None:
+    """Refuse a column of an input that the measurements would be compared without."""
+    check_fixed(part, spec.fixed)
+    for name in filter(part.has, spec.parameters | spec.environment):
+        table, section = (
+            part.holder(name),
+            "parameters" if name in spec.parameters else "environment",
+        )
+        # A parameter's one value may be the truth behind synthetic data, and changes nothing.
+        values = set(table.cells_at(table.index(name))) - {""}
+        if name not in spec.fixed and len(values) > (1 if name in spec.parameters else 0):
+            raise ValueError(
+                f"{table.label} has a column for {name!r} of [{section}], which would not be used. "
+                "If it was set or recorded for each measurement, move it to [controls]; if this "
+                "is a table of runs, name the measurements in [field]; or else rename the column."
+            )
+
+
+def _sd(part: Join, output: str) -> np.ndarray:
+    """Each measurement's own error, or NaN."""
+    name = f"{output}_sd"
+    if not part.has(name):
+        return np.full(len(part), np.nan)
+    table, own = part.holder(name), part.holder(output)
+    # The sd of a column `T` is not that of the output `t`.
+    of = heading(table.header[table.index(name)]).name[: -len("_sd")]
+    if of != heading(own.header[own.index(output)]).name and table.has_exactly(of):
+        return np.full(len(part), np.nan)
+    unit, sd_unit = own.unit(output) or heading(output).unit, table.unit(name)
+    if units_differ(unit, sd_unit) or (symbol(sd_unit) == "%" and not symbol(unit)):
+        raise ValueError(
+            f"{table.label} has {name!r} in {sd_unit!r}. Give it in the unit of {output!r}, and "
+            "spell that alike in both headings."
+        )
+    table.refuse_codes(name, values := part.numbers(name), np.zeros(0))
+    if len(rows := np.flatnonzero(values <= 0)):
+        raise ValueError(f"{table.where(rows[0], name)} must be positive, or blank.")
+    return values
+
+
+def _measurements(part: Join, spec: Spec, outputs: Sequence[str]) -> Columns:
+    part.check_results(outputs, y := part.matrix(outputs))
+    controls = spec.varying("controls")
+    part.matrix(controls)  # Text in place of a control is refused in unmeasured rows too.
+    part.leave_out(empty := np.isnan(y).all(axis=1), "nothing measured")
+    y = y[~empty]
+    if gaps := np.isnan(y).sum():
+        part.tables[-1].notes.append(f"{gaps:,} value(s) in the rows used are missing")
+    _check_unused_inputs(part, spec)
+    found = dict(zip([*controls, *outputs], [*part.inputs(controls).T, *y.T], strict=True))
+    return found | {f"{name}_sd": _sd(part, name) for name in outputs}
+
+
+def read_measurements(tables: Sequence[Table], spec: Spec, outputs: Sequence[str]) -> Columns:
+    """The controls, the `outputs` and each one's `_sd`, in the rows where any was measured."""
+    if clashes := {f"{name}_sd" for name in outputs} & {*outputs, *spec.inputs}:
+        raise ValueError(
+            f"In a field file, {min(clashes)!r} is the error of another column. Give the input or "
+            "output of that name another one."
+        )
+    joins = join(tables, spec.varying("controls"), outputs)
+    parts = [_measurements(part, spec, outputs) for part in joins]
+    if not sum(map(len, joins)):
+        raise ValueError(f"{tables[0].label} has no measurements; fill in {outputs[0]!r}.")
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,236 @@
+"""Tell a table's rows of data from its titles, comments, units and notes."""
+
+import re
+from itertools import chain, pairwise
+
+from jaxcalib.tables.grids import MAX_CELLS, MAX_ROWS, Request, Row
+from jaxcalib.tables.header import Header, as_headings
+from jaxcalib.tables.headings import heading, match
+from jaxcalib.tables.numerals import DASHES, is_failure, is_missing, is_number
+
+# A logger may write units, and then how each column was sampled.
+_MOST_UNIT_ROWS = 2
+_RULE = re.compile(r"[-=_+:| ]{3,}")
+_SECOND_HALF = re.compile(r"\d+([eE][+-]?\d+)?|\d{3}\.\d*")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|[A-Z]+!|#{2,})")
+# What is meant as a value and is no unit, though it is not a number: `<0.01`, `5 mm`, `n.d.`.
+_VALUE = re.compile(
+    r"^[<>≤≥~≈±=#]|^[+−-]?(?!1 ?/|10 ?[\^*⁻²³⁶⁹])\d|\d[.,]\d"
+    r"|^(n\.?d\.?|bdl|b?lo[dq]|trace|true|false)$",
+    re.IGNORECASE,
+)
+
+
+class Body:
+    """The rows of data under a header, each as wide as the header; and the rows left out.
+
+    A row that holds numbers is left out only if it is a comment, or is above the header and
+    unlike the data. Any other row that does not fit is refused.
+    """
+
+    def __init__(self, header: Header, request: Request) -> None:
+        self.grid, self.request, self.header = header.grid, request, header.cells
+        self.left_out: dict[str, list[int]] = {}
+        self.rows = self._all_rows(header)
+        if self._has_row_names():
+            self.header = ["", *self.header]
+        self.units = [""] * len(self.header)
+        self.columns = self._data_columns()
+        for row in header.above:
+            self._check_above(row)
+        self._sort_rows()
+        self._drop_notes()
+        self._fit_widths()
+
+    def _refusal(self, row: Row, text: str) -> ValueError:
+        return ValueError(f"{self.grid.label}, row {row.number} {text}")
+
+    def _leave_out(self, row: Row, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(row.number)
+
+    def _all_rows(self, header: Header) -> list[Row]:
+        rows, cells = list[Row](), 0
+        for row in chain(header.below, self.grid.rows):
+            rows.append(row)
+            cells += max(len(row.cells), len(self.header))
+            if len(rows) > MAX_ROWS or cells > MAX_CELLS:
+                what, most = ("cells", MAX_CELLS) if cells > MAX_CELLS else ("rows", MAX_ROWS)
+                raise ValueError(
+                    f"{self.grid.label} has more {what} than the limit of {most:,}. Thin the "
+                    "table out, or average its repeats."
+                )
+        return rows
+
+    def _has_row_names(self) -> bool:
+        """Whether each row begins with a name that has no heading, as R and pandas write them."""
+        rows = [row for row in self.rows if not row.cells[0].startswith("#")]
+        names = [row.cells[0] for row in rows]
+        if self.grid.sheet or {len(row.cells) for row in rows} != {len(self.header) + 1}:
+            return False
+        if len(set(names)) < len(names) or not any(row.cells[-1] for row in rows):
+            return False
+        if not any(map(is_number, names)):
+            return not any(map(_VALUE.search, names)) and bool(
+                match(self.header[:1], self.request.names)
+            )
+        if all(row.number in self.grid.named_rows for row in rows):
+            return True
+        # Bare row numbers could be the first column's values, unless they leave its range.
+        counts = names in ([str(i + start) for i in range(len(names))] for start in (0, 1))
+        ranges = [self.request.ranges[name] for name in match(self.header[:1], self.request.ranges)]
+        return counts and self.grid.separator != "," and any(len(names) > 2 * r[1] for r in ranges)
+
+    def _data_columns(self) -> list[int]:
+        """The columns of the study's names; or if there are none, all but those of labels."""
+        known = {index for own in match(self.header, self.request.names).values() for index in own}
+        others = [index for index, cell in enumerate(self.header) if not heading(cell).is_label]
+        return sorted(known) or others or [0]
+
+    def _data(self, row: Row) -> list[str]:
+        return [row.cells[index] for index in self.columns if index < len(row.cells)]
+
+    def _check_above(self, row: Row) -> None:
+        data, filled = self._data(row), list(filter(None, row.cells))
+        fits = len(data) == len(self.columns) > 1 and all(map(is_number, data))
+        bare = all(map(is_number, filled)) and 2 * len(filled) > len(self.header)
+        if (fits or bare) and not row.cells[0].startswith("#"):
+            raise self._refusal(
+                row,
+                "looks like data, but is above the column names. Keep one table in a file, with "
+                "the names on top; or start the row with # if it is no data.",
+            )
+        self._leave_out(row, "above the header")
+
+    def _sort_rows(self) -> None:
+        rows, self.rows, first = self.rows, [], self.columns[0]
+        numbered = any(is_number(row.cells[0]) for row in rows)
+        all_hashed = all(row.cells[0].startswith("#") for row in rows if self._holds_data(row))
+        since_header = 0
+        for row in rows:
+            since_header += 1
+            hashed = row.cells[0].startswith("#")
+            if not hashed and first < len(row.cells) and is_number(row.cells[first]):
+                self.rows.append(row)
+                since_header = _MOST_UNIT_ROWS
+            elif self._repeats_header(row):
+                self._leave_out(row, "the header again")
+                since_header = 0
+            elif hashed and self._is_comment(row, numbered, all_hashed):
+                self._leave_out(row, "a comment")
+                since_header -= 1
+            elif all(map(_RULE.fullmatch, filter(None, row.cells))):
+                self._leave_out(row, "a rule")
+                since_header -= 1
+            elif self._has_other_separator(row):
+                raise self._refusal(row, "has another separator than the header. Make them alike.")
+            elif since_header <= _MOST_UNIT_ROWS and self._is_units(row):
+                self._leave_out(row, "units")
+                if since_header == 1:
+                    self._take_units(row)
+            else:
+                self.rows.append(row)
+                since_header = _MOST_UNIT_ROWS
+
+    def _holds_data(self, row: Row) -> bool:
+        return any(map(is_number, self._data(row)))
+
+    def _repeats_header(self, row: Row) -> bool:
+        """Whether the row is the header again. Another header is refused."""
+        if self._holds_data(row) and heading(row.cells[0]) != heading(self.header[0]):
+            return False
+        own, first = (
+            [heading(cell).text.casefold() for cell in cells]
+            for cells in (as_headings(row.cells, self.grid.separator), self.header)
+        )
+        if "\t".join(own).rstrip() == "\t".join(first).rstrip():
+            return True
+        names = {heading(cell).loose for cell in own}
+        if self.grid.separator == " ":  # Any sentence may mention the names among its words.
+            is_header = names == {heading(cell).loose for cell in first}
+        else:
+            shared = names & {heading(self.header[index]).loose for index in self.columns}
+            is_header = len(shared) >= min(2, len(self.columns))
+        if is_header and self.rows:
+            raise self._refusal(
+                row,
+                "starts a second table, with other column names or units. Put each table in a "
+                "file of its own, and list the files.",
+            )
+        return False
+
+    def _is_comment(self, row: Row, numbered: bool, all_hashed: bool) -> bool:
+        """Whether a row that starts with # is a comment, and not one with a label such as `#2`."""
+        label = row.cells[0]
+        if _SPREADSHEET_ERROR.fullmatch(label):
+            return label.endswith("#") and not self._holds_data(row)
+        shifted = self.grid.separator == " " and len(row.cells) != len(self.header)
+        if 0 in self.columns or shifted or not self._holds_data(row):
+            return True
+        if all_hashed or (re.match(r"# ?\d", label) and not numbered):
+            return False
+        if re.match(r"#+ +\D", label):
+            return True
+        raise self._refusal(
+            row,
+            f"starts with {label!r:.40}, which could be a label or mark a comment. Delete the # to "
+            "use the row, or else delete the row.",
+        )
+
+    def _has_other_separator(self, row: Row) -> bool:
+        if self._holds_data(row) or not self.grid.separator:
+            return False
+        splits = (row.cells[0].split(mark) for mark in (",", ";", "\t", "|", None))
+        return any(
+            len(own) == len(self.header) > 1 and is_number(own[self.columns[-1]]) for own in splits
+        )
+
+    def _is_units(self, row: Row) -> bool:
+        words = [cell for cell in self._data(row) if not is_missing(cell)]
+        if any(map(is_number, row.cells)) or any(_VALUE.search(w) or is_failure(w) for w in words):
+            return False
+        return bool(words) or set(row.cells) <= {"", *DASHES}
+
+    def _take_units(self, row: Row) -> None:
+        if self.grid.separator == " " and len(row.cells) != len(self.header):
+            return
+        # A heading that is merged over two rows is not its own unit.
+        pairs = zip(row.cells + [""] * len(self.header), self.header, strict=False)
+        units = ["" if cell == name else cell for cell, name in pairs]
+        if self.rows and any(units[i] != self.units[i] for i in self.columns):
+            raise self._refusal(row, "changes the table's units. Convert its rows to one unit.")
+        self.units = units
+
+    def _drop_notes(self) -> None:
+        """Leave out the rows of words below the data."""
+        while self.rows and not any(map(is_number, (row := self.rows[-1]).cells)):
+            words = [cell for cell in self._data(row) if not is_missing(cell)]
+            sentence = len(self.header) > 1 and set(row.cells) <= {"", row.cells[0]}
+            suspect = _VALUE.match if sentence else re.compile(r"\d|^[<>=#]").search
+            if not words or any(suspect(word) or is_failure(word) for word in words):
+                break
+            self._leave_out(self.rows.pop(), "a note below the data")
+
+    def _fit_widths(self) -> None:
+        width, separator = len(self.header), self.grid.separator
+        named = max(index + 1 for index, cell in enumerate(self.header) if cell or not index)
+        shortest = min((len(row.cells) for row in self.rows), default=0)
+        for row in self.rows:
+            cells, beyond = row.cells, row.cells[named:]
+            if len(cells) == width == named:
+                continue
+            # An unquoted decimal comma pushes the row's last cell, perhaps empty, past the end.
+            pushed = separator == "," and len(cells) > max(width, shortest) and _has_split(cells)
+            unnamed = any(map(is_number, beyond[:1] if self._holds_data(row) else beyond))
+            misfit = len(cells) != width if separator == " " else separator and any(cells[width:])
+            if pushed or unnamed or misfit:
+                raise self._refusal(
+                    row,
+                    f"has {len(cells)} cells under {named} names. Give every column a name, that "
+                    "of row numbers too; write NA in gaps between spaces; quote decimal commas.",
+                )
+            cells[:] = cells[:width] + [""] * (width - len(cells))
+
+
+def _has_split(cells: list[str]) -> bool:
+    """Whether two neighbouring cells could be the halves of one number."""
+    return any(a.lstrip("+-").isdecimal() and _SECOND_HALF.fullmatch(b) for a, b in pairwise(cells))
