@@ -87,7 +87,7 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
             rows = [in_order(row, names, f"{what}[{index}]") for index, row in enumerate(value)]
             # A failed run may be a lone NaN among the records.
             return floats([row if row.ndim else np.full(len(names), row) for row in rows]), names
-    if hasattr(value, "x"):  # A design, or anything else that holds points.
+    if hasattr(value, "x") and not is_series(value):  # A design, or observations.
         return floats(value.x), getattr(value, "names", None)
     return floats(value), None
 

@@ -1,60 +1,77 @@
 """Carry a user's callable through `jit`: its numbers as leaves, the rest as structure."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcalib.arrays import leaf
+from jaxcalib.snapshots import Same, Watch
 
-
-class _Same:
-    """Holds an unhashable object, and is equal only for that very object."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+Tree = TypeVar("Tree")
 
 
 def _hashable(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
-        return _Same(value)
+        return Same(value)
     return value
+
+
+def _is_real(part: Any) -> bool:
+    return isinstance(part, float) or (
+        eqx.is_array(part) and jnp.issubdtype(part.dtype, jnp.floating)
+    )
+
+
+def _nodes(structure: Any) -> list[Any]:
+    return [structure.node_data(), *map(_nodes, structure.children())]
+
+
+@lru_cache(maxsize=1024)
+def _watch(structure: Any, others: tuple[Any, ...]) -> Watch:
+    """The one watch of a function. If it is forgotten, the function merely compiles again."""
+    return Watch()
 
 
 class Carried(eqx.Module):
     """Any function or pytree, as a pytree of arrays alone.
 
-    Gradients reach its arrays and floats, and new values of them do not recompile.
+    Gradients reach its arrays and floats, and new values of them do not recompile. If anything
+    else that it reads has changed since it was last carried, it has a new `version`, and does.
     """
 
     numbers: tuple[Any, ...]
     others: tuple[Any, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
+    version: object = eqx.field(static=True)
 
     def __init__(self, tree: Any) -> None:
         parts, self.structure = jax.tree.flatten(tree)
-        parts = [leaf(p) if isinstance(p, float) or eqx.is_inexact_array(p) else p for p in parts]
+        parts = [leaf(p) if _is_real(p) else p for p in parts]
         self.numbers = tuple(p if eqx.is_array(p) else None for p in parts)
         self.others = tuple(None if eqx.is_array(p) else _hashable(p) for p in parts)
+        self.version = _watch(self.structure, self.others).version(self._code)
 
     @property
     def tree(self) -> Any:
         """The function or pytree that was given."""
-        others = (other.value if isinstance(other, _Same) else other for other in self.others)
+        others = (other.value if isinstance(other, Same) else other for other in self.others)
         parts = [a if a is not None else b for a, b in zip(self.numbers, others, strict=True)]
         return jax.tree.unflatten(self.structure, parts)
 
+    @property
+    def _code(self) -> list[Any]:
+        """All of the tree but its numbers: its other leaves, its classes and their static parts."""
+        return [self.others, _nodes(self.structure)]
+
     def __call__(self, *arguments: Any) -> Any:
-        return self.tree(*arguments)
+        with _watch(self.structure, self.others).calling(self._code):
+            return self.tree(*arguments)
 
     def check_indexing(self, role: str, **shapes: tuple[int, ...]) -> None:
         """Refuse a function that reads past the end of inputs of these `shapes`.
@@ -72,6 +89,15 @@ class Carried(eqx.Module):
             ) from error
         except Exception:  # It needs JAX arrays, which the real call gives it.
             return
+
+
+def renewed(tree: Tree) -> Tree:
+    """`tree` with each function in it carried again, so that it reads today's values."""
+
+    def is_carried(part: Any) -> bool:
+        return isinstance(part, Carried)
+
+    return jax.tree.map(lambda p: Carried(p.tree) if is_carried(p) else p, tree, is_leaf=is_carried)
 
 
 class Jittable(eqx.Module):

@@ -194,7 +194,7 @@ class Observations(eqx.Module):
             raise ValueError("y needs at least one measurement, and no infinity; NaN marks a gap.")
         if sd is not None and cov is not None:
             raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
-        self.sd = None if sd is None else _own_sd(sd, y, self.columns.y)
+        self.sd = None if sd is None else _own_sd(sd_in_order(sd, self.columns.y, y[0].size), y)
         self.cov = None if cov is None else _own_covariance(cov, y, self.columns.y)
         self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
@@ -236,14 +236,21 @@ def _originals(x: np.ndarray) -> tuple[int, ...] | None:
     return originals if len(x) >= max(2 * len(firsts), 16) else None
 
 
-def _own_sd(sd: Any, y: Any, outputs: Names | None) -> Array:
-    sd, names = labelled(sd, "sd", series_is_row=y.ndim == 2 and y.shape[1] > 1)
-    if names is not None and len(names) == 1 == y[0].size:
-        sd = sd[..., 0] if y.ndim == 1 else sd
-    elif names is not None:
-        if outputs is None:
-            raise ValueError("sd has names, but y has none to match them to. Name both or neither.")
-        sd = reordered(sd, positions(without_affix(names, outputs), outputs, "sd"))
+def sd_in_order(sd: Any, outputs: Names | None, count: int) -> Any:
+    """`sd` as floats; if it has names, in the order of the `count` outputs."""
+    sd, names = labelled(sd, "sd", series_is_row=count > 1)
+    if names is None:
+        return sd
+    if len(names) == count == 1:
+        return sd[..., 0]
+    if outputs is None:
+        raise ValueError("sd has names, but y has none to match them to. Name both or neither.")
+    return reordered(sd, positions(without_affix(names, outputs), outputs, "sd"))
+
+
+def _own_sd(sd: Any, y: Any) -> Array:
+    if y.ndim == 2 and 1 in y.shape and sd.shape == (y.size,):
+        sd = sd.reshape(y.shape)
     if sd.shape not in ((), y.shape, y.shape[1:]):
         raise ValueError(f"sd has shape {sd.shape}, but y has shape {y.shape}; they must match.")
     if is_traced((sd, y)):

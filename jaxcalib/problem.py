@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced, require_float64, table
 from jaxcalib.black_box_model import BlackBox
+from jaxcalib.callables import renewed
 from jaxcalib.data import Observations, Runs, with_columns
 from jaxcalib.discrepancy import Discrepancy, Yardstick
 from jaxcalib.gaussian import Gaussian, independent_sum
@@ -61,6 +62,7 @@ class Problem(eqx.Module):
         output_coordinates: Any = None,
     ) -> None:
         require_float64()
+        model = renewed(model) if isinstance(model, Model) else model
         self.model = model if isinstance(model, AbstractModel) else Model(model)
         self.prior = as_prior(prior)
         self.noise = None if noise_sd is None else Noise(noise_sd).arranged(self.model.output_names)
@@ -75,7 +77,7 @@ class Problem(eqx.Module):
         if discrepancy is not None and output_coordinates is not None:
             given = discrepancy.given | {"output_coordinates": output_coordinates}
             discrepancy = Discrepancy(**given)
-        self.discrepancy = discrepancy and discrepancy.over(domain)
+        self.discrepancy = discrepancy and renewed(discrepancy).over(domain)
         _joined(self.prior, self.noise, self.discrepancy)  # Refuses a name that a nuisance has.
         if not self.prior.free:
             raise ValueError("Every parameter is fixed; give at least one a range or distribution.")
