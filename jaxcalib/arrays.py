@@ -79,6 +79,10 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
     """`value` as floats, and the names along its last axis if it has any."""
     if isinstance(value, np.ndarray | jax.Array) and value.dtype.names is None:
         return floats(value), None
+    if isinstance(getattr(value, "x", None), jax.Array) and not isinstance(value, tuple):
+        # A design or some data stands for its points.
+        names = value.columns.x if hasattr(value, "columns") else getattr(value, "names", None)
+        return floats(value.x), names
     if (found := columns_of(value, series_is_row)) is not None:
         return _side_by_side(found[1], found[0], what), found[0]
     if isinstance(value, list | tuple):
@@ -87,8 +91,6 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
             rows = [in_order(row, names, f"{what}[{index}]") for index, row in enumerate(value)]
             # A failed run may be a lone NaN among the records.
             return floats([row if row.ndim else np.full(len(names), row) for row in rows]), names
-    if hasattr(value, "x") and not is_series(value):  # A design, or observations.
-        return floats(value.x), getattr(value, "names", None)
     return floats(value), None
 
 
@@ -112,25 +114,24 @@ def reordered(array: Any, order: list[int] | None) -> Any:
     return array if order is None else floats(array)[..., np.array(order)]
 
 
-def in_order(value: Any, names: Names | None, what: str) -> Any:
-    """`value` as floats; if it has names of its own, in the order of `names`."""
-    # For one variable a Series is a column, unless its labels alone give it a name.
+def _by_name(value: Any, names: Names | None, what: str) -> tuple[Any, bool]:
+    """`value` as floats in the order of `names`, and whether it had names of its own."""
+    # For one variable a Series is a column, unless its one label is all the name that it has.
     lone = is_series(value) and len(value) == 1 and not isinstance(value.name, str)
     array, given = labelled(value, what, series_is_row=len(names or ()) > 1 or lone)
-    return reordered(array, positions(given, names, what))
+    return reordered(array, positions(given, names, what)), given is not None
 
 
-def table(
-    value: Any, name: str, columns: Names | int | None = None
-) -> Float[Array, "rows columns"]:
+def in_order(value: Any, names: Names | None, what: str) -> Any:
+    """`value` as floats; if it has names of its own, in the order of `names`."""
+    return _by_name(value, names, what)[0]
+
+
+def table(value: Any, name: str, columns: Names | int | None = None) -> Float[Array, "rows k"]:
     """`value` as rows of finite numbers, with these `columns`. One may be given as a flat array."""
-    if isinstance(columns, tuple):
-        is_record = len(columns) > 1 and columns_of(value) is not None
-        value, columns = in_order(value, columns, name), len(columns)
-        value = value[None] if is_record and value.ndim == 1 else value
-    else:
-        value, names = labelled(value, name, series_is_row=False)
-        value = value[None] if names and value.ndim == 1 else value
+    names, columns = (columns, len(columns)) if isinstance(columns, tuple) else (None, columns)
+    value, named = _by_name(value, names, name)
+    value = value[None] if named and value.ndim == 1 else value
     given = value.shape
     if value.ndim == 1 and columns in (None, 1):
         value = value.reshape(-1, 1)

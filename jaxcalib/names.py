@@ -12,8 +12,10 @@ from typing import Any
 
 Names = tuple[str, ...]
 
-# What pandas, NumPy and Polars call a column that has no name.
-_UNNAMED = re.compile(r"(f|column_)?\d+")
+# What pandas, NumPy and Polars call the columns of a table that has no names.
+_UNNAMED = "{}", "f{}", "column_{}"
+# Whole numbers that count up from beyond this are years or the like, not the numbers of columns.
+_LAST_COLUMN = 1000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -55,9 +57,12 @@ def positions(given: Names | None, wanted: Names | None, what: str) -> list[int]
     if sorted(given) == sorted(wanted) and not repeated(given):
         place = {name: index for index, name in enumerate(given)}
         return [place[name] for name in wanted]
-    numbered = [all(map(_UNNAMED.fullmatch, names)) for names in (given, wanted)]
-    # Against names, such labels only count the columns. Against each other, they may be years.
-    if numbered[0] != numbered[1] and (numbered[0] or wanted[0].isdigit()):
+    numbered = [all(name.isdigit() for name in names) for names in (given, wanted)]
+    if all(numbered):
+        unnamed = _only_count(given) and _only_count(wanted)
+    else:
+        unnamed = any(numbered) or _only_count(given)
+    if unnamed:
         return None
     faults = {
         "lacks": sorted(set(wanted) - set(given)),
@@ -80,6 +85,13 @@ def without_affix(given: Names, wanted: Names) -> Names:
             if bare.keys() == set(given):
                 return tuple(bare[each] for each in given)
     return given
+
+
+def _only_count(names: Names) -> bool:
+    """Whether `names` are a library's default labels, or a slice of them."""
+    first = int(names[0]) if names and names[0].isdecimal() else 0
+    numbers = range(first, first + len(names))
+    return first < _LAST_COLUMN and any(names == tuple(map(p.format, numbers)) for p in _UNNAMED)
 
 
 def repeated(names: Sequence[str]) -> list[str]:
