@@ -54,6 +54,11 @@ class Gaussian(eqx.Module):
     def half_log_det(self) -> Float[Array, ""]:
         """`½ log det V`."""
 
+    @property
+    @abstractmethod
+    def operations(self) -> int:
+        """About how much arithmetic a log density takes. It needs only the arrays' shapes."""
+
     @abstractmethod
     def whiten(self, residual: Float[Array, "m *k"]) -> Float[Array, "m *k"]:
         """`R⁻¹ residual`, for a vector or for each column of a matrix."""
@@ -106,6 +111,10 @@ class Diagonal(Gaussian):
     def half_log_det(self) -> Array:
         return 0.5 * jnp.log(self.diagonal).sum()
 
+    @property
+    def operations(self) -> int:
+        return len(self.mean)
+
     def whiten(self, residual: Array) -> Array:
         return _rows(1 / jnp.sqrt(self.diagonal), residual)
 
@@ -139,6 +148,10 @@ class Dense(Gaussian):
     def half_log_det(self) -> Array:
         return jnp.log(jnp.diag(cholesky(self.matrix))).sum()
 
+    @property
+    def operations(self) -> int:
+        return len(self.mean) ** 3
+
     def whiten(self, residual: Array) -> Array:
         return solve_triangular(cholesky(self.matrix), residual, lower=True)
 
@@ -146,7 +159,7 @@ class Dense(Gaussian):
         return self.mean + cholesky(self.matrix) @ normal
 
     def measured(self, gain: Array, variance: Array) -> "Dense":
-        noise = np.eye(len(gain)) * variance[None]
+        noise = jnp.eye(len(gain)) * variance[None]
         return Dense(gain * self.mean, jnp.outer(gain, gain) * self.matrix + noise)
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
@@ -187,6 +200,10 @@ class Blocks(Gaussian):
     @property
     def half_log_det(self) -> Array:
         return self._each(lambda own: own.half_log_det).sum()
+
+    @property
+    def operations(self) -> int:
+        return self.matrices.size * self.matrices.shape[1]
 
     def whiten(self, residual: Array) -> Array:
         return self._each(Dense.whiten, residual).swapaxes(0, 1).reshape(residual.shape)
@@ -272,6 +289,10 @@ class LowRank(_Woodbury):
     def covariance(self) -> Array:
         return jnp.diag(self.diagonal) + self.factor @ self.factor.T
 
+    @property
+    def operations(self) -> int:
+        return (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
+
     def measured(self, gain: Array, variance: Array) -> "LowRank":
         diagonal = gain**2 * self.diagonal + variance
         return LowRank(gain * self.mean, diagonal, _rows(gain, self.factor))
@@ -323,6 +344,10 @@ class Repeated(_Implicit):
     @property
     def _weights(self) -> Float[Array, " m"]:
         return self.gain / jnp.sqrt(self.diagonal)
+
+    @property
+    def operations(self) -> int:
+        return len(self.mean) + (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
 
     def _totals(self, array: Array) -> Array:
         return jax.ops.segment_sum(_rows(self._weights, array), self.rows, len(self.factor))
@@ -394,6 +419,11 @@ class Factored(_Implicit):
     def variance(self) -> Array:
         by_point = ((self.bases @ self.roots) ** 2).sum(axis=2)
         return self.diagonal + self.gain**2 * (by_point.T @ self.loadings.T**2).ravel()
+
+    @property
+    def operations(self) -> int:
+        components, points, knots = self.bases.shape
+        return len(self.mean) * components**2 + (points + components * knots) * (components * knots) ** 2
 
     def repeated(self, rows: np.ndarray) -> "Factored":
         q = len(self.loadings)

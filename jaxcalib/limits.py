@@ -6,13 +6,19 @@ Nothing here imports JAX, so that a study file is checked at once.
 MAX_RUNS = 10_000
 # Of a study: the variables in one section, and the outputs of a run.
 MAX_VARIABLES, MAX_OUTPUTS = 100, 10_000
-# The points of a design, and the candidates that they are chosen from.
+# The measured numbers that a surrogate is compared with, counting replicates once.
+MAX_MEASUREMENTS = 100_000
+# The arithmetic of one likelihood with correlated errors: that of a dense covariance of 512 numbers.
+MAX_OPERATIONS = 512**3
+# The points of a design or of a dense covariance, and the candidates that a design is chosen from.
 MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
+# The points of a design that is searched for, unless the model is exact and the criterion Fisher's.
+MAX_SEARCHED_POINTS = 300
 # The draws or the nodes of a criterion, and the samples for Sobol indices or history matching.
 MAX_SAMPLES = 2**22
 # Posterior draws, over all chains.
-MAX_DRAWS = 10_000_000
+MAX_DRAWS = 4_000_000
 # The runs in one proposal.
-MAX_BATCH = 1000
+MAX_BATCH = 256
 MAX_HYPERCUBE = 20_000
 MAX_ENVIRONMENTS = 100_000

@@ -21,6 +21,7 @@ from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.limits import MAX_BATCH
 from jaxcalib.problem import Problem
+from jaxcalib.replicates import pooled
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.knots import choose_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate
@@ -172,7 +173,7 @@ def propose(
 ) -> Proposal:
     """`propose_runs` on checked input."""
     assert isinstance(problem.model, Surrogate)
-    surrogate = as_global(problem.model)
+    surrogate, data = as_global(problem.model), data and pooled(data, problem.noise)
     failures, chosen = failure_table(*failed, surrogate), []
     field = np.zeros((1, len(surrogate.domain)))
     if data is not None and field.size:

@@ -20,6 +20,10 @@ from jaxcalib.inference.prediction import Predictive, predict, predict_reality
 from jaxcalib.inference.summary import Summary
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
+from jaxcalib.replicates import pooled
+
+# The search for the mode starts from the best few of so many draws.
+_SCANNED = 256
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -92,7 +96,8 @@ class Posterior:
         """The values of highest posterior density, in users' units."""
         # Where the surrogate followed the posterior, its variance attracts no mass.
         problem = self.problem.plug_in() if self.check else self.problem
-        best = _mode(Target(problem, self.data), self.pooled)
+        some = self.pooled[:: -(-len(self.pooled) // _SCANNED)]
+        best = _mode(Target(problem, pooled(self.data, problem.noise)), some)
         return dict(zip(self.names, best.tolist(), strict=True))
 
     @cached_property
@@ -133,7 +138,8 @@ class Posterior:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
         key, x = quick(key), self.problem.points(x)
         if discrepancy and self.problem.discrepancy is not None:
-            return predict_reality(key, self.problem, self.data, x, self.pooled, noise)
+            data = pooled(self.data, self.problem.noise)
+            return predict_reality(key, self.problem, data, x, self.pooled, noise)
         return predict(key, self.problem, x, self.pooled, noise)
 
 

@@ -16,7 +16,7 @@ from jaxcalib.inference.findings import sampler_verdict, undefined_part
 from jaxcalib.inference.moves import FORGOTTEN
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.shortcut import corrected, stand_in
+from jaxcalib.inference.shortcut import by_shortcut
 from jaxcalib.inference.smc import PARTICLES, Particles, temper
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
@@ -193,11 +193,10 @@ def draw_posterior(
     key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = USUAL
 ) -> Posterior:
     """`sample_posterior` on checked input."""
-    problem, cheap = target.problem, stand_in(key, target)
+    problem = target.problem
     if sampler in ("blackjax", "numpyro"):
         problem.need_gradients(f"sampler={sampler!r}")
-    posterior = cheap and corrected(key, _draw(key, cheap, sampler, sizes), target)
-    posterior = posterior or _draw(key, target, sampler, sizes)
+    posterior = by_shortcut(key, target, lambda own: _draw(key, own, sampler, sizes))
     if posterior.undefined:
         warn(undefined_part(problem, posterior.undefined))
     if not posterior.converged:

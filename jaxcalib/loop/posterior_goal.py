@@ -13,10 +13,12 @@ from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.inference.sample import draw_posterior
+from jaxcalib.inference.sizes import check_likelihood, check_measurements
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.problem import Problem
+from jaxcalib.replicates import pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.surrogate.failures import FailureRegion
@@ -50,6 +52,10 @@ class PosteriorGoal(Goal):
             Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy
         )
         self.modelless = self.problem(stand_in(data))
+        self.modelless.check(data)
+        fewer = pooled(data, self.modelless.noise)
+        check_measurements(fewer)
+        check_likelihood(self.problem(stand_in(fewer)), fewer)
         values = np.zeros(len(self.modelless.names))
         jax.eval_shape(partial(log_posterior, self.modelless, data), values)
 

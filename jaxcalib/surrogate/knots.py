@@ -28,9 +28,7 @@ _TOLERANCE = 0.3
 _ROUNDING = 1e-12
 
 
-@jax.jit
-def _in_length_scales(surrogate: GlobalSurrogate, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
-    return surrogate.domain.to_unit(x) * surrogate.process.rates.max(axis=0)[None, : x.shape[1]]
+_in_length_scales = jax.jit(GlobalSurrogate.in_length_scales)
 
 
 def spread_knots(surrogate: GlobalSurrogate, data: Observations, count: int) -> Float[Array, "u d"]:

@@ -98,12 +98,6 @@ class Outputs(eqx.Module):
         """The Gaussian of the outputs at `n` points, in the cheapest structure that holds it."""
         (q, components), n = self.axes.shape, mean.shape[1]
         flat = self.expand(mean).ravel()
-        if q == 1:
-            return Dense(flat, self.scale[0] ** 2 * covariance[0])
-        if q <= FEW_OUTPUTS and n == 1:
-            return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
-        if q <= FEW_OUTPUTS:
-            return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
         remainder = self.remainder(jnp.diagonal(covariance, axis1=1, axis2=2)).ravel()
         if 2 * components <= q:
             return self._factored(flat, remainder, jnp.eye(n)[None], covariance)
@@ -155,6 +149,16 @@ class Components(Outputs):
 
     def expand(self, values: Array) -> Array:
         return self.centre[None] + values.T @ self.loadings.T
+
+    def gaussian(self, mean: Array, covariance: Array) -> Gaussian:
+        if len(self.axes) > FEW_OUTPUTS:
+            return super().gaussian(mean, covariance)
+        flat = self.expand(mean).ravel()
+        if len(self.axes) == 1:
+            return Dense(flat, self.scale[0] ** 2 * covariance[0])
+        if mean.shape[1] == 1:
+            return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
+        return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
 
     def checked_on(self, y: Array, mask: Array, solved: Solved) -> "Components":
         if len(self.axes) == self.axes.shape[1]:

@@ -12,6 +12,7 @@ from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.hyperparameters import fit_hyperparameters
 from jaxcalib.surrogate.outputs import (
     FEW_OUTPUTS,
+    MAX_COMPONENTS,
     Components,
     Outputs,
     SharedKernel,
@@ -29,6 +30,8 @@ _TRIED, _TRIAL_STARTS = 3, 2
 # Their own kernels must cut their leave-one-out error by this factor. Tuning a kernel to one
 # component lowers that error by up to a third even where fresh runs are predicted no better.
 _WORTHWHILE = 1.6
+# Each process keeps a square matrix of its runs. Together they may hold so many numbers: 0.5 GB.
+_ROOM = 2**26
 
 
 class Settings(NamedTuple):
@@ -46,15 +49,18 @@ def search(
     """The settings for the runs in `table`; one start of each search is the `previous` ones.
 
     Many outputs share one kernel, unless the runs show that kernels of their own predict the
-    principal components far better. Under `jit` they always share it.
+    principal components far better. Under `jit` they always share it, as do any outputs of so many
+    runs that processes of their own would not fit in memory.
     """
     was_shared = previous is not None and isinstance(previous.outputs, SharedKernel)
     decided = previous is not None and starts < STARTS
-    if table.y.shape[1] > FEW_OUTPUTS and (was_shared or not decided):
+    room = max(_ROOM // len(table.y) ** 2, 1)
+    if table.y.shape[1] > min(FEW_OUTPUTS, room) and (was_shared or not decided):
         frame, outputs, sites, leading = _leading(frame, table)
         first = _first(frame, 1, previous if was_shared else None)
         rates, nugget, errors = _shared(key, frame, sites, leading, first, np.int64(starts))
         settled = decided or is_traced(errors)
+        settled = settled or (room < MAX_COMPONENTS and count_components(table.y, table.mask) > room)
         if settled or not _own_kernels_win(key, frame, sites, leading, (rates, nugget), errors):
             return Settings(frame, outputs, rates, nugget)
     count, previous = count_components(table.y, table.mask), None if was_shared else previous

@@ -13,6 +13,7 @@ from jaxcalib.arrays import floats, leaf, warn
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.keys import seeded
+from jaxcalib.limits import MAX_POINTS
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.outputs import Outputs
 from jaxcalib.surrogate.process import Process, sites_of
@@ -23,6 +24,8 @@ from jaxcalib.surrogate.validation import Validation, leave_one_out
 
 # Runs that widen an input's spread by more than this factor call for new length scales.
 _WIDENING = 10.0
+# Among more points than a dense covariance can hold, so many carry the error.
+_KNOTS = 257
 
 
 def each(fn: Callable[..., Any], *stacked: Any) -> Any:
@@ -31,6 +34,16 @@ def each(fn: Callable[..., Any], *stacked: Any) -> Any:
         return jax.vmap(fn)(*stacked)
     # XLA's batched products are slower than its plain ones, even for a batch of one.
     return jax.tree.map(lambda part: part[None], fn(*jax.tree.map(lambda a: a[0], stacked)))
+
+
+def _covering(scaled: Float[Array, "n d"], x: Float[Array, "n d"]) -> Float[Array, "u d"]:
+    """Rows of `x`, each the farthest from those before when `scaled`. Unlike `spread_first`, pure."""
+
+    def farthest(gaps: Array, _: None) -> tuple[Array, Array]:
+        row = gaps.argmax()
+        return jnp.minimum(gaps, ((scaled - scaled[row][None]) ** 2).sum(axis=1)), row
+
+    return x[jax.lax.scan(farthest, jnp.full(len(x), np.inf, float), length=_KNOTS)[1]]
 
 
 class GlobalSurrogate(Surrogate):
@@ -74,6 +87,10 @@ class GlobalSurrogate(Surrogate):
         rank = len(self.knots) * self.outputs.axes.shape[1]
         return len(self.knots) * self.cost + rank**2 + 8 * size * self.outputs.axes.shape[1]
 
+    def in_length_scales(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        """Controls in units of their shortest length scales."""
+        return self.domain.to_unit(x) * self.process.rates.max(axis=0)[None, : x.shape[1]]
+
     def _shaped(self, outputs: Array) -> Array:
         return outputs[:, 0] if self.scalar else outputs
 
@@ -85,7 +102,10 @@ class GlobalSurrogate(Surrogate):
         return self._shaped(self.outputs.expand(self.process_means(x, theta)))
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
-        if (knots := self.knots) is not None:
+        knots = self.knots
+        if knots is None and len(x) > MAX_POINTS:
+            knots = _covering(self.in_length_scales(x), x)
+        if knots is not None:
             parts = each(lambda p: p.at_knots(self.frame, x, knots, theta), self.process)
             return self.outputs.interpolated(self.process_means(x, theta), *parts)
         seen, covariance = each(lambda p: p.at_theta(self.frame, x, theta), self.process)

@@ -83,6 +83,7 @@ def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearise
 
 def examination(focus: Focus, draws: np.ndarray) -> Examination:
     """The examination of the posterior `draws[K, values]` of `focus`."""
+    focus = focus.unpooled()
     return examine(focus.setting.problem, focus.setting.data, draws, partial(_linearise, focus))
 
 

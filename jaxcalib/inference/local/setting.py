@@ -38,7 +38,7 @@ class Setting:
     """
 
     def __init__(
-        self, problem: Problem, data: Observations, domain: Box, parameters: Box, pool: bool = False
+        self, problem: Problem, data: Observations, domain: Box, parameters: Box, pool: bool = True
     ) -> None:
         self.given, data = data, pooled(data, problem.noise) if pool else data
         self.exact = FrozenLikelihood.exact(problem, data)

@@ -1,0 +1,51 @@
+"""Refuse, before any work, a likelihood that is too large to be evaluated many times."""
+
+import jax
+import numpy as np
+
+from jaxcalib.data import Observations
+from jaxcalib.limits import MAX_MEASUREMENTS, MAX_OPERATIONS, MAX_POINTS
+from jaxcalib.problem import Problem
+
+_observed = jax.jit(Problem.observed)
+_WITH_DISCREPANCY = (
+    "Average neighbouring measurements onto fewer points, or leave out the discrepancy."
+)
+_WITH_SURROGATE = (
+    "Use jc.calibrate(key, None, ..., runs=runs), which scales further, or take the surrogate as "
+    "exact with surrogate.mean_only()."
+)
+
+
+def check_measurements(data: Observations) -> None:
+    """Refuse more pooled measurements than a surrogate can be compared with."""
+    if (count := int(np.isfinite(np.asarray(data.y)).sum())) > MAX_MEASUREMENTS:
+        raise ValueError(
+            f"There are {count:,} measurements, counting replicates once, above the limit of "
+            f"{MAX_MEASUREMENTS:,}. Average neighbouring ones, or round the controls so that "
+            "they become replicates."
+        )
+
+
+def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.0) -> None:
+    """Refuse correlated errors whose likelihood takes over `allowance` times the limit."""
+    if problem.independent:
+        return
+    model, points = problem.model, len(np.unique(np.asarray(data.x), axis=0))
+    knots = getattr(model, "knots", None)
+    biased = problem.discrepancy is not None
+    mend = _WITH_DISCREPANCY if biased else _WITH_SURROGATE
+    if points > MAX_POINTS and (biased or knots is None):
+        raise ValueError(
+            f"There are {points:,} distinct field points with correlated errors, above the limit "
+            f"of {MAX_POINTS:,}. {mend}"
+        )
+    gaussian = _observed.eval_shape(problem, data, np.zeros(len(problem.names)))
+    rows = points if knots is None else len(knots)
+    operations = gaussian.operations + rows * model.covariance_operations
+    if operations > allowance * MAX_OPERATIONS:
+        raise ValueError(
+            f"With {points:,} field point(s) of {data.y.size // len(data):,} output(s), one "
+            f"likelihood takes {operations:.2g} operations, above the limit of "
+            f"{allowance * MAX_OPERATIONS:.2g}. {mend}"
+        )
