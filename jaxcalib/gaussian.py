@@ -347,7 +347,9 @@ class Repeated(_Implicit):
 
     @property
     def operations(self) -> int:
-        return len(self.mean) + (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
+        return (
+            len(self.mean) + (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
+        )
 
     def _totals(self, array: Array) -> Array:
         return jax.ops.segment_sum(_rows(self._weights, array), self.rows, len(self.factor))
@@ -423,7 +425,10 @@ class Factored(_Implicit):
     @property
     def operations(self) -> int:
         components, points, knots = self.bases.shape
-        return len(self.mean) * components**2 + (points + components * knots) * (components * knots) ** 2
+        return (
+            len(self.mean) * components**2
+            + (points + components * knots) * (components * knots) ** 2
+        )
 
     def repeated(self, rows: np.ndarray) -> "Factored":
         q = len(self.loadings)

@@ -8,7 +8,7 @@ MAX_RUNS = 10_000
 MAX_VARIABLES, MAX_OUTPUTS = 100, 10_000
 # The measured numbers that a surrogate is compared with, counting replicates once.
 MAX_MEASUREMENTS = 100_000
-# The arithmetic of one likelihood with correlated errors: that of a dense covariance of 512 numbers.
+# The arithmetic of one likelihood with correlated errors: a dense covariance of 512 numbers.
 MAX_OPERATIONS = 512**3
 # The points of a design or of a dense covariance, and the candidates that a design is chosen from.
 MAX_POINTS, MAX_CANDIDATES = 2000, 200_000

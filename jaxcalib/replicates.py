@@ -91,7 +91,7 @@ class Pooled(Observations):
         self.count = leaf(rows(ones, count, ones).ravel())
         self.freedom = leaf(rows(0 * ones, 0 * ones, freedom).ravel())
         self.scatter = leaf(rows(ones, ones, scatter).ravel())
-        self.every_y = leaf(y)
+        self.every_y, self.columns = leaf(y), data.columns
         dropped = np.maximum(known.count - 1, 0).sum() + freedom.sum()
         self.log_constant = leaf(
             (np.log(weight[weight > 0]).sum() - np.log(precision * count).sum()) / 2

@@ -17,9 +17,10 @@ from jaxcalib.arrays import check_count, is_traced, leaf
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
+from jaxcalib.inference.sizes import check_likelihood, check_measurements
 from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
-from jaxcalib.limits import MAX_BATCH
+from jaxcalib.limits import MAX_BATCH, MAX_OPERATIONS
 from jaxcalib.problem import Problem
 from jaxcalib.replicates import pooled
 from jaxcalib.surrogate.fit import as_global
@@ -34,6 +35,8 @@ _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
 _POWER = 0.5
 # A run that would reveal fewer nats than this all but repeats those under way.
 _LEAST_GAIN = 1e-3
+# So many of a proposal's populations take about as long as one posterior.
+_POPULATIONS = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -150,10 +153,22 @@ def propose_runs(
     elif rule.needs_data:
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)
+    if data is not None:
+        _check_size(problem, data, count)
     pending, failed = (
         inputs_of(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
     )
     return propose(quick(key), problem, data, count, rule, pending, failed)
+
+
+def _check_size(problem: Problem, data: Observations, count: int) -> None:
+    """Refuse a proposal whose runs, a population of draws each, would take too long."""
+    check_measurements(data := pooled(data, problem.noise))
+    if isinstance(surrogate := problem.model, GlobalSurrogate):
+        model = replace(surrogate, knots=choose_knots(surrogate, problem, data)[0])
+        problem = eqx.tree_at(lambda own: own.model, problem, model)
+    most = int(_POPULATIONS * MAX_OPERATIONS / check_likelihood(problem, data, _POPULATIONS))
+    check_count(count, "With so many runs and measurements, count", most=most)
 
 
 def check_rule(rule: Rule) -> None:

@@ -81,7 +81,11 @@ def _freeze(key: PRNGKeyArray, target: Target) -> tuple[Target, Array]:
     problem, data, surrogate = target.problem, target.data, target.problem.model
     assert isinstance(surrogate, GlobalSurrogate)
     x = data.x[np.unique(data.originals)] if data.originals else data.x
-    frame, knots, z = surrogate.frame, surrogate.knots, problem.unknowns.latent_sample(key, _AVERAGED)
+    frame, knots, z = (
+        surrogate.frame,
+        surrogate.knots,
+        problem.unknowns.latent_sample(key, _AVERAGED),
+    )
     theta = jax.vmap(problem.prior.theta)(z[:, : problem.prior.dimension])
 
     def parts(theta: Array) -> tuple[Array, ...]:

@@ -12,8 +12,8 @@ _WITH_DISCREPANCY = (
     "Average neighbouring measurements onto fewer points, or leave out the discrepancy."
 )
 _WITH_SURROGATE = (
-    "Use jc.calibrate(key, None, ..., runs=runs), which scales further, or take the surrogate as "
-    "exact with surrogate.mean_only()."
+    "Use jc.calibrate without a rule, which scales further and takes runs= with or without the "
+    "simulator; or take the surrogate as exact, with surrogate.mean_only()."
 )
 
 
@@ -27,10 +27,10 @@ def check_measurements(data: Observations) -> None:
         )
 
 
-def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.0) -> None:
-    """Refuse correlated errors whose likelihood takes over `allowance` times the limit."""
+def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.0) -> int:
+    """The operations that correlated errors take, unless over `allowance` times the limit."""
     if problem.independent:
-        return
+        return 0
     model, points = problem.model, len(np.unique(np.asarray(data.x), axis=0))
     knots = getattr(model, "knots", None)
     biased = problem.discrepancy is not None
@@ -49,3 +49,4 @@ def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.
             f"likelihood takes {operations:.2g} operations, above the limit of "
             f"{allowance * MAX_OPERATIONS:.2g}. {mend}"
         )
+    return operations

@@ -60,7 +60,9 @@ def search(
         first = _first(frame, 1, previous if was_shared else None)
         rates, nugget, errors = _shared(key, frame, sites, leading, first, np.int64(starts))
         settled = decided or is_traced(errors)
-        settled = settled or (room < MAX_COMPONENTS and count_components(table.y, table.mask) > room)
+        settled = settled or (
+            room < MAX_COMPONENTS and count_components(table.y, table.mask) > room
+        )
         if settled or not _own_kernels_win(key, frame, sites, leading, (rates, nugget), errors):
             return Settings(frame, outputs, rates, nugget)
     count, previous = count_components(table.y, table.mask), None if was_shared else previous

@@ -37,7 +37,7 @@ def each(fn: Callable[..., Any], *stacked: Any) -> Any:
 
 
 def _covering(scaled: Float[Array, "n d"], x: Float[Array, "n d"]) -> Float[Array, "u d"]:
-    """Rows of `x`, each the farthest from those before when `scaled`. Unlike `spread_first`, pure."""
+    """Rows of `x`, each the farthest from those before when `scaled`: `spread_first` for `jit`."""
 
     def farthest(gaps: Array, _: None) -> tuple[Array, Array]:
         row = gaps.argmax()
