@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib.replicates import pooled
+from tests.cases import KEY
 
 PRIOR, ROWS = jc.Prior({"a": (1, 3)}), 150
 NOISES = {
@@ -53,3 +54,19 @@ def test_pooling_keeps_the_likelihood_of_a_discrepancy_and_of_equal_replicates()
     data, values = jc.Observations(x, y), [2.0, 0.2, 0.3, 0.5]
     both = (jc.log_posterior(problem, own, values) for own in (data, pooled(data, problem.noise)))
     assert_allclose(*both)
+
+
+def test_a_calibration_of_many_replicates_has_their_posterior_and_each_residual():
+    rng, domain = np.random.default_rng(0), jc.Box({"x": (0, 1)})
+    x, (at, a) = np.resize([0.9, 0.2, 0.5], 3000), rng.uniform([0, 1], [1, 3], (20, 2)).T
+    y = rng.normal(2 * x, 0.2)
+    question = domain, PRIOR, jc.Observations(x, y), dist.Uniform(0, 1)
+    posterior = jc.calibrate(KEY, None, *question, runs=jc.Runs(at, a, at * a)).posterior
+    slope = x @ y / (x @ x)
+    sd = (y - slope * x).std()
+    widths = np.array([sd / np.sqrt(x @ x), sd / np.sqrt(2 * len(x))])
+    assert_allclose((posterior.pooled.mean(axis=0) - [slope, sd]) / widths, 0, atol=0.15)
+    assert_allclose(posterior.pooled.std(axis=0), widths, rtol=0.1)
+    assert_allclose(posterior.examination.residuals, (y - slope * x) / sd, atol=0.06)
+    peak = stats.norm.logpdf(y, slope * x, sd).sum()
+    assert_allclose(posterior.log_evidence, peak + np.log(np.pi * widths.prod()), atol=0.2)

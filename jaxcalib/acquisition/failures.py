@@ -21,9 +21,11 @@ def inputs_of(runs: Any, name: str, surrogate: Surrogate) -> Inputs:
     d, p = len(surrogate.domain), len(surrogate.parameters)
     if runs is None:
         return np.zeros((0, d)), np.zeros((0, p))
+    controls, parameters = surrogate.domain.names, surrogate.parameters.names
+    runs = runs.arranged(controls, parameters) if isinstance(runs, Runs) else runs
     x, theta = (runs.x, runs.theta) if isinstance(runs, Runs) else runs
-    theta = floats(table(theta, f"{name}'s theta", p))
-    x = floats(table(np.zeros((len(theta), 0)) if x is None else x, f"{name}'s x", d))
+    theta = floats(table(theta, f"{name}'s theta", parameters))
+    x = floats(table(np.zeros((len(theta), 0)) if x is None else x, f"{name}'s x", controls))
     if len(x) != len(theta):
         raise ValueError(f"{name} has x of shape {x.shape} and theta of shape {theta.shape}.")
     return x, theta

@@ -149,7 +149,7 @@ def propose_runs(
         raise TypeError("propose_runs adapts on the host, and cannot be called under jit.")
     check_rule(rule)
     if data is not None:
-        problem.check(data)
+        data = problem.check(data)
     elif rule.needs_data:
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)

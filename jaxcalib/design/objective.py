@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import check_count, table
-from jaxcalib.callables import Jittable
+from jaxcalib.callables import Jittable, renewed
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import MOST_OPERATIONS, PURE, Budget
 from jaxcalib.design.criteria.base import Criterion
@@ -40,8 +40,8 @@ class Question(eqx.Module):
         if problem.noise is None:
             raise ValueError("Planned measurements need an error: give Problem(..., noise_sd=...).")
         if given is not None:
-            problem.check(given)
-        return cls(problem, criterion, given)
+            given = problem.check(given)
+        return cls(problem, renewed(criterion), given)
 
     def experiment(self, x: Array, weight: Array | None = None) -> Experiment:
         """The measurements planned at `x`."""
@@ -114,7 +114,7 @@ class Objective(Jittable):
         return f"Objective({self.question.criterion.label} of {self.n} points; {self.budget})"
 
     def __call__(self, x: Any) -> Float[Array, ""]:
-        x = self.question.problem.points(x)
+        x = self.question.problem.points(x, data=self.question.given)
         if len(x) != self.n:
             raise ValueError(f"x has shape {x.shape}, but this objective takes n = {self.n} rows.")
         return _value(self.question, self.source, self.budget, x)

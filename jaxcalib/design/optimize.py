@@ -131,7 +131,7 @@ def search(
 def _start(key: PRNGKeyArray, region: Region, n: int, start: Any) -> tuple[Array, bool]:
     """A feasible design, the user's if it can be made so, and whether to build one afresh."""
     if start is not None:
-        x = table(getattr(start, "x", start), "start", len(region.domain))
+        x = table(start, "start", region.domain.names)
         if len(x) != n:
             raise ValueError(f"start has shape {x.shape}, but n = {n} needs {(n, x.shape[1])}.")
         x = region.repair(region.place(jax.numpy.nan_to_num(region.domain.to_unit(x))))

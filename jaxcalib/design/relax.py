@@ -140,7 +140,10 @@ def relax_design(
     if not isinstance(criterion, ParameterCriterion):
         raise TypeError(f"{criterion.label} does not depend on weights; use jc.optimize_design.")
     problem.need_gradients("relax_design")
-    candidates, n = problem.points(candidates, "candidates"), check_count(n, "n", most=MAX_POINTS)
+    candidates, n = (
+        problem.points(candidates, "candidates", given),
+        check_count(n, "n", most=MAX_POINTS),
+    )
     most = MAX_CANDIDATES if problem.model.exact and not criterion.simulates else MAX_POINTS
     check_count(len(candidates), "The number of candidates", most=most)
     draw_key, search_key, score_key = jax.random.split(quick(key), 3)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import floats, table
+from jaxcalib.arrays import table
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.experiment import Experiment
@@ -92,9 +92,7 @@ def _pooled(key: PRNGKeyArray, draws: list, nodes: list, budget: Budget) -> Sour
 
 def own_latent(problem: Problem, values: Any, name: str) -> Float[Array, "rows latent"]:
     """The latent coordinates of a user's samples, whose columns are `problem.names`."""
-    values = table(
-        floats(values), f"{name}, whose columns are {problem.names},", len(problem.names)
-    )
+    values = table(values, f"{name}, whose columns are {problem.names},", problem.names)
     return _to_latent(problem, values)
 
 

@@ -115,7 +115,7 @@ def _checked(question: Question, x: Any, name: str) -> Array:
         raise TypeError(
             "Scoring adapts its budget on the host. Under jit, use jc.design_objective."
         )
-    x = question.problem.points(getattr(x, "x", x), name)
+    x = question.problem.points(x, name, question.given)
     check_count(len(x), f"The number of points in {name}", most=MAX_POINTS)
     return x
 

@@ -44,9 +44,8 @@ class PosteriorGoal(Goal):
         kernel: Any = None,
         trend: Any = "constant",
     ) -> None:
-        if not isinstance(data, Observations):
-            raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
-        self.spaces, self.frame = (domain, as_prior(prior)), frame_for(domain, prior, kernel, trend)
+        self.spaces = domain, as_prior(prior)
+        self.frame = frame_for(domain, prior, kernel, trend, data.columns.y)
         self.outputs, self.data, self.tolerance = data.y.size // len(data), data, tolerance
         self.problem = partial(
             Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy

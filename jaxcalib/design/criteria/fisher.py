@@ -1,6 +1,6 @@
 """Criteria on the Fisher information: cheap, and right where the model is close to linear."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import leaf
+from jaxcalib.arrays import labelled, leaf
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import ParameterCriterion, soft_least
 from jaxcalib.design.criteria.psi import Psi, inverse_root
@@ -88,9 +88,11 @@ class Fisher(ParameterCriterion):
         self.parameters, self.scale = parameters, scale
         self.psi = Psi(psi, maximize, larger=True)
         if not isinstance(over, str):
-            named = isinstance(over, Mapping)
+            theta, names = labelled(over, "over")
             self.over = "local"
-            self.theta = {name: leaf(v) for name, v in over.items()} if named else leaf(over)
+            self.theta = (
+                dict(zip(names, map(leaf, theta.ravel()), strict=True)) if names else leaf(theta)
+            )
         elif over in ("mean", "worst"):
             self.over, self.theta = over, None
         else:
