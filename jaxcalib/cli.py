@@ -1,17 +1,17 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
-import json
 import os
-import pkgutil
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jaxcalib.limits import MAX_BATCH, MAX_POINTS, MAX_RUNS
+from jaxcalib.study.answer import Answer, say
+
 if TYPE_CHECKING:
-    from jaxcalib.study.answer import Answer
     from jaxcalib.study.study import Study
 
 app = typer.Typer(
@@ -24,41 +24,12 @@ app = typer.Typer(
 File = Annotated[Path, typer.Argument(help="The study file.", metavar="STUDY")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Seed = Annotated[int | None, typer.Option(help="Replaces the study's seed.", min=0, max=2**62)]
-Budget = Annotated[int | None, typer.Option(help="Replaces the study's budget.", min=2, max=10_000)]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Set aside the runs of a changed simulator.")]
+Budget = Annotated[
+    int | None, typer.Option(help="Replaces the study's budget.", min=2, max=MAX_RUNS)
+]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set the stored runs aside, and start anew.")]
 Keep = Annotated[bool, typer.Option("--keep-runs", help="Keep the runs of a changed simulator.")]
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become null."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)
-
-
-def _say(as_json: bool, work: Callable[[], "Answer"]) -> None:
-    """Print the answer; or the error, with status 2 for bad input and 1 for anything else."""
-    said: list[str] = []
-
-    def show(message: Any, category: type, *_: Any) -> None:
-        if category.__name__ == "CalibrationWarning" and str(message) not in said:
-            said.append(str(message))
-            typer.echo(f"Warning: {message}", err=True)
-
-    def fail(message: str, status: int) -> NoReturn:
-        typer.echo(message, err=True)
-        if as_json:
-            typer.echo(json.dumps({"error": message}))
-        raise typer.Exit(status)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = show  # type: ignore[assignment]
-        try:
-            figures, text = work()
-        except (ValueError, RuntimeError, OSError) as error:
-            fail(f"Error: {error}", 2 if isinstance(error, ValueError) else 1)
-        except KeyboardInterrupt:
-            fail("Interrupted. Finished runs are kept: run the same command to go on.", 1)
-    typer.echo(json.dumps(_plain(figures | {"warnings": said})) if as_json else text)
+Retry = Annotated[bool, typer.Option("--retry-failed", help="Make the failed runs again.")]
 
 
 def _start_jax() -> None:
@@ -69,24 +40,35 @@ def _start_jax() -> None:
     prepare(user_cache_path("jaxcalib"))
 
 
-def _open(file: Path, seed: int | None = None, budget: int | None = None) -> "Study":
-    from jaxcalib.study.study import Study
+def _on_study(
+    work: Callable[["Study"], Answer],
+    file: Path,
+    as_json: bool,
+    seed: int | None = None,
+    budget: int | None = None,
+    retry_failed: bool = False,
+) -> None:
+    """Print a command's answer, after what it read and what else it did."""
 
-    return Study(file, seed, budget)
+    def whole() -> Answer:
+        from jaxcalib.study.study import Study
+
+        figures, text = work(study := Study(file, seed, budget, retry_failed))
+        figures |= {"read": [own.figures for own in study.readings], "notes": study.notes}
+        return Answer(
+            figures, "\n".join([*(r.sentence for r in study.readings), *study.notes, text])
+        )
+
+    say(as_json, whole)
 
 
-def _drive(
-    name: str, file: Path, seed: int | None, budget: int | None, fresh: bool, keep: bool, *own: Any
-) -> Callable[[], "Answer"]:
-    """The work of a command that computes, and so has the study to itself."""
-
-    def work() -> "Answer":
-        with (study := _open(file, seed, budget)).driving(fresh, keep):
-            study.check_tables()
-            _start_jax()
-            return pkgutil.resolve_name(f"jaxcalib.study.{name}")(study, *own)
-
-    return work
+@contextmanager
+def _computing(study: "Study", fresh: bool, keep_runs: bool) -> Iterator[None]:
+    """A block that has the study to itself, and may import JAX."""
+    study.check_tables()
+    with study.driving(fresh, keep_runs):
+        _start_jax()
+        yield
 
 
 @app.callback()
@@ -96,7 +78,7 @@ def jaxcalib() -> None:
 
 @app.command()
 def demo(
-    figure: Annotated[Path, typer.Option(help="Where to save the figure.", dir_okay=False)] = Path(
+    figure: Annotated[Path, typer.Option(help="A new file for the figure.", dir_okay=False)] = Path(
         "jaxcalib-demo.png"
     ),
     seed: Annotated[int, typer.Option(help="The seed of every random choice.", min=0)] = 0,
@@ -109,17 +91,17 @@ def demo(
             "name a .png, .pdf or .svg file in a writable folder.", param_hint="--figure"
         )
 
-    def work() -> "Answer":
+    def work() -> Answer:
         _start_jax()
         from jaxcalib.examples import demo
-        from jaxcalib.study.answer import Answer
+        from jaxcalib.study.results import unused
 
         done = demo.run(seed, lambda line: typer.echo(line, err=True))
-        demo.figure(done).savefig(figure, dpi=130)
-        figures = demo.figures(done) | {"figure": str(figure)}
-        return Answer(figures, f"\n{demo.text(done)}\n\nSaved {figure}")
+        demo.figure(done).savefig(path := unused(figure), dpi=130)
+        figures = demo.figures(done) | {"figure": str(path)}
+        return Answer(figures, f"\n{demo.text(done)}\n\nSaved {path}")
 
-    _say(as_json, work)
+    say(as_json, work)
 
 
 @app.command()
@@ -130,23 +112,32 @@ def init(
     """Write a commented study that runs as it is."""
     from jaxcalib.study.start import start
 
-    _say(as_json, lambda: start(place))
+    say(as_json, lambda: start(place))
 
 
 @app.command()
 def design(
     file: File,
     points: Annotated[
-        int | None, typer.Option("--points", "--n", "-n", help="How many measurements.", min=1)
+        int | None,
+        typer.Option("--points", "--n", "-n", help="How many measurements.", min=1, max=MAX_POINTS),
     ] = None,
     seed: Seed = None,
     budget: Budget = None,
     fresh: Fresh = False,
     keep_runs: Keep = False,
+    retry_failed: Retry = False,
     as_json: Json = False,
 ) -> None:
     """Choose where to measure."""
-    _say(as_json, _drive("answers:design", file, seed, budget, fresh, keep_runs, points))
+
+    def work(study: "Study") -> Answer:
+        with _computing(study, fresh, keep_runs):
+            from jaxcalib.study import answers
+
+            return answers.design(study, points)
+
+    _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
 @app.command()
@@ -156,10 +147,18 @@ def calibrate(
     budget: Budget = None,
     fresh: Fresh = False,
     keep_runs: Keep = False,
+    retry_failed: Retry = False,
     as_json: Json = False,
 ) -> None:
     """Make the runs that matter, and find the parameters. Running again resumes."""
-    _say(as_json, _drive("answers:calibrate", file, seed, budget, fresh, keep_runs))
+
+    def work(study: "Study") -> Answer:
+        with _computing(study, fresh, keep_runs):
+            from jaxcalib.study import answers
+
+            return answers.calibrate(study)
+
+    _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
 @app.command()
@@ -169,17 +168,25 @@ def robust(
     budget: Budget = None,
     fresh: Fresh = False,
     keep_runs: Keep = False,
+    retry_failed: Retry = False,
     as_json: Json = False,
 ) -> None:
     """Find the parameters that stay good as the environment varies."""
-    _say(as_json, _drive("answers:robust", file, seed, budget, fresh, keep_runs))
+
+    def work(study: "Study") -> Answer:
+        with _computing(study, fresh, keep_runs):
+            from jaxcalib.study import answers
+
+            return answers.robust(study)
+
+    _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
 @app.command()
 def ask(
     file: File,
     count: Annotated[
-        int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=1000)
+        int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=MAX_BATCH)
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new CSV file.")] = None,
     robust: Annotated[bool, typer.Option("--robust", help="Ask for robust's runs.")] = False,
@@ -187,10 +194,18 @@ def ask(
     budget: Budget = None,
     fresh: Fresh = False,
     keep_runs: Keep = False,
+    retry_failed: Retry = False,
     as_json: Json = False,
 ) -> None:
     """Write the next runs to a table, for you or a scheduler to make."""
-    _say(as_json, _drive("asking:ask", file, seed, budget, fresh, keep_runs, count, output, robust))
+
+    def work(study: "Study") -> Answer:
+        with _computing(study, fresh, keep_runs):
+            from jaxcalib.study import asking
+
+            return asking.ask(study, count, output, robust)
+
+    _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
 @app.command()
@@ -202,7 +217,7 @@ def tell(
     """Store the results of runs that were asked for."""
     from jaxcalib.study.telling import tell
 
-    _say(as_json, lambda: tell(_open(file), tables))
+    _on_study(lambda study: tell(study, tables), file, as_json)
 
 
 @app.command()
@@ -210,7 +225,7 @@ def status(file: File, as_json: Json = False) -> None:
     """Show where a study stands."""
     from jaxcalib.study.status import status
 
-    _say(as_json, lambda: status(_open(file)))
+    _on_study(status, file, as_json)
 
 
 @app.command()
@@ -218,7 +233,14 @@ def report(
     file: File, fresh: Fresh = False, keep_runs: Keep = False, as_json: Json = False
 ) -> None:
     """Write the HTML report of the runs so far, without making any."""
-    _say(as_json, _drive("answers:report", file, None, None, fresh, keep_runs))
+
+    def work(study: "Study") -> Answer:
+        with _computing(study, fresh, keep_runs):
+            from jaxcalib.study import answers
+
+            return answers.report(study)
+
+    _on_study(work, file, as_json)
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ def prepare(cache: Path) -> None:
         # The matrices here are small, and OpenBLAS's threads would only fight XLA's.
         "OPENBLAS_NUM_THREADS": "1",
         "MPLBACKEND": "agg",
+        # JAX would take three quarters of a GPU at once, which the simulator may need.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     if version("jaxlib").startswith("0.9."):
         # The older code generator compiles a third sooner, and its code is as fast.

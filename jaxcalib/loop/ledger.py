@@ -1,7 +1,7 @@
 """Start simulator runs, and keep every result beside the inputs that gave it."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxcalib.data import Runs
+from jaxcalib.loop.executors import Pool
+from jaxcalib.loop.outages import is_outside
 
 
 class RunFailed(Exception):
@@ -22,7 +24,8 @@ class Run:
     Attributes:
         x, theta: Its inputs.
         kind: `"given"`, `"space-filling"`, `"targeted"`, `"exploring"` for a run in search of
-            other fits, or `"check"` for a draw from the posterior.
+            other fits, `"check"` for one that tests the answer, or `"repeat"` for a good run made
+            again after many failures, to see whether the simulator still works.
         gain: The nats that it was expected to reveal; NaN unless it was targeted.
         y: Its outputs, or `None` if it failed.
         error: Why it failed, or `None`.
@@ -40,14 +43,16 @@ class Run:
 
 @dataclass(eq=False)
 class Ledger:
-    """All runs in the order started. Without an executor, each is made when it is waited for.
+    """All runs in the order started. Without a pool, each is made when it is waited for.
 
-    `sizes` are the numbers of controls, parameters and outputs.
+    `sizes` are the numbers of controls, parameters and outputs. An `open` run has a future once
+    it has been handed to the pool, which is given at least `at_once` runs.
     """
 
     simulator: Callable[[np.ndarray, np.ndarray], Any]
-    executor: Executor | None
+    pool: Pool | None
     sizes: tuple[int, int, int]
+    at_once: int = 1
     entries: list[Run] = field(default_factory=list)
     open: dict[Run, Future | None] = field(default_factory=dict)
 
@@ -59,15 +64,24 @@ class Ledger:
             self._record(run, y)
 
     def start(self, runs: list[Run]) -> None:
-        """Hand `runs` to the executor. The simulator gets copies, which it is free to change."""
-        for run in runs:
-            executor, inputs = self.executor, (run.x.copy(), run.theta.copy())
-            self.open[run] = None if executor is None else executor.submit(self.simulator, *inputs)
-            self.entries.append(run)
+        """Open `runs`, and hand the pool as many as it can take."""
+        self.entries += runs
+        self.open |= dict.fromkeys(runs)
+        if self.pool:
+            waiting = [run for run, future in self.open.items() if future is None]
+            room = max(self.pool.capacity(), self.at_once) - (len(self.open) - len(waiting))
+            for run in waiting[: int(np.clip(room, 0, len(waiting)))]:
+                # The simulator gets copies, which it is free to change.
+                self.open[run] = self.pool.submit(self.simulator, run.x.copy(), run.theta.copy())
 
     def _record(self, run: Run, output: Any) -> None:
         try:
-            y = np.array(output, dtype=float)
+            real = not np.iscomplexobj(output)
+            y = (
+                np.ma.array(output, dtype=float, copy=True).filled(np.nan)
+                if real
+                else np.array(np.nan)
+            )
         except (TypeError, ValueError):
             y = np.array(np.nan)
         shapes = (other.y.shape for other in self.entries if other.y is not None)
@@ -98,26 +112,27 @@ class Ledger:
 
     def collect(self) -> Iterator[Run]:
         """Wait for at least one run to end, and record all that have."""
-        if self.executor is None:
+        futures = [future for future in self.open.values() if future]
+        if not futures:
             yield self._settle(next(iter(self.open)))
             return
-        done = wait(
-            [future for future in self.open.values() if future], return_when=FIRST_COMPLETED
-        ).done
+        done = wait(futures, return_when=FIRST_COMPLETED).done
         for run in [run for run, future in self.open.items() if future in done]:
             yield self._settle(run)
 
     def close(self) -> None:
         """Cancel the runs that have not begun, wait for the others, and keep what they give."""
-        begun = [
-            (run, future) for run, future in self.open.items() if future and not future.cancel()
-        ]
+        begun = {run: future for run, future in self.open.items() if future}
         try:
-            # Those already finished come first, in case the wait is interrupted too.
-            for run, future in sorted(begun, key=lambda pair: not pair[1].done()):
-                if future.exception() is None:
-                    with suppress(ValueError):
-                        self._settle(run)
+            while begun and self.pool:
+                # A run that has ended is kept at once, in case the wait is interrupted too.
+                for run, future in list(begun.items()):
+                    if future.done() or self.pool.withdraw(future):
+                        del begun[run]
+                        if not future.cancelled() and future.exception() is None:
+                            with suppress(ValueError):
+                                self._settle(run)
+                wait(begun.values(), timeout=1, return_when=FIRST_COMPLETED)
         finally:
             self.entries = [run for run in self.entries if run.y is not None or run.error]
             self.open.clear()
@@ -129,8 +144,14 @@ class Ledger:
 
     @property
     def failed(self) -> list[Run]:
-        """The runs that did not."""
-        return [run for run in self.entries if run.error]
+        """The runs that did not, unless by a fault of the machine."""
+        return [run for run in self.entries if run.error and not is_outside(run.error)]
+
+    @property
+    def ended(self) -> list[Run]:
+        """The runs that were made here, and have finished or failed."""
+        own = (run for run in self.entries if run.kind != "given")
+        return [run for run in own if run.y is not None or run.error]
 
     def inputs(self, runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
         """The `(x, theta)` of some runs."""

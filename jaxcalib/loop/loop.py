@@ -12,21 +12,21 @@ from jaxcalib.arrays import check_count
 from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_RUNS
+from jaxcalib.loop.executors import pool_for
 from jaxcalib.loop.goal import Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
+from jaxcalib.loop.outages import PATIENCE, RunsFail, suspect_streak
 from jaxcalib.loop.progress import Progress, progress_bar
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.fit import MAX_RUNS, check_runs
-
-# If this many runs fail before any finishes, the simulator is taken to be broken.
-_PATIENCE = 16
+from jaxcalib.surrogate.fit import check_runs
 
 Callback = Callable[[Progress], object]
 
 
 @dataclass(eq=False)
 class Loop:
-    """Keeps `workers` runs going until the `budget` is spent or the goal is reached.
+    """Keeps `workers()` runs going until the `budget` is spent or the goal is reached.
 
     The first `initial` runs fill the space. All that it knows of earlier runs is in the ledger, so
     a loop can take over from another. Runs that the goal proposes ahead wait in the `queue`.
@@ -37,7 +37,7 @@ class Loop:
     ledger: Ledger
     budget: int
     initial: int
-    workers: int
+    workers: Callable[[], int]
     callbacks: list[Callback] = field(default_factory=list)
     queue: list[Run] = field(default_factory=list)
     converged: bool = False
@@ -58,43 +58,70 @@ class Loop:
         """The loop that a user's arguments ask for."""
         budget = check_count(budget, "budget", 2, MAX_RUNS)
         initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
-        workers = workers or (getattr(executor, "_max_workers", 4) if executor else 1)
-        ledger = Ledger(simulator, executor, goal.sizes)
+        pool = None if executor is None else pool_for(executor)
+        at_once = check_count(workers or 1, "workers")
+        ledger = Ledger(simulator, pool, goal.sizes, at_once)
         if runs is not None:
             check_runs(runs, goal.frame)
             ledger.add_given(runs)
-        callbacks = [callback] if callback else []
-        return cls(
-            quick(key), goal, ledger, budget, initial, check_count(workers, "workers"), callbacks
-        )
+        size = (lambda: max(pool.size(), 1)) if pool and not workers else (lambda: at_once)
+        return cls(quick(key), goal, ledger, budget, initial, size, [callback] if callback else [])
 
     @property
     def _stage(self) -> Stage:
         return Stage(self.key, self.ledger, self.budget)
 
+    @property
+    def _errors(self) -> list[Run]:
+        return [run for run in self.ledger.entries if run.error]
+
     def _collect(self) -> None:
         ledger = self.ledger
         for run in ledger.collect():
-            progress = Progress(run, len(ledger.finished), len(ledger.failed), self.budget)
+            progress = Progress(run, len(ledger.finished), len(self._errors), self.budget)
             for callback in self.callbacks:
                 callback(progress)
-        if not ledger.finished and sum(run.kind != "given" for run in ledger.failed) >= _PATIENCE:
+        if not ledger.finished and len(ledger.ended) >= PATIENCE:
             raise self._too_few()
+
+    def _describe(self, run: Run) -> str:
+        names = self.goal.spaces[0].names + self.goal.spaces[1].names
+        where = zip(names, np.append(run.x, run.theta), strict=True)
+        return f"at {', '.join(f'{name} = {value:.6g}' for name, value in where)}, {run.error}"
 
     def _too_few(self) -> Exception:
-        finished, failed = len(self.ledger.finished), self.ledger.failed
+        finished, failed = len(self.ledger.finished), self._errors
         if not failed:
             return ValueError(f"A surrogate needs at least 2 runs, and {finished} finished.")
-        last, names = failed[-1], self.goal.spaces[0].names + self.goal.spaces[1].names
-        where = zip(names, np.append(last.x, last.theta), strict=True)
-        return RuntimeError(
-            f"{len(failed)} simulator runs failed and {finished} finished. The last to fail, at "
-            f"{', '.join(f'{name} = {value:.6g}' for name, value in where)}, {last.error}"
+        return RunsFail(
+            f"{len(failed)} simulator runs failed and {finished} finished. The last to fail, "
+            f"{self._describe(failed[-1])}"
         )
 
-    def _check_enough(self) -> None:
+    def check_enough(self) -> None:
+        """Raise unless enough runs have finished for a surrogate."""
         if len(self.ledger.finished) < 2:
             raise self._too_few()
+
+    def _check_for_outage(self) -> None:
+        """After many failures in a row, repeat a good run. If that fails, they are not to blame."""
+        ledger, ended = self.ledger, self.ledger.ended
+        streak = suspect_streak([bool(run.error) for run in ended])
+        if not streak or self._stage.room <= 0:
+            return
+        good = ended[-streak - 1]
+        ledger.start([repeat := Run(good.x, good.theta, "repeat")])
+        while repeat in ledger.open:
+            self._collect()
+            ledger.start([])
+        if repeat.error:
+            since = ledger.entries[ledger.entries.index(good) + 1 :]
+            lost = [run for run in since if run.error or run in ledger.open]
+            raise RunsFail(
+                f"The simulator has stopped working: {streak} runs in a row failed, and then one "
+                f"that had finished before. That one, {self._describe(repeat)}",
+                lost,
+            )
 
     def _unfilled(self, least: int) -> int:
         """How many space-filling runs are still wanted."""
@@ -110,6 +137,10 @@ class Loop:
             return max(missing, self.initial // 2)
         return missing
 
+    def _fill(self, count: int) -> list[Run]:
+        inputs = zip(*self.goal.fill(self._stage.key(0), count), strict=True)
+        return [Run(x, theta, "space-filling") for x, theta in inputs]
+
     def plan(self, count: int) -> list[Run]:
         """The runs to start next: `count` targeted ones, or all that must fill the space.
 
@@ -118,14 +149,16 @@ class Loop:
         ledger, least = self.ledger, min(self.initial, self.goal.inputs + 2)
         room = self._stage.room
         if (missing := min(self._unfilled(least), room)) > 0:
-            inputs = zip(*self.goal.fill(self._stage.key(0), missing), strict=True)
-            return [Run(x, theta, "space-filling") for x, theta in inputs]
-        waiting = ledger.open and len(ledger.finished) < max(least, self.initial // 2)
-        if waiting or self.converged or min(count, room) <= 0:
+            return self._fill(missing)
+        count, short = min(count, room), max(least, self.initial // 2) - len(ledger.finished)
+        if self.converged or count <= 0:
             return []
-        count = min(count, room)
+        if ledger.open and short > 0:
+            # Where a few slow runs alone hold up the first fit, an idle worker makes a spare.
+            held_up = len(ledger.open) <= min(short, len(ledger.ended))
+            return self._fill(1) if held_up else []
         if len(self.queue) < count:
-            self._check_enough()
+            self.check_enough()
             with one_blas_thread():
                 self.queue = self.goal.propose(self._stage, count)
         runs, self.queue = self.queue[:count], self.queue[count:]
@@ -135,14 +168,15 @@ class Loop:
     def run(self) -> str:
         """Make runs until there are no more to make, and say why."""
         while True:
-            self.ledger.start(self.plan(self.workers - len(self.ledger.open)))
+            self.ledger.start(self.plan(self.workers() - len(self.ledger.open)))
             if not self.ledger.open:
                 return "converged" if self.converged else "budget"
             self._collect()
+            self._check_for_outage()
 
     def conclude(self, stopped: str) -> Any:
         """The goal's result, from the runs that have finished."""
-        self._check_enough()
+        self.check_enough()
         with one_blas_thread():
             return self.goal.conclude(self._stage, stopped)
 
@@ -155,6 +189,7 @@ class Loop:
                 try:
                     stopped = self.run()
                 except KeyboardInterrupt:
+                    ledger.close()
                     if len(ledger.finished) < 2:
                         raise
                     stopped = "interrupted"

@@ -36,7 +36,7 @@ def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callable
         task = bar.add_task("Simulator runs", total=budget, completed=done)
 
         def advance(progress: Progress) -> None:
-            failed = f", {progress.failed} failed" * bool(progress.failed)
+            failed = f", {progress.failed} failed" if progress.failed else ""
             label = f"Simulator runs ({progress.run.kind}{failed})"
             bar.update(task, description=label, completed=progress.finished + progress.failed)
 

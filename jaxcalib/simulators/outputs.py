@@ -1,50 +1,54 @@
-"""Read what a run wrote: JSON, lines of `name = value`, or bare numbers."""
+"""Read a run's outputs from what it wrote. Each is its last statement there, or the run failed."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
-_NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][+-]?\d+)?|nan|inf(?:inity)?)"
-_NAMED = re.compile(rf"^\s*(.+?)(?:\s*[=:]\s*|\s+)({_NUMBER})\s*$", re.IGNORECASE | re.MULTILINE)
+from jaxcalib.simulators.log import Log, json_text, json_value
+from jaxcalib.simulators.numerals import is_numeral, value_of
 
-
-def _structure(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        words = re.split(r",\s+|[\s;]+" if "." not in text else r"[\s,;]+", text.strip())
-        bare = all(re.fullmatch(_NUMBER, word, re.IGNORECASE) for word in words)
-        return words if bare else None
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+[A-Za-z]")
 
 
-def _value(name: str, given: Any) -> float:
-    given = given[0] if isinstance(given, list) and len(given) == 1 else given
-    try:
-        value = float(str(given).lower().replace("d", "e"))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError(f"gave {name} = {given!s:.60}, which is not one finite number")
-    return value
+def _in_order(text: str) -> list[str] | None:
+    """The values of a text that holds nothing else."""
+    if isinstance(whole := json_value(text), list):
+        while len(whole) == 1 and isinstance(whole[0], list):
+            whole = whole[0]
+        return None if any(isinstance(own, dict) for own in whole) else list(map(json_text, whole))
+    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+    words = re.findall(r"[^\s,;]+", inner)
+    return words if words and all(map(is_numeral, words)) else None
 
 
-def parse_outputs(text: str, names: Sequence[str]) -> dict[str, float]:
-    """The named outputs, from the whole text, from its lines, or else from its last line."""
-    found, lines = _structure(text), dict(_NAMED.findall(text))
-    if found is None:
-        named = {name.casefold() for name in lines} >= {name.casefold() for name in names}
-        found = lines if named else _structure(text.strip().rpartition("\n")[2])
-    if found is None:
-        raise ValueError(f"wrote no value for {', '.join(names[:8])}")
-    if not isinstance(found, dict):
-        values = found if isinstance(found, list) else [found]
-        if len(values) != len(names):
-            raise ValueError(f"wrote {len(values)} values for {len(names)} output(s)")
-        found = dict(zip(names, values, strict=True))
-    spare = {name.casefold(): value for name, value in found.items() if name not in names}
-    for name in names:
-        if name not in found and name.casefold() not in spare:
-            raise ValueError(f"wrote no value for {name}; it wrote {', '.join(list(found)[:8])}")
-    return {name: _value(name, found.get(name, spare.get(name.casefold()))) for name in names}
+def _by_name(text: str, names: Sequence[str], inputs: Sequence[str]) -> list[str | None]:
+    whole = json_value(text)
+    whole = whole[0] if isinstance(whole, list) and len(whole) == 1 else whole
+    if not isinstance(whole, dict):
+        log = Log(text, [*names, *inputs])
+        return [log.last(name) for name in names]
+    taken = {*names, *inputs}
+    spare = {key.lower(): key for key in whole if key not in taken}
+    keys = [name if name in whole else spare.get(name.lower()) for name in names]
+    return [None if key is None else json_text(whole[key]) for key in keys]
+
+
+def parse_outputs(text: str, names: Sequence[str], inputs: Sequence[str] = ()) -> dict[str, float]:
+    """The outputs of these `names`, or a `ValueError` that ends the sentence "The run ...".
+
+    Numbers count by their order only in a text of nothing else. The names of the run's `inputs`
+    keep an echo of one from being taken for an output.
+    """
+    text = _COLOUR.sub("", text).replace("−", "-").replace("\r\n", "\n").strip()
+    texts = _in_order(text) or _by_name(text, names, inputs)
+    if len(texts) != len(names):
+        raise ValueError(f"wrote {len(texts)} values for {len(names)} output(s)")
+    outputs = {}
+    for name, given in zip(names, texts, strict=True):
+        if given is None:
+            raise ValueError(f"wrote no value for {name}. Have it write `{name} = value`")
+        outputs[name] = value_of(given)
+        if not math.isfinite(outputs[name]):
+            shown = given.lower() if is_numeral(given) else given
+            raise ValueError(f"gave {name} = {shown:.60}, which is not one finite number")
+    return outputs

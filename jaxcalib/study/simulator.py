@@ -1,24 +1,26 @@
-"""Turn a study's simulator and one run's inputs into a job, and tell when the simulator changes."""
+"""Turn a study's simulator and one run's inputs into a job."""
 
-import difflib
 import hashlib
 import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from jaxcalib.simulators.jobs import Job
-from jaxcalib.study.spec import PATH_NAMES, Spec
+from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED
+from jaxcalib.study.slots import Slots
+from jaxcalib.study.sources import is_code, module_files, reached, words_in
+from jaxcalib.study.spec import Spec
 from jaxcalib.tables.text_files import check_size
 
 _MOST_TEMPLATE_BYTES = 50 * 2**20
+# In a definition, these begin the keys of a file that the study names, and of one that it reaches.
+NAMED, REACHED = "file ", "uses "
 
 
 def digest(value: Any) -> str:
@@ -26,37 +28,31 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _contents(path: Path) -> str:
+def contents(path: Path) -> str:
+    """A digest of a file, or of the files in a folder."""
+    if path.is_dir():
+        files = (own for own in path.rglob("[!.]*") if own.is_file() and own.suffix != ".pyc")
+        return digest({str(own.relative_to(path)): contents(own) for own in files})
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
 class Program:
-    """The simulator of the study whose file lies in `home`."""
+    """The simulator of the study whose file is at `path`, and whose runs go in `results`."""
 
     spec: Spec
-    home: Path
-
-    @cached_property
-    def _slots(self) -> re.Pattern[str]:
-        names = "|".join(map(re.escape, [*self.spec.inputs, *PATH_NAMES]))
-        return re.compile(rf"(?<!\$)\{{({names})(?::([+ ]?\d*(?:\.\d+)?[eEfg]))?\}}")
-
-    def _fill(self, text: str, values: Mapping[str, Any]) -> str:
-        """`text` with `{name}` or `{name:10.4e}` filled in. Other braces are the program's own."""
-        return self._slots.sub(lambda slot: format(values[slot[1]], slot[2] or ""), text)
-
-    def _own_file(self, argument: str) -> Path | None:
-        """The file beside the study that an argument names."""
-        path = Path(os.path.normpath(self.home / argument.replace("{study}", str(self.home))))
-        named = os.path.isfile(path) or (argument.startswith(("./", "../")) and os.path.isdir(path))  # noqa: PTH112, PTH113
-        return path if named and argument not in self._run_files else None
+    path: Path
+    results: Path
 
     @property
-    def _run_files(self) -> set[str | None]:
-        """The names that mean a file of the run's own folder."""
-        return {"input.json", "output.json", self._input_file, self.spec.simulator.output_file}
+    def home(self) -> Path:
+        """The study's folder."""
+        return self.path.parent
+
+    @property
+    def _arguments(self) -> list[str]:
+        return self.spec.simulator.command or []
 
     @property
     def _input_file(self) -> str:
@@ -64,6 +60,48 @@ class Program:
         return (
             re.sub(r"\.(template|tmpl|tpl)$", "", Path(template).name) if template else "input.json"
         )
+
+    @property
+    def _output_file(self) -> str:
+        return os.path.normpath(self.spec.simulator.output_file or "output.json")
+
+    def is_run_file(self, name: str) -> bool:
+        """Whether the name means a file of the run's own folder, whatever lies beside the study."""
+        own = {"input.json", "output.json", self._input_file, self._output_file, LOG, ERRORS}
+        return os.path.normpath(name) in own
+
+    def _own_file(self, argument: str) -> Path | None:
+        """The file beside the study that an argument names."""
+        path = Path(os.path.normpath(self.home / argument.replace("{study}", str(self.home))))
+        named = os.path.isfile(path) or (argument.startswith(("./", "../")) and os.path.isdir(path))  # noqa: PTH112, PTH113
+        return path if named and not self.is_run_file(argument) else None
+
+    def is_input(self, name: str) -> bool:
+        """Whether a file is certainly one that runs only read."""
+        own = self.spec.simulator
+        declared = [*own.depends_on, *self._arguments[:1], own.template or ""]
+        path = self._own_file(name) or self.home / name
+        return any(path == self._own_file(other) for other in declared) or is_code(path)
+
+    def _is_copied(self, name: str) -> bool:
+        """Whether each run gets a copy of its own, since it may write to the file."""
+        inside = not name.startswith(("/", "../")) and "{study}" not in name
+        path = self._own_file(name)
+        return bool(inside and path and path.is_file() and not self.is_input(name))
+
+    @cached_property
+    def _copies(self) -> dict[str, Path]:
+        """The data files in the command, with those that they include."""
+        named = [
+            path
+            for own in self._arguments
+            if self._is_copied(own) and (path := self._own_file(own))
+        ]
+        paths = reached(named, set(), self.home, self.results)
+        names = {os.path.relpath(path, self.home): path for path in paths}
+        return {
+            n: path for n, path in names.items() if not (n.startswith("../") or self.is_run_file(n))
+        }
 
     @cached_property
     def _template(self) -> str:
@@ -73,14 +111,30 @@ class Program:
         return path.read_bytes().decode("utf-8", "surrogateescape")
 
     @cached_property
+    def _slots(self) -> Slots:
+        return Slots(self.spec, "\n".join([*self._arguments, self._template]))
+
+    @property
+    def _reads_json(self) -> bool:
+        """Whether the program is given every digit of its inputs, whatever its slots say."""
+        named = "input" in self._slots.formats and not self.spec.simulator.template
+        return named or "input.json" in self._slots.text
+
+    def as_given(self, name: str, value: float) -> float:
+        """An input's value as the program reads it."""
+        return value if self._reads_json else self._slots.rounded(name, value)
+
+    @cached_property
     def _command(self) -> list[str]:
         spec = self.spec
         if spec.simulator.python:
             roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
-            script = str(resources.files("jaxcalib.simulators") / "call_function.py")
             names = json.dumps({role: list(own) for role, own in roles.items()})
-            return [sys.executable, "-P", script, str(self.home), self._target, names]
-        return [str(self._own_file(part) or part) for part in spec.simulator.command or []]
+            return [str(self.home), self._target, names]
+        return [
+            own if self._is_copied(own) else str(self._own_file(own) or own)
+            for own in self._arguments
+        ]
 
     @property
     def _target(self) -> str:
@@ -88,53 +142,87 @@ class Program:
         return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{function}"
 
     def check(self) -> None:
-        """Refuse a program that is not there, or a mistyped `{name}`, before any run is made."""
-        if not shutil.which(
-            self._fill(self._command[0], dict.fromkeys(self.spec.inputs, 0) | {"study": self.home})
-        ):
+        """Refuse a program that is not there, or a mistake in its slots, before any run is made."""
+        own = self.spec.simulator
+        self._slots.check()
+        if not self._reads_json:
+            self._slots.check_precision()
+        if taken := {self._input_file, self._output_file} & {JOB, STARTED, OUTCOME}:
             raise ValueError(
-                f"[simulator] command: {self._command[0]!r} is not a program that can be run. "
-                "Check its path, and that it is executable."
+                f"[simulator]: jaxcalib keeps its own {taken.pop()}; use another name."
             )
-        known = {name.lower(): name for name in [*self.spec.inputs, *PATH_NAMES]}
-        text = self._slots.sub("", " ".join([*(self.spec.simulator.command or []), self._template]))
-        for word in set(re.findall(r"(?<!\$)\{(\w+)\}", text)):
-            for close in difflib.get_close_matches(word.lower(), known, 1, 0.75):
-                raise ValueError(f"[simulator] has {{{word}}}; did you mean {{{known[close]}}}?")
+        # A cluster's workers may have programs that this machine lacks.
+        if own.command and not own.dask:
+            values = dict.fromkeys(self.spec.inputs, 0) | {"study": self.home}
+            program = self._slots.fill(self._command[0], values | {"input": "", "output": ""})
+            if not shutil.which(program):
+                raise ValueError(
+                    f"[simulator] command: {self._command[0]!r} is not a program that can be run. "
+                    "Check its path, and that it is executable."
+                )
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        """The files that the simulator rests on, by their keys in its definition."""
+        own, module = self.spec.simulator, self._target.partition(":")[0]
+        modules = module_files(module) if module else []
+        # Programs elsewhere, such as an interpreter, are upgraded without changing the results.
+        paths = {
+            name: path
+            for name in [*self._arguments, *modules[-2:]]
+            if (path := self._own_file(name)) and path.is_file()
+            if not Path(name).is_absolute() or path.is_relative_to(self.home)
+        }
+        for name in filter(None, [*own.depends_on, own.template]):
+            paths[name] = path = Path(os.path.normpath(self.home / name))
+            if not path.is_dir():
+                check_size(path, 2**40)
+        files = {path for path in paths.values() if path.is_file()}
+        words = words_in(" ".join(self._arguments)) | set(modules)
+        others = reached(files, words, self.home, self.results) - files - {self.path}
+        names = {os.path.relpath(path, self.home): path for path in sorted(others)}
+        return {NAMED + name: path for name, path in paths.items()} | {
+            REACHED + name: path for name, path in names.items() if not self.is_run_file(name)
+        }
 
     @cached_property
     def definition(self) -> dict[str, Any]:
         """All that decides what a run returns, as far as the study shows it."""
         own = self.spec.simulator
-        module = self._target.partition(":")[0].replace(".", "/")
-        named = [*(own.command or []), f"{module}.py", f"{module}/__init__.py"]
-        # Programs elsewhere, such as an interpreter, are upgraded without changing the results.
-        paths = {
-            name: path
-            for name in named
-            if (path := self._own_file(name)) and not Path(name).is_absolute()
-        }
-        paths |= {name: self.home / name for name in [*own.depends_on, own.template] if name}
-        for name in own.depends_on:
-            check_size(paths[name], 2**40)
-        inside = {name: Path(name) for name in named if Path(name).is_relative_to(self.home)}
-        files = {f"file {n}": _contents(p) for n, p in (paths | inside).items() if p.is_file()}
         keys = own.model_dump(include={"command", "python", "output_file"})
+        files = {key: contents(path) for key, path in self._files.items()}
         order = list(self.spec.inputs) if own.python else sorted(self.spec.inputs)
         return keys | files | {"inputs": order, "outputs": own.outputs}
 
-    def job(self, results: Path, number: int, inputs: Mapping[str, float]) -> Job:
-        """The job of one run. Its folder's name ties it to these inputs and this simulator."""
+    @cached_property
+    def _watched(self) -> dict[str, str]:
+        """Where a run finds each file that it may turn out to write."""
+        places = {NAMED + own: own.replace("{study}", str(self.home)) for own in self._arguments}
+        places |= {key: str(path) for key, path in self._files.items() if key not in places}
+        places |= {REACHED + name: name for name in self._copies}
+        return {key: at for key, at in places.items() if not self.is_input(key.partition(" ")[2])}
+
+    def job(self, number: int, inputs: Mapping[str, float], origin: Mapping[str, Any]) -> Job:
+        """The job of one run. Its folder's name ties it to its inputs and to the `origin`."""
         own = self.spec.simulator
-        folder = results / "runs" / f"{number:05}-{digest([inputs, self.definition])[:8]}"
-        output_file = own.output_file or "output.json"
-        paths = {"input": folder / self._input_file, "output": folder / output_file}
-        values = {**inputs, **paths, "study": self.home}
+        folder = self.results / "runs" / f"{number:05}-{digest([inputs, origin])[:8]}"
+        paths = {"input": folder / self._input_file, "output": folder / self._output_file}
+        values, fill = {**inputs, **paths, "study": self.home}, self._slots.fill
         files = {"input.json": json.dumps(inputs)}
-        files |= {self._input_file: self._fill(self._template, values)} if own.template else {}
-        command = self._command if own.python else [self._fill(a, values) for a in self._command]
-        required = bool(own.output_file) or any(
-            "{output}" in part for part in own.command or ["{output}"]
+        if own.template:
+            files[self._input_file] = fill(self._template, values)
+        return Job(
+            folder,
+            command=self._command if own.python else [fill(a, values) for a in self._command],
+            function=bool(own.python),
+            files=files,
+            copies=self._copies,
+            watched=self._watched,
+            inputs=list(inputs),
+            outputs=own.outputs,
+            output_file=self._output_file,
+            required=bool(own.output_file or own.python) or "{output" in " ".join(self._arguments),
+            timeout=own.timeout,
+            retries=own.retries,
+            stop=self.results / "stop",
         )
-        limits = own.timeout, own.retries, results / "stop"
-        return Job(folder, command, files, own.outputs, output_file, required, *limits)

@@ -1,26 +1,37 @@
 """`status`: where a study stands. It changes nothing, and works while runs are being made."""
 
 from jaxcalib.study.answer import Answer
-from jaxcalib.study.study import Study
+from jaxcalib.study.study import RETRY, Study
+
+# The text lists so many of the latest failures, and the JSON form all.
+_FAILURES = 5
 
 
 def status(study: Study) -> Answer:
     """The runs by status, the latest failures, and the results that there are."""
+    study.check_store()
     counts, changes = study.counts(), study.store.changes()
     failed = [record for record in study.records() if record.failed]
     files = sorted(path.name for path in study.results.glob("[!.]*.*"))
     lines = [
         f"{counts['done']} runs done, {counts['failed']} failed ({counts['timed_out']} of them "
         f"timed out), {counts['pending']} pending and {counts['asked']} asked for."
-        + f" The budget of each question is {study.budget}."
-        * bool(study.budget)
     ]
-    lines += [f"Run {record.id or 'in a table'} {record.reason}" for record in failed[-5:]]
+    if study.budget:
+        lines[0] += f" The budget of each question is {study.budget}."
+    lines += [f"Run {own.id or 'in a table'} {own.reason}" for own in failed[-_FAILURES:]]
+    if any(own.id for own in failed):
+        lines.append(RETRY)
     if changes:
         lines.append(
             f"The stored runs are not counted, as the simulator has changed: {', '.join(changes)}."
         )
-    lines += [f"{study.results} holds {', '.join(files)}."] * bool(files)
+    if files:
+        lines.append(f"{study.results} holds {', '.join(files)}.")
+    try:
+        study.check_tables()
+    except ValueError as error:
+        study.notes.append(f"A table cannot be read. {error}")
     figures = {
         "runs": counts,
         "budget": study.budget,

@@ -4,28 +4,46 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxcalib.simulators.jobs import Result
+from jaxcalib.study.changes import changes_since, widened
+from jaxcalib.study.simulator import Program
 
-VERSION = 1
-_SCHEMA = (
-    """CREATE TABLE runs (
-        id INTEGER PRIMARY KEY,
-        simulator INTEGER NOT NULL REFERENCES simulators,
-        purpose TEXT NOT NULL,
-        kind TEXT NOT NULL,
-        inputs TEXT NOT NULL,
-        status TEXT NOT NULL,
-        outputs TEXT,
-        reason TEXT NOT NULL DEFAULT '',
-        seconds REAL
-    )""",
-    "CREATE TABLE simulators (id INTEGER PRIMARY KEY, definition TEXT NOT NULL UNIQUE)",
-    f"PRAGMA user_version = {VERSION}",
-)
+VERSION = 2
+_SIMULATORS = """CREATE TABLE {name} (
+    id INTEGER PRIMARY KEY,
+    definition TEXT NOT NULL,
+    origin TEXT NOT NULL,  -- the definition at first, which names the runs' folders
+    after INTEGER NOT NULL DEFAULT 0,  -- its runs' numbers are above this
+    set_aside INTEGER NOT NULL DEFAULT 0
+)"""
+# What brings a file of each older format up to date. An empty file has the version 0.
+_UPGRADES = {
+    0: [
+        """CREATE TABLE runs (
+            id INTEGER PRIMARY KEY,
+            simulator INTEGER NOT NULL REFERENCES simulators,
+            purpose TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            inputs TEXT NOT NULL,
+            status TEXT NOT NULL,
+            outputs TEXT,
+            reason TEXT NOT NULL DEFAULT '',
+            seconds REAL
+        )""",
+        _SIMULATORS.format(name="simulators"),
+    ],
+    1: [
+        _SIMULATORS.format(name="upgraded"),
+        "INSERT INTO upgraded SELECT id, definition, definition, 0, 0 FROM simulators",
+        "DROP TABLE simulators",
+        "ALTER TABLE upgraded RENAME TO simulators",
+    ],
+}
+# Seconds to wait for another process's transaction.
+_PATIENCE = 60
 
 
 class Record(NamedTuple):
@@ -33,7 +51,7 @@ class Record(NamedTuple):
 
     Attributes:
         id: Its number; `None` for a run of the user's own tables, which is not stored.
-        purpose: `"posterior"` or `"robust"`; empty for a run of a table, which serves both.
+        purpose: `"posterior"` or `"robust"`; empty for a run that serves both, such as a table's.
         status: `"pending"`, `"asked"` (handed out by `ask`), `"done"`, `"failed"` or `"timed out"`.
     """
 
@@ -52,104 +70,185 @@ class Record(NamedTuple):
         return self.status in ("failed", "timed out")
 
 
-@dataclass(frozen=True)
-class Store:
-    """The runs of one simulator `definition`. Those of others stay in the file, unseen."""
+class Damaged(OSError):
+    """The file is no run store, or no longer one."""
 
-    path: Path
-    definition: Mapping[str, Any]
+
+class _Simulator(NamedTuple):
+    id: int
+    definition: dict[str, Any]
+    origin: dict[str, Any]
+
+
+def _simulators(connection: sqlite3.Connection, condition: str = "1") -> list[_Simulator]:
+    """Those that are not set aside, the one with the latest run that meets a condition first."""
+    rows = connection.execute(
+        "SELECT simulators.id, definition, origin FROM simulators LEFT JOIN runs "
+        f"ON simulator = simulators.id WHERE NOT set_aside AND {condition} "
+        "GROUP BY simulators.id ORDER BY max(runs.id) DESC"
+    )
+    return [_Simulator(number, *map(json.loads, texts)) for number, *texts in rows]
+
+
+class Store:
+    """The runs of one `program`. Those of others, and those set aside, stay in the file unseen."""
+
+    def __init__(self, path: Path, program: Program) -> None:
+        self.path, self.program = path, program
+        self._own: _Simulator | None = None
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
         """A connection of the calling thread's own. Its changes are kept together or not at all."""
+        # Reading creates no file.
+        target = self.path if write or self.path.exists() else ":memory:"
         try:
-            with closing(sqlite3.connect(self.path, 60, isolation_level=None)) as connection:
+            opened = sqlite3.connect(target, timeout=_PATIENCE, isolation_level=None)
+            with closing(opened) as connection:
+                if not write and self._version(connection) < VERSION:
+                    # Nor does it change one: an older file is upgraded in a copy.
+                    with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
+                        connection.backup(copy)
+                        self._upgrade(copy)
+                        yield copy
+                    return
                 connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                (version,) = connection.execute("PRAGMA user_version").fetchone()
-                if version > VERSION:
-                    raise ValueError(
-                        f"{self.path} has format version {version}, and this jaxcalib reads up to "
-                        f"{VERSION}. Upgrade jaxcalib."
-                    )
-                for statement in () if version else _SCHEMA:
-                    connection.execute(statement)
+                self._upgrade(connection)
                 yield connection
                 connection.execute("COMMIT")
         except sqlite3.Error as error:
+            if error.sqlite_errorcode & 255 in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise Damaged(f"The run store {self.path} is damaged: {error}.") from error
             raise OSError(
                 f"The run store {self.path} failed: {error}. Check the disk and the file, then run "
                 "again: results in the runs' own folders are picked up."
             ) from error
 
+    def _version(self, connection: sqlite3.Connection) -> int:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise ValueError(
+                f"{self.path} has format version {version}, and this jaxcalib reads up to "
+                f"{VERSION}. Upgrade jaxcalib."
+            )
+        return version
+
+    def _upgrade(self, connection: sqlite3.Connection) -> None:
+        if (version := self._version(connection)) < VERSION:
+            for statement in [*_UPGRADES[version], f"PRAGMA user_version = {VERSION}"]:
+                connection.execute(statement)
+
+    def _find(self, connection: sqlite3.Connection) -> _Simulator | None:
+        if self._own is None:
+            known = _simulators(connection)
+            same = (own for own in known if not changes_since(self.program, own.definition))
+            self._own = next(same, None)
+        return self._own
+
+    def _enter(self, connection: sqlite3.Connection, after: int = 0) -> _Simulator:
+        if own := self._find(connection):
+            return own
+        text = json.dumps(definition := self.program.definition, sort_keys=True)
+        query = "INSERT INTO simulators (definition, origin, after) VALUES (?, ?, ?)"
+        number = connection.execute(query, [text, text, after]).lastrowid
+        return _Simulator(number or 0, definition, definition)
+
     @property
-    def _text(self) -> str:
-        return json.dumps(self.definition, sort_keys=True)
+    def origin(self) -> dict[str, Any]:
+        """The simulator's definition when its first run was stored."""
+        if self._own is None:
+            with self.transaction(write=False) as connection:
+                self._find(connection)
+        return self._own.origin if self._own else self.program.definition
 
-    def _simulator(self, connection: sqlite3.Connection) -> int:
-        connection.execute("INSERT OR IGNORE INTO simulators (definition) VALUES (?)", [self._text])
-        query = "SELECT id FROM simulators WHERE definition = ?"
-        return connection.execute(query, [self._text]).fetchone()[0]
-
-    def _earlier(self, connection: sqlite3.Connection) -> tuple[int, dict[str, Any]] | None:
+    def _earlier(self, connection: sqlite3.Connection) -> _Simulator | None:
         """The simulator of the latest run worth keeping, if this one is new to the store."""
-        if connection.execute(
-            "SELECT 1 FROM simulators WHERE definition = ?", [self._text]
-        ).fetchone():
+        if self._find(connection):
             return None
-        found = connection.execute(
-            "SELECT simulator, definition FROM runs JOIN simulators ON simulator = simulators.id "
-            "WHERE status IN ('done', 'asked') ORDER BY runs.id DESC"
-        ).fetchone()
-        return found and (found[0], json.loads(found[1]))
+        return next(iter(_simulators(connection, "status IN ('done', 'asked')")), None)
 
     def changes(self) -> list[str]:
         """In what the simulator differs from that of the stored runs, unless that was settled."""
-        if not self.path.exists():
-            return []
         with self.transaction(write=False) as connection:
-            if not (earlier := self._earlier(connection)):
-                return []
-        old, new = earlier[1], self.definition
-        return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
-
-    def settle(self, keep: bool) -> None:
-        """Accept a changed simulator: `keep` the earlier runs as its own, or start without them."""
-        with self.transaction() as connection:
             earlier = self._earlier(connection)
-            own = self._simulator(connection)
-            if earlier and keep:
-                query = "UPDATE runs SET simulator = ? WHERE simulator = ?"
-                connection.execute(query, [own, earlier[0]])
-                connection.execute("DELETE FROM simulators WHERE id = ?", [earlier[0]])
+        return changes_since(self.program, earlier.definition) if earlier else []
+
+    def _define(self, connection: sqlite3.Connection, number: int, definition: Any) -> None:
+        query = "UPDATE simulators SET definition = ? WHERE id = ?"
+        connection.execute(query, [json.dumps(definition, sort_keys=True), number])
+
+    def keep_runs(self) -> None:
+        """Accept a changed simulator, and the earlier runs as its own."""
+        with self.transaction() as connection:
+            if earlier := self._earlier(connection):
+                self._define(connection, earlier.id, self.program.definition)
+
+    def watch_more(self) -> None:
+        """Add to the stored definition the files that it does not cover yet."""
+        with self.transaction() as connection:
+            if own := self._find(connection):
+                untried = all(record.failed for record in self.records(connection))
+                self._define(connection, own.id, widened(self.program, own.definition, untried))
+
+    def start_afresh(self, after: int) -> None:
+        """Set this simulator's runs aside, and number the next ones above `after`."""
+        with self.transaction() as connection:
+            while own := self._find(connection):
+                connection.execute("UPDATE simulators SET set_aside = 1 WHERE id = ?", [own.id])
+                self._own = None
+            self._enter(connection, after)
+
+    def last_number(self, connection: sqlite3.Connection | None = None) -> int:
+        """The highest number that any run has been given."""
+        if connection is None:
+            with self.transaction(write=False) as own:
+                return self.last_number(own)
+        query = "SELECT max(id) FROM runs UNION SELECT max(after) FROM simulators"
+        return max(number or 0 for (number,) in connection.execute(query))
 
     def records(self, connection: sqlite3.Connection | None = None) -> list[Record]:
         """Every run, in the order planned."""
         if connection is None:
-            if not self.path.exists():
-                return []
             with self.transaction(write=False) as own:
                 return self.records(own)
+        if not (simulator := self._find(connection)):
+            return []
         rows = connection.execute(
-            "SELECT runs.id, purpose, kind, inputs, status, outputs, reason, seconds FROM runs "
-            "JOIN simulators ON simulator = simulators.id WHERE definition = ? ORDER BY runs.id",
-            [self._text],
+            "SELECT id, purpose, kind, inputs, status, outputs, reason, seconds FROM runs "
+            "WHERE simulator = ? ORDER BY id",
+            [simulator.id],
         )
         return [
-            record._replace(inputs=json.loads(row[3]), outputs=json.loads(row[5] or "null"))
+            Record(*row)._replace(inputs=json.loads(row[3]), outputs=json.loads(row[5] or "null"))
             for row in rows
-            for record in [Record(*row)]
         ]
+
+    def _insert(self, connection: sqlite3.Connection, records: list[Record]) -> None:
+        simulator = self._enter(connection).id
+        rows = (
+            own._replace(inputs=json.dumps(own.inputs), outputs=_text(own.outputs))  # type: ignore[arg-type]
+            for own in records
+        )
+        connection.executemany(
+            "INSERT INTO runs (simulator, id, purpose, kind, inputs, status, outputs, reason, "
+            "seconds) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ((simulator, *row) for row in rows),
+        )
 
     def add(self, purpose: str, runs: Iterable[tuple[str, dict[str, float]]]) -> list[Record]:
         """Store pending runs, each a kind and its inputs, before any of them starts."""
-        query = "INSERT INTO runs (simulator, purpose, kind, inputs, status) VALUES (?, ?, ?, ?, ?)"
         with self.transaction() as connection:
-            own, added = self._simulator(connection), []
-            for kind, inputs in runs:
-                row = own, purpose, kind, json.dumps(inputs), "pending"
-                number = connection.execute(query, row).lastrowid
-                added.append(Record(number, purpose, kind, inputs, "pending"))
+            numbered = enumerate(runs, self.last_number(connection) + 1)
+            added = [Record(number, purpose, *run, "pending") for number, run in numbered]
+            self._insert(connection, added)
         return added
+
+    def restore(self, records: list[Record], last_number: int) -> None:
+        """Store runs that the file has lost, under their own numbers."""
+        with self.transaction() as connection:
+            self._insert(connection, records)
+            query = "UPDATE simulators SET after = ? WHERE id = ?"
+            connection.execute(query, [last_number, self._enter(connection).id])
 
     def update(
         self, results: Mapping[Any, Result], connection: sqlite3.Connection | None = None
@@ -159,9 +258,13 @@ class Store:
             with self.transaction() as own:
                 return self.update(results, own)
         rows = (
-            (own.status, own.outputs and json.dumps(own.outputs), own.reason, own.seconds, number)
+            (own.status, _text(own.outputs), own.reason, own.seconds, number)
             for number, own in results.items()
         )
         query = "UPDATE runs SET status = ?, outputs = ?, reason = ?, seconds = ? WHERE id = ?"
         connection.executemany(query, rows)
         return None
+
+
+def _text(outputs: dict[str, float] | None) -> str | None:
+    return None if outputs is None else json.dumps(outputs)

@@ -68,10 +68,9 @@ class View:
                 if len(group) == len(self.points):
                     complete.append([record for _, record in sorted(started.pop(key).items())])
         if left := len(own) - len(complete) * len(self.points):
-            where = ", ".join(f"{name} = {value:g}" for name, value in self.held.items())
-            needs = [f"have {where}"] * bool(where) + ["cover every field point"] * bool(
-                self.points[0]
-            )
+            needs = [f"have {name} = {value:g}" for name, value in self.held.items()]
+            if self.points[0]:
+                needs.append("cover every field point")
             must = " and ".join(needs) or "have all inputs"
             warn(f"{left} run(s) are left out. A run must {must}.")
         return complete
@@ -124,9 +123,20 @@ class StoredLedger(Ledger):
             futures = [self.submit(r) if r.status == "pending" else _ended(r) for r in group]
             self.open[run] = _together(futures, self.view.result)
 
+    def _as_given(self, name: str, value: float) -> float:
+        """The value that the program will read, unless a slot rounds it out of its range."""
+        own, seen = self.study.spec.inputs[name], self.study.program.as_given(name, value)
+        beyond = (own.low is not None and seen < own.low) or (
+            own.high is not None and seen > own.high
+        )
+        return value if beyond else seen
+
     def start(self, runs: list[Run]) -> None:
         if not runs:
             return
+        for run in runs:
+            values = map(self._as_given, self.view.names, np.append(run.x, run.theta).tolist())
+            run.x, run.theta = np.split(np.array(list(values)), [self.sizes[0]])
         order, each = list(self.study.spec.inputs), len(self.view.points)
         rows = [
             (run.kind, {n: own[n] for n in order}) for run in runs for own in self.view.inputs(run)

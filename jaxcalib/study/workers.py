@@ -1,55 +1,79 @@
 """Make a study's runs, here or on a Dask cluster, and store each as it ends."""
 
+import logging
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
+from jaxcalib.limits import MAX_BATCH
 from jaxcalib.simulators.jobs import Job, Result, alone, attend
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 
+# The runs at once on this machine, unless the study says. Simulators often take several cores.
+_USUAL_WORKERS = 4
+# Dask gives up on a task that has lost a few workers, as happens when their jobs expire together.
+_RESUBMISSIONS = 3
+
 
 class Workers(NamedTuple):
-    """So many runs can go on at once. `submit` gives a future of the stored, ended record."""
+    """`size()` runs can go on at once. `submit` gives a future of the stored, ended record."""
 
-    size: int
+    size: Callable[[], int]
     submit: Callable[[Record], Future]
 
 
-def _on_cluster(client: Any, job: Job) -> Result | None:
-    from distributed import KilledWorker
+class _Cluster:
+    """The Dask workers at an address, which may come and go."""
 
-    future = client.submit(attend, job, pure=False)
-    while not job.stop.exists():
+    def __init__(self, address: str, stack: ExitStack) -> None:
         try:
+            from distributed import Client
+        except ImportError:
+            raise RuntimeError('[simulator] dask needs the extra: pip install ".[dask]"') from None
+        self.address, self._said = address, threading.Lock()
+        self.client = stack.enter_context(Client(address, set_as_default=False))
+
+    def size(self) -> int:
+        """The threads that there are now. The user is told whenever there are none left."""
+        count = sum(self.client.nthreads().values())
+        if count:
+            with suppress(RuntimeError):
+                self._said.release()
+        elif self._said.acquire(blocking=False):
+            logging.getLogger(__name__).warning(
+                f"Waiting for Dask workers: the scheduler at {self.address} has none."
+            )
+        return max(count, 1)
+
+    def attend(self, job: Job) -> Result | None:
+        """As `attend`, on some worker."""
+        from distributed import KilledWorker
+
+        for _ in range(_RESUBMISSIONS):
+            with suppress(KilledWorker):
+                return self._attend_once(job)
+        return Result("failed", None, "lost every Dask worker that tried it")
+
+    def _attend_once(self, job: Job) -> Result | None:
+        future = self.client.submit(attend, job, pure=False)
+        while not job.stop.exists():
             with suppress(TimeoutError):
-                return future.result(timeout=0.5)
-        except KilledWorker:
-            return Result("failed", None, "lost every Dask worker that tried it")
-    future.cancel()
-    with alone(job):
-        return None
-
-
-def _connect(address: str, stack: ExitStack) -> tuple[Callable[[Job], Result | None], int]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise RuntimeError('[simulator] dask needs the extra: pip install ".[dask]"') from None
-    client = stack.enter_context(Client(address, set_as_default=False))
-    client.wait_for_workers(1)
-    return partial(_on_cluster, client), sum(client.nthreads().values())
+                return future.result(timeout=1)
+            self.size()
+        future.cancel()
+        with alone(job):
+            return None
 
 
 @contextmanager
 def workers_for(study: Study) -> Iterator[Workers]:
     """The study's workers. However the block ends, no simulator is left running after it."""
     own, stop = study.spec.simulator, study.results / "stop"
-    study.program.check()
 
     def interrupt(*_: Any) -> None:
         # The file comes first, since a library may swallow the exception.
@@ -58,23 +82,30 @@ def workers_for(study: Study) -> Iterator[Workers]:
 
     def make(record: Record) -> Record:
         try:
-            if result := run(study.job(record)):
+            result = (cluster.attend if cluster else attend)(study.job(record))
+            if result and result.status == "refused":
+                raise ValueError(result.reason)
+            if result:
                 study.store.update({record.id: result})
                 return record._replace(**result._asdict())
         except Exception as error:
             # Not the simulator's failure, so the run stays pending.
-            raise BrokenExecutor(str(error) or repr(error)) from error
+            raise BrokenExecutor from error
         raise KeyboardInterrupt
 
+    def size() -> int:
+        return own.workers or (cluster.size() if cluster else most)
+
     with ExitStack() as stack:
-        run, count = (
-            _connect(own.dask, stack) if own.dask else (attend, min(os.cpu_count() or 1, 4))
-        )
+        cluster = _Cluster(own.dask, stack) if own.dask else None
+        most = own.workers or (MAX_BATCH if cluster else min(os.cpu_count() or 1, _USUAL_WORKERS))
         for number in signal.SIGINT, signal.SIGTERM:
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
-        pool = ThreadPoolExecutor(count := own.workers or count)
+        pool = ThreadPoolExecutor(most)
         try:
-            yield Workers(count, lambda record: pool.submit(make, record))
+            yield Workers(size, lambda record: pool.submit(make, record))
+        except BrokenExecutor as broken:
+            raise broken.__cause__ or broken from None
         finally:
             stop.touch()
             # Runs left going by an earlier driver are stopped through the same file.

@@ -11,6 +11,7 @@ import psutil
 from typer.testing import CliRunner
 
 from jaxcalib.cli import app
+from jaxcalib.study.study import Study
 
 STUDY = """
 [controls]
@@ -61,6 +62,32 @@ def write(folder, budget=20, simulator="workers = 1", before=""):
 def edit(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
+
+
+def _with_simulator(folder, line, **options):
+    study = write(folder, **options)
+    edit(
+        study,
+        next(own for own in STUDY.format(budget=0, simulator="").splitlines() if "command" in own),
+        line,
+    )
+    return study
+
+
+def with_command(folder, *command, **options):
+    return _with_simulator(folder, f"command = {json.dumps(command)}", **options)
+
+
+def with_function(folder, source, **options):
+    (folder / "model.py").write_text(source)
+    return _with_simulator(folder, 'python = "model:f"', **options)
+
+
+def add_job(path, rate=1.0):
+    """Store a run, and give its job."""
+    with (study := Study(path)).driving():
+        inputs = {"time": 1.0, "rate": rate} | study.spec.fixed
+        return study.job(*study.store.add("posterior", [("targeted", inputs)]))
 
 
 def run(*arguments, status=0):

@@ -1,0 +1,177 @@
+"""Find the last statement of a name among all that a program wrote."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+from jaxcalib.simulators.numerals import is_numeral, value_of
+from jaxcalib.simulators.statements import Statement, statement
+
+# So many characters on each side of a name are read, and so many of its last mentions. This keeps
+# the time in proportion to the text.
+_CONTEXT, _MENTIONS = 160, 2000
+_TOKEN = re.compile(r"\w+|\S")
+# A JSON object that is spread over indented lines.
+_OBJECT = re.compile(r"^\{ *+\n(?:[ \t].*+\n)++\}", re.MULTILINE)
+_HEADING_UNIT = re.compile(r"\s*(?:\([^()]*+\)|\[[^\[\]]*+\])$")
+
+
+class Mention(NamedTuple):
+    """Where a name stands: its line's number, and its ends in that line."""
+
+    line: int
+    start: int
+    end: int
+
+
+def json_value(text: str) -> Any:
+    """What the text holds if it is JSON, with its numbers left as text; else `None`."""
+    try:
+        return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_text(value: Any) -> str:
+    """The number in a JSON value, which may be alone in a list; else a word on what it holds."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list | dict):
+        return f"{len(value)} values"
+    return value.strip() if isinstance(value, str) else json.dumps(value)
+
+
+def _cells(line: str) -> list[str]:
+    line = line.strip().strip("#|")
+    if re.search("[,;|\t]", line):
+        cells = re.split("[,;|\t]", line)
+    else:
+        cells = re.findall(r'"[^"]*+"|\S++(?: [(\[][^ ]*+)?', line)
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def _is_row(cells: list[str]) -> bool:
+    return any(is_numeral(cell) and cell.strip("*") for cell in cells)
+
+
+class Log:
+    """The lines of a text, with the places in which each of some `names` stands, in any case."""
+
+    def __init__(self, text: str, names: Iterable[str]) -> None:
+        text = _OBJECT.sub(lambda found: found[0].replace("\n", " "), text)
+        self.lines = [line for line in map(str.strip, text.splitlines()) if line]
+        self.names = set(names)
+        self.mentions = self._find({name.lower() for name in self.names})
+        self._naming = {own.line for found in self.mentions.values() for own in found}
+        self._repeats = defaultdict(list)
+        for number in sorted(self._naming):
+            self._repeats[self.lines[number]].append(number)
+        self._object, self._table = cache(self._read_object), cache(self._read_table)
+
+    def _find(self, names: set[str]) -> dict[str, list[Mention]]:
+        """Where two names begin at one place, the longer one stands there."""
+        lengths, mentions = defaultdict(set), defaultdict(list)
+        for name in names:
+            lengths[_TOKEN.findall(name)[0]].add(len(name))
+        longest_first = {token: sorted(own, reverse=True) for token, own in lengths.items()}
+        for number, line in enumerate(self.lines):
+            if lengths.keys().isdisjoint(_TOKEN.findall(line.lower())):
+                continue
+            end = 0
+            for token in _TOKEN.finditer(line):
+                start = token.start()
+                for length in longest_first.get(token[0].lower(), ()):
+                    name = line[start : start + length].lower()
+                    inside_word = re.fullmatch(
+                        r"\w\w", line[start + length - 1 : start + length + 1]
+                    )
+                    if start >= end and name in names and not inside_word:
+                        end = start + length
+                        mentions[name].append(Mention(number, start, end))
+        return mentions
+
+    def _read_object(self, number: int) -> dict[str, Any] | None:
+        return json_value(self.lines[number]) if self.lines[number].startswith("{") else None
+
+    def _rows(self, number: int, width: int) -> Iterator[list[str]]:
+        """The rows under a heading. Remarks may come between them; another heading ends them."""
+        for index in range(number + 1, len(self.lines)):
+            line, cells = self.lines[index], _cells(self.lines[index])
+            if index in self._naming and len(cells) == width and not _is_row(cells):
+                return
+            if _is_row(cells) and (len(cells) == width or all(map(is_numeral, cells))):
+                yield cells
+            elif line.endswith((":", "=")) or (width == 1 and re.search(r"\w", line)):
+                return
+
+    def _read_table(self, number: int) -> dict[str, str]:
+        """If the line heads a table, the text for each heading. Only a lone row gives values."""
+        headings = _cells(self.lines[number].rstrip("=: "))
+        if _is_row(headings) or any(re.search("[=:]", cell) for cell in headings):
+            return {}
+        # A line of units, and a rule above and below it, may come before the first row.
+        if not any(_is_row(_cells(line)) for line in self.lines[number + 1 : number + 5]):
+            return {}
+        rows = list(islice(self._rows(number, len(headings)), 2))
+        if not rows:
+            return {}
+        if len(rows) > 1 or self._is_next_page(number, len(headings)):
+            rows = [["a column of several rows"] * len(headings)]
+        elif len(rows[0]) != len(headings):
+            rows = [["a row that does not match its headings"] * len(headings)]
+        table: dict[str, str] = {}
+        for heading, cell in zip(headings, rows[0], strict=True):
+            for name in {heading, _HEADING_UNIT.sub("", heading)}:
+                table[name] = "two columns" if name in table else cell
+        return table
+
+    def _is_next_page(self, number: int, width: int) -> bool:
+        """Whether this heading came before, over several rows."""
+        first = self._repeats[self.lines[number]][0]
+        return width > 1 and len(list(islice(self._rows(first, width), 2))) > 1
+
+    def _statement(self, mention: Mention) -> Statement | None:
+        number, start, end = mention
+        line = self.lines[number]
+        spelt = line[start:end]
+        if (members := self._object(number)) is not None:
+            return Statement(json_text(members[spelt])) if spelt in members else None
+        if spelt in (table := self._table(number)):
+            return Statement(table[spelt])
+        return statement(line[max(0, start - _CONTEXT) : start], line[end : end + _CONTEXT])
+
+    def _spelling(self, mention: Mention) -> str:
+        return self.lines[mention.line][mention.start : mention.end]
+
+    def last(self, name: str) -> str | None:
+        """The text that was last given for the name, or `None` if it is never stated."""
+        mentions = [
+            own
+            for own in self.mentions.get(name.lower(), [])[-_MENTIONS:]
+            if self._spelling(own) == name or self._spelling(own) not in self.names
+        ]
+        exact = [own for own in mentions if self._spelling(own) == name]
+        # `T` and `t` are different quantities, where `Depth` and `depth` are one.
+        found = self._last(name, exact) if len(name) == 1 else None
+        return self._last(name, mentions) if found is None else found
+
+    def _last(self, name: str, mentions: list[Mention]) -> str | None:
+        doubtful: list[tuple[Mention, Statement]] = []
+        found = None
+        for mention in reversed(mentions):
+            if said := self._statement(mention):
+                if said.certain:
+                    found = said.text
+                    break
+                doubtful.append((mention, said))
+        for mention, said in doubtful:
+            if value_of(said.text) != value_of(found or ""):
+                raise ValueError(
+                    f"wrote {self.lines[mention.line][max(0, mention.start - 30) :]!r:.80}, which "
+                    f"may or may not give {name}. Have it end with `{name} = value`"
+                )
+        return found

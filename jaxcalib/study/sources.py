@@ -1,0 +1,118 @@
+"""The user's files that a simulator rests on: those that it imports or names, and so on down."""
+
+import ast
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+_CODE = re.compile(
+    r"\.(py|pyc|pyz|ipynb|sh|bash|zsh|csh|r|m|jl|awk|pl|rb|lua|tcl|js|go|java|jar|so|dylib|exe)",
+    re.IGNORECASE,
+)
+# Files that programs write, and people read. They are followed only where the study names them.
+_PRODUCT = re.compile(r"\.(log|out|err|lst|md|html|png|pdf|svg)", re.IGNORECASE)
+# A larger file is data, and is not searched for the names of others. The search ends at so many.
+_MOST_BYTES, _MOST_FILES = 2**20, 2000
+
+
+def is_code(path: Path) -> bool:
+    """Whether the file is a program or a part of one, which no run would write."""
+    if _CODE.fullmatch(path.suffix):
+        return True
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe"))
+
+
+def module_files(module: str) -> list[str]:
+    """The files that importing a module may read, from the folder that it is found in."""
+    parts = module.split(".")
+    stems = ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    return [f"{stem}{ending}" for stem in stems for ending in (".py", "/__init__.py")]
+
+
+def words_in(text: str) -> set[str]:
+    """What may be paths or modules, in a text of any language. Lines of comment are skipped."""
+    words = set(re.findall(r"[\w./+-]+", re.sub(r"(?m)^[ \t]*+#.*", "", text)))
+    return words | {
+        file for word in re.findall(r"-m\s+([\w.]+)", text) for file in module_files(word)
+    }
+
+
+def _python_words(source: bytes) -> Iterator[str]:
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(source)
+    nodes = list(ast.walk(tree))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (file for own in node.names for file in module_files(own.name))
+        elif isinstance(node, ast.ImportFrom):
+            for own in node.names:
+                module = ".".join(filter(None, [node.module, own.name]))
+                yield from ("../" * (node.level - 1) + file for file in module_files(module))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if node not in docstrings:
+                yield from (node.value, *words_in(node.value))
+            if re.fullmatch(r"\w[\w.]*", node.value):
+                yield from module_files(node.value)
+
+
+def _words(path: Path) -> set[str]:
+    if _PRODUCT.fullmatch(path.suffix) or not os.access(path, os.R_OK):
+        return set()
+    if path.stat().st_size > _MOST_BYTES or b"\0" in (source := path.read_bytes()):
+        return set()
+    if path.suffix == ".py" or re.match(rb"#!.*python", source):
+        try:
+            return set(_python_words(source))
+        except (SyntaxError, RecursionError):
+            return set()
+    words = words_in(source.decode("utf-8", "replace"))
+    # MATLAB and Octave find a function in the file of its name.
+    return words | {f"{word}.m" for word in words if path.suffix == ".m"}
+
+
+def _import_folders() -> list[Path]:
+    """Where Python finds the user's own modules, as opposed to installed ones."""
+    installed = sys.prefix, sys.base_prefix, str(Path(__file__).parents[2])
+    folders = [Path(own).resolve() for own in sys.path[1:] if "-packages" not in own]
+    return [own for own in folders if own.is_dir() and not any(map(own.is_relative_to, installed))]
+
+
+def reached(files: Iterable[Path], words: set[str], home: Path, results: Path) -> set[Path]:
+    """The files that `words` name from `home`, and that these or the `files` name in turn."""
+
+    @cache
+    def listing(folder: Path) -> set[str]:
+        return {"..", *os.listdir(folder)} if os.access(folder, os.R_OK) else set()  # noqa: PTH208
+
+    def named(words: set[str], folders: Iterable[Path]) -> Iterator[Path]:
+        # A path may begin with a variable, as in `$HERE/lib.sh`, so each of its endings is tried.
+        split = (word.split("/") for word in words if len(word) < 256)
+        endings = [parts[start:] for parts in split for start in range(len(parts))]
+        for folder in folders:
+            for parts in endings:
+                if parts[0] in listing(folder):
+                    path = Path(os.path.normpath(folder.joinpath(*parts)))
+                    if not path.is_relative_to(results):
+                        yield path
+
+    found, imports = set(files), set(_import_folders())
+    waiting = [(words, home), *((_words(path), path.parent) for path in sorted(found))]
+    while waiting and len(found) < _MOST_FILES:
+        words, folder = waiting.pop()
+        # A folder that is named may be put on a search path, or joined to a file's name.
+        folders = {folder, home, *filter(os.path.isdir, named(words, {folder, home}))}
+        imports |= folders
+        modules = {word for word in words if word.endswith(".py")}
+        for path in sorted({*named(words, folders), *named(modules, imports)} - found):
+            if os.path.isfile(path) and not _PRODUCT.fullmatch(path.suffix):  # noqa: PTH113
+                found.add(path)
+                waiting.append((_words(path), path.parent))
+    return {path for path in found if os.access(path, os.R_OK)}
