@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcalib.black_box_model import OutputReader
 from jaxcalib.data import Runs
 from jaxcalib.loop.executors import Pool
 from jaxcalib.loop.outages import is_outside
@@ -53,6 +54,7 @@ class Ledger:
     pool: Pool | None
     sizes: tuple[int, int, int]
     at_once: int = 1
+    read: OutputReader = field(default_factory=OutputReader)
     entries: list[Run] = field(default_factory=list)
     open: dict[Run, Future | None] = field(default_factory=dict)
 
@@ -76,14 +78,12 @@ class Ledger:
 
     def _record(self, run: Run, output: Any) -> None:
         try:
-            real = not np.iscomplexobj(output)
-            y = (
-                np.ma.array(output, dtype=float, copy=True).filled(np.nan)
-                if real
-                else np.array(np.nan)
-            )
-        except (TypeError, ValueError):
-            y = np.array(np.nan)
+            y = self.read(output)
+        except ValueError:  # Its names are not those of the measurements.
+            run.error = f"returned {output!r}"
+            if not any(other.kind != "given" for other in self.finished):
+                raise
+            return
         shapes = (other.y.shape for other in self.entries if other.y is not None)
         shape, outputs = next(shapes, None), self.sizes[2]
         if not np.isfinite(y).all():

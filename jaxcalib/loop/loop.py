@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
+from jaxcalib.black_box_model import OutputReader
 from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
@@ -60,10 +61,9 @@ class Loop:
         initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
         pool = None if executor is None else pool_for(executor)
         at_once = check_count(workers or 1, "workers")
-        ledger = Ledger(simulator, pool, goal.sizes, at_once)
+        ledger = Ledger(simulator, pool, goal.sizes, at_once, OutputReader(goal.frame.output_names))
         if runs is not None:
-            check_runs(runs, goal.frame)
-            ledger.add_given(runs)
+            ledger.add_given(check_runs(runs, goal.frame))
         size = (lambda: max(pool.size(), 1)) if pool and not workers else (lambda: at_once)
         return cls(quick(key), goal, ledger, budget, initial, size, [callback] if callback else [])
 
