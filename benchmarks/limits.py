@@ -196,7 +196,7 @@ def design_score(points):
     return jc.score_design(KEY, exact_problem(), np.linspace(0, 4, points))
 
 
-@case(limits.MAX_POINTS)
+@case(limits.MAX_SEARCHED_POINTS)
 def design_kl(points):
     return jc.optimize_design(KEY, exact_problem(), DOMAIN, points).score
 
@@ -206,15 +206,40 @@ def design_fisher(points):
     return jc.optimize_design(KEY, exact_problem(), DOMAIN, points, jc.criteria.Fisher()).score
 
 
-@case(limits.MAX_POINTS)
+@case(limits.MAX_SEARCHED_POINTS)
 def design_maximin(points):
     found = jc.optimize_design(KEY, exact_problem(), DOMAIN, points, jc.criteria.Maximin())
     return f"{found.score.value * (points - 1) / 4:.3f} of the best distance"
 
 
-@case(limits.MAX_POINTS)
+@case(limits.MAX_SEARCHED_POINTS)
 def design_surrogate(points):
     return jc.optimize_design(KEY, surrogate_problem(), DOMAIN, points).score
+
+
+@case(limits.MAX_SEARCHED_POINTS)
+def design_surrogate_fisher(points):
+    return jc.optimize_design(KEY, surrogate_problem(), DOMAIN, points, jc.criteria.Fisher()).score
+
+
+@case(limits.MAX_CORRELATED_POINTS)
+def design_given(points):
+    given = measured(points - 10, points - 10)
+    return jc.optimize_design(KEY, surrogate_problem(), DOMAIN, 10, given=given).score
+
+
+@case(limits.MAX_BIASED_POINTS)
+def design_discrepancy(points):
+    problem = jc.Problem(decay_model, PRIOR, SD, domain=DOMAIN, discrepancy=jc.Discrepancy())
+    return jc.optimize_design(KEY, problem, DOMAIN, points).score
+
+
+@case(limits.MAX_SEARCH_SIZE // 10**2)
+def design_outputs(count):
+    def model(x, theta):
+        return theta[0] * jnp.exp(-theta[1] * x[0] * np.linspace(0.5, 1, count))
+
+    return jc.optimize_design(KEY, jc.Problem(model, PRIOR, SD), DOMAIN, 10).score
 
 
 @case(limits.MAX_CANDIDATES)

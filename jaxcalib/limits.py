@@ -14,10 +14,18 @@ MAX_OPERATIONS = 512**3
 MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
 # The points of a design that is searched for, unless the model is exact and the criterion Fisher's.
 MAX_SEARCHED_POINTS = 300
+# The planned and given points of a design together: with a surrogate, and with a discrepancy.
+MAX_CORRELATED_POINTS, MAX_BIASED_POINTS = 512, 128
+# For a criterion that simulates: the numbers planned, and in a search those times the points.
+MAX_PLANNED, MAX_SEARCH_SIZE = 20_000, 100_000
+# One estimate of a criterion: the numbers kept for its draws or its nodes, and the pairs of those.
+MAX_KEPT, MAX_PAIRS = 2**27, 2**34
 # The draws or the nodes of a criterion, and the samples for Sobol indices or history matching.
 MAX_SAMPLES = 2**22
 # Posterior draws, over all chains.
-MAX_DRAWS = 4_000_000
+MAX_DRAWS = 10_000_000
+# The numbers in one prediction: posterior draws by points by outputs.
+MAX_PREDICTED = 2**27
 # The runs in one proposal.
 MAX_BATCH = 256
 MAX_HYPERCUBE = 20_000

@@ -11,8 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 _AXIS = "jaxcalib"
-# How many numbers a block may hold: 8 MB for a CPU's cache, and 512 MB, untuned, for a GPU.
-_CPU_ROOM, _ACCELERATOR_ROOM = 2**20, 2**26
+# A gradient keeps up to about so many arrays of the size of a block's largest intermediate.
+_COPIES = 12
+# How many numbers that intermediate may hold: 8 MB for a CPU's cache, and for a GPU as many as keep
+# all the copies within 512 MB.
+_CPU_ROOM, _ACCELERATOR_ROOM = 2**20, 2**26 // _COPIES
 
 
 @contextmanager

@@ -16,11 +16,18 @@ from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, Source, own_latent, source_for
+from jaxcalib.design.sizes import DesignSize
+from jaxcalib.gaussian import Gaussian
 from jaxcalib.keys import quick
 from jaxcalib.limits import MAX_POINTS, MAX_SAMPLES
+from jaxcalib.model import AbstractModel
 from jaxcalib.problem import Problem
+from jaxcalib.replicates import pooled
 
 ESTIMATORS = ("auto", "shared", "nested")
+# The draws of an expensive estimate are cut, though not below these, until it takes this share of
+# the arithmetic that is allowed.
+FEWEST_DRAWS, _CUT_TO = 32, 1 / 8
 
 
 class Question(eqx.Module):
@@ -40,7 +47,7 @@ class Question(eqx.Module):
         if problem.noise is None:
             raise ValueError("Planned measurements need an error: give Problem(..., noise_sd=...).")
         if given is not None:
-            given = problem.check(given)
+            given = pooled(problem.check(given), problem.noise)
         return cls(problem, renewed(criterion), given)
 
     def experiment(self, x: Array, weight: Array | None = None) -> Experiment:
@@ -62,10 +69,37 @@ class Question(eqx.Module):
         """The criterion at `x`, on fixed `samples`."""
         return self.criterion.estimate(self.experiment(x, weight), samples, budget, softness)
 
+    @property
+    def _given_points(self) -> int:
+        return 0 if self.given is None else len(set(self.given.originals or range(len(self.given))))
+
+    def size(self, x: Array) -> DesignSize:
+        """The size of the design `x`."""
+        problem = self.problem
+        correlated = not problem.model.exact, problem.discrepancy is not None
+        return DesignSize(len(x), problem.size(x) // len(x), self._given_points, *correlated)
+
+    def _operations(self, n: int) -> float:
+        """About the arithmetic of one covariance, with `n` planned points."""
+        problem, rows = self.problem, n + self._given_points
+        if problem.independent:
+            return 0.0
+        if problem.model.exact or problem.domain is None:
+            return rows**3 / 3
+        x = jax.ShapeDtypeStruct((rows, len(problem.domain)), float)
+        theta = jax.ShapeDtypeStruct((len(problem.prior),), float)
+        factorising = _model_gaussian.eval_shape(problem.model, x, theta).operations / 3
+        return rows * problem.model.covariance_operations + factorising
+
     def _affordable(self, budget: Budget, n: int, share: float) -> bool:
-        rows = n + (0 if self.given is None else len(self.given))
-        each = rows * self.problem.model.covariance_operations
-        return each * budget.gaussians(self.problem.unknowns.dimension) <= share * MOST_OPERATIONS
+        gaussians = budget.gaussians(self.problem.unknowns.dimension)
+        return self._operations(n) * gaussians <= share * MOST_OPERATIONS
+
+    def with_fewer_draws(self, budget: Budget, n: int, share: float) -> Budget:
+        """The `budget`, with its draws cut if it would take much of that `share`."""
+        while budget.draws > FEWEST_DRAWS and not self._affordable(budget, n, share * _CUT_TO):
+            budget = budget._replace(draws=budget.draws // 2)
+        return budget
 
     def may_share(self, budget: Budget, n: int, share: float = 1.0) -> bool:
         """Whether shared nodes alone are worth trying, within that `share` of the usual effort."""
@@ -75,7 +109,7 @@ class Question(eqx.Module):
 
     def must_hold(self, budget: Budget, n: int, share: float = 1.0) -> bool:
         """Whether a local `budget` is too dear unless it holds the surrogate's covariance."""
-        return not self._affordable(budget, n, share)
+        return not (self.problem.model.exact or self._affordable(budget, n, share))
 
     def within_means(self, budgets: Sequence[Budget], n: int, share: float = 1.0) -> list[Budget]:
         """Local `budgets`, cheapest first, cut down to what a large surrogate allows."""
@@ -84,9 +118,14 @@ class Question(eqx.Module):
             budgets = [budget._replace(nodes=min(budget.nodes, 512)) for budget in budgets]
         budgets = [budget._replace(held=self.must_hold(budget, n, share)) for budget in budgets]
         first = budgets[0]
-        while first.held and first.draws > 32 and not self._affordable(first, n, share / 8):
-            first = first._replace(draws=first.draws // 2)
+        if first.held or self.problem.discrepancy is not None:
+            first = self.with_fewer_draws(first, n, share)
         return [first] if first != budgets[0] else budgets[:2] if first.held else budgets
+
+
+@jax.jit
+def _model_gaussian(model: AbstractModel, x: Array, theta: Array) -> Gaussian:
+    return model.gaussian(x, theta)
 
 
 @jax.jit(static_argnames="budget")
@@ -99,6 +138,8 @@ def evaluate(
 
 @jax.jit(static_argnames="budget")
 def _value(question: Question, source: Source, budget: Budget, x: Array) -> Array:
+    question.size(x).check(question.criterion)
+    question.experiment(x).check(budget)
     return evaluate(question, source, budget, x).value
 
 

@@ -13,8 +13,9 @@ from jaxcalib.arrays import check_count, is_traced, leaf, table
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import SEARCH, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import Question
+from jaxcalib.design.objective import FEWEST_DRAWS, Question
 from jaxcalib.design.samples import Source
 from jaxcalib.design.score import compare_designs, estimates, scores
 from jaxcalib.design.scored import Comparison, Score
@@ -68,19 +69,21 @@ def landscapes(
     key: PRNGKeyArray, question: Question, x: Array, weight: float
 ) -> Iterator[Landscape]:
     """Ever finer landscapes, from the first likely to suit `x` with rows counted `weight` times."""
-    criterion, n = question.criterion, len(x)
+    criterion, n, experiment = question.criterion, len(x), question.experiment(x)
     budgets = [Budget(256 if criterion.random else 1)]
+    if isinstance(criterion, Fisher):
+        budgets = [question.with_fewer_draws(budgets[0], n, _SHARE)]
     if criterion.simulates:
         budgets = question.within_means([b for b in SEARCH if b.starts], n, _SHARE)
         shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, _SHARE)]
-        if shared:
+        if shared and experiment.fits(SHARED[0]):
             try:
                 load = float(estimates(key, question, SHARED[0], [x], weight)[0].strain)
                 load *= SHARED[0].nodes
             except ValueError:  # The model may be undefined at `x` alone, which a search avoids.
                 load = 0.0
             budgets = [b for b in shared if load / b.nodes < BEARABLE] + budgets
-    for budget in budgets:
+    for budget in experiment.those_that_fit(budgets):
         yield _landscape(question, question.source(key, budget), budget, x)
 
 
@@ -109,9 +112,9 @@ def search(
     gradients = method in ("auto", "gradient") and differentiable and not region.discrete
     # An optimised design is worth about two space-filling ones, and the nodes must cope with it.
     for landscape in landscapes(draw_key, question, x, weight=2.0):
-        # Where a surrogate is so large that even the draws had to be cut, there is time for one
+        # Where estimates are so expensive that the draws had to be cut, there is time for one
         # forward pass; and among many points, only for gradients.
-        dear = gradients and landscape.budget.held and landscape.budget.draws <= 32
+        dear = gradients and 1 < landscape.budget.draws <= FEWEST_DRAWS
         exchanges = not dear or len(x) <= 24
         plan = _plan("gradient" if dear else method, landscape, region, len(x), afresh)
         x, costs, strain = run_rounds(
@@ -195,6 +198,7 @@ def optimize_design(
     region = region_for(region_key, domain, candidates, min_distance, constraint)
     x, afresh = _start(region_key, region, n, start)
     question.problem.prepare(x)
+    question.size(x).check_search(criterion)
     x, history = search(draw_key, search_key, question, region, x, afresh, method, steps)
     return Design(domain.names, x, scores(score_key, question, [x])[0], history)
 
@@ -228,10 +232,12 @@ def gain_curve(
     [100, 200]
     """
     limits = {"candidates": candidates, "min_distance": min_distance, "constraint": constraint}
-    designs = {
-        n: optimize_design(key, problem, domain, n, criterion, given=given, **limits)
-        for n in sorted(set(sizes))
-    }
+    # The largest comes first, so that one beyond a limit is refused before any work.
+    found = [
+        (n, optimize_design(key, problem, domain, n, criterion, given=given, **limits))
+        for n in sorted(set(sizes), reverse=True)
+    ]
+    designs = dict(reversed(found))
     problem, key = with_domain(problem, domain), jax.random.split(quick(key), 5)[4]
     return GainCurve(
         compare_designs(key, problem, designs, criterion, given=given), criterion.maximize, designs

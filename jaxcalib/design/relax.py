@@ -25,10 +25,14 @@ from jaxcalib.limits import MAX_CANDIDATES, MAX_POINTS
 from jaxcalib.problem import Problem
 from jaxcalib.search.minimize import minimize
 from jaxcalib.space.box import Box
+from jaxcalib.space.filling import spread_first
 from jaxcalib.text import columns
 
 # A weight of exactly 0 would hide the slope that could bring its candidate back.
 _FLOOR = 1e-12
+# A working set has twice so many candidates, far more than a best design uses. It is renewed so
+# many times, from this share of all the candidates.
+_HALF_SET, _RENEWALS, _PROMISING = 256, 4, 0.05
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -90,8 +94,37 @@ def _weigh(landscape: Landscape, candidates: Array, n: Array) -> tuple[Array, Ar
             landscape.samples, landscape.budget, candidates, n * best
         )
         return best, estimate.value, jnp.array(jnp.nan), jnp.asarray(estimate.strain)
-    value, slopes = jax.value_and_grad(cost)(best)
+    value, slopes = _slopes(landscape, candidates, n, best)
     return best, value, best @ slopes - slopes.min(), jnp.zeros(())
+
+
+@jax.jit
+def _slopes(
+    landscape: Landscape, candidates: Array, n: Array, weights: Array
+) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda own: landscape.cost(candidates, n * own))(weights)
+
+
+def _best_weights(landscape: Landscape, candidates: Array, n: np.float64) -> tuple[Any, ...]:
+    """As `_weigh`. Among many candidates, only those of a working set have weight at a time."""
+    if len(candidates) <= MAX_POINTS:
+        return jax.device_get(_weigh(landscape, candidates, n))
+    pool = np.asarray(candidates)
+    unit = pool / np.where(np.ptp(pool, axis=0) > 0, np.ptp(pool, axis=0), 1.0)
+    working = spread_first(unit, 2 * _HALF_SET)
+    for _ in range(_RENEWALS):
+        own, weights = (
+            np.asarray(_weigh(landscape, pool[working], n)[0]),
+            np.full(len(pool), _FLOOR),
+        )
+        np.add.at(weights, working, own)
+        weights /= weights.sum()
+        value, slopes = jax.device_get(_slopes(landscape, candidates, n, weights))
+        # The heavier half stays, and is joined by a spread of the candidates that promise most.
+        promising = np.argsort(slopes)[: max(int(_PROMISING * len(pool)), _HALF_SET)]
+        joining = promising[spread_first(unit[promising], _HALF_SET)]
+        working = np.append(working[np.argsort(-own)[:_HALF_SET]], joining)
+    return weights, value, weights @ slopes - slopes.min(), 0.0
 
 
 def _round(weights: np.ndarray, n: int) -> np.ndarray:
@@ -144,12 +177,15 @@ def relax_design(
         problem.points(candidates, "candidates", given),
         check_count(n, "n", most=MAX_POINTS),
     )
-    most = MAX_CANDIDATES if problem.model.exact and not criterion.simulates else MAX_POINTS
-    check_count(len(candidates), "The number of candidates", most=most)
+    check_count(len(candidates), "The number of candidates", most=MAX_CANDIDATES)
+    size = question.size(candidates)
+    size._replace(points=n).check_search(criterion)
+    if criterion.simulates or not problem.independent:
+        size.check(criterion, "The number of candidates")
     draw_key, search_key, score_key = jax.random.split(quick(key), 3)
 
     for landscape in landscapes(draw_key, question, candidates, weight=2.0 * n / len(candidates)):
-        weights, cost, gap, strain = jax.device_get(_weigh(landscape, candidates, np.float64(n)))
+        weights, cost, gap, strain = _best_weights(landscape, candidates, np.float64(n))
         if not np.isfinite(cost):
             raise explain_undefined(question, candidates)
         if strain <= BEARABLE:

@@ -17,7 +17,7 @@ from jaxcalib.design.objective import Question, evaluate, named_budget
 from jaxcalib.design.scored import Comparison, Score, standard_error
 from jaxcalib.design.undefined import explain_undefined
 from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_POINTS, MAX_SAMPLES
+from jaxcalib.limits import MAX_SAMPLES
 from jaxcalib.problem import Problem
 
 # Replicates are added, eight at a time, until the standard error is this small.
@@ -93,7 +93,10 @@ def scores(
     **sizes: int,
 ) -> list[Score]:
     """Score checked designs on common, fresh draws."""
-    ladder, load = _ladder(question, max(map(len, designs)), estimator, sizes), 0.0
+    largest, load = max(designs, key=len), 0.0
+    ladder = question.experiment(largest).those_that_fit(
+        _ladder(question, len(largest), estimator, sizes)
+    )
     for budget in ladder:
         if not budget.starts and load > TRUSTED * budget.nodes:
             continue
@@ -116,7 +119,7 @@ def _checked(question: Question, x: Any, name: str) -> Array:
             "Scoring adapts its budget on the host. Under jit, use jc.design_objective."
         )
     x = question.problem.points(x, name, question.given)
-    check_count(len(x), f"The number of points in {name}", most=MAX_POINTS)
+    question.size(x).check(question.criterion, f"The number of points in {name}")
     return x
 
 

@@ -1,13 +1,22 @@
 """Plots of a posterior and of what it predicts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
 from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.prediction import Predictive
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
+
+# Bands are drawn at so many points along a curve, or beside at most so many numbered measurements.
+_CURVE, _BARS = 120, 300
+# A band takes all the draws, or as many as this arithmetic allows, and no fewer than the second.
+_OPERATIONS, _FEWEST_DRAWS = 2e11, 200
+# The arithmetic that one predicted number counts as, and how many are held at once.
+_PER_NUMBER, _AT_ONCE = 5000, 2**23
 
 
 def pairs(
@@ -72,16 +81,31 @@ def trace(posterior: Posterior) -> Figure:
     return figure
 
 
+def _band(
+    key: PRNGKeyArray, posterior: Posterior, x: np.ndarray, noise: bool, columns: np.ndarray
+) -> np.ndarray:
+    """The two ends of the 95% band, for those `columns` of the outputs at each point."""
+    data, values = posterior.data, posterior.pooled
+    outputs = data.y.size // len(data)
+    each = len(x) * (posterior.problem.model.covariance_operations + _PER_NUMBER * outputs)
+    values = values[:: max(len(values) // max(int(_OPERATIONS / each), _FEWEST_DRAWS), 1)]
+    thinned, ends = replace(posterior, values=values[None]), []
+    for some in np.array_split(x, min(len(x), -(-len(values) * len(x) * outputs // _AT_ONCE))):
+        samples = np.asarray(thinned.predict(key, some, noise=noise).samples)
+        ends.append(Predictive(samples.reshape(len(values), len(some), -1)[..., columns]).band())
+    return np.concatenate(ends, axis=1).reshape(2, -1)
+
+
 def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figure:
     """Measurements of one `output` against the 95% bands, and their standardised residuals.
 
-    With one control the bands are curves along it. Otherwise the measurements are numbered.
+    With one control the bands are curves along it. Otherwise the measurements are numbered, and
+    at most 300 of them, evenly spaced, get a band.
 
     >>> figure = jc.plot.predictive(key, posterior)
     """
     x, domain = np.asarray(posterior.data.x), posterior.problem.domain
     curve = x.shape[1] == 1 and np.ptp(x) > 0
-    points = np.linspace(x.min(), x.max(), 120)[:, None] if curve else x
 
     def chosen(values: np.ndarray, rows: int) -> np.ndarray:
         values = np.asarray(values).reshape(rows, -1)
@@ -92,19 +116,22 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
         chosen(posterior.examination.residuals, len(x)),
     )
     at = x[:, 0] if curve else np.arange(1, len(y) + 1)
+    shown, columns = np.arange(0, len(y), -(-len(y) // _BARS)), np.array([output])
+    if curve:
+        points = np.linspace(x.min(), x.max(), _CURVE)[:, None]
+    else:
+        points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
     bands = {"a new measurement, 95%": (True, 0.15), "the model, 95%": (False, 0.45)}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
         for label, (noise, alpha) in list(bands.items())[posterior.problem.noise is None :]:
-            low, high = (
-                chosen(end, len(points))
-                for end in posterior.predict(key, points, noise=noise).band()
-            )
+            low, high = _band(key, posterior, points, noise, columns)
             if curve:
                 top.fill_between(
                     points[:, 0], low, high, color=MAIN, alpha=alpha, linewidth=0, label=label
                 )
             else:
-                top.bar(at, high - low, 0.5, low, color=MAIN, alpha=alpha, label=label)
+                width = 0.5 * len(y) / len(shown)
+                top.bar(at[shown], high - low, width, low, color=MAIN, alpha=alpha, label=label)
         top.plot(at, y, "o", color=ACCENT, markersize=4, label="measured")
         top.use_sticky_edges = False
         top.set_ylabel("output")

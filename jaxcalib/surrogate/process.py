@@ -217,12 +217,15 @@ class Process(eqx.Module):
         a, b = (frame.unit(*each) * self.rates[None] for each in (rows, others))
         return self.solved.variance * (frame.between(a, b) + seen.change(other))
 
+    def projected(self, frame: Frame, x: Array, theta: Array) -> Projection:
+        """The projection at rows `(x[i], theta)`."""
+        factors = frame.along(*self._scale(frame, x, theta), self.scaled)
+        return self._project(factors, frame.terms(x, theta), by_theta=frame.kernel is None)
+
     def at_theta(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the covariance at rows `(x[i], theta)`."""
-        in_x, in_theta = self._scale(frame, x, theta)
-        factors = frame.along(in_x, in_theta, self.scaled)
-        seen = self._project(factors, frame.terms(x, theta), by_theta=frame.kernel is None)
-        left = frame.along(in_x, in_theta, None)[0] + seen.change(seen)
+        seen = self.projected(frame, x, theta)
+        left = frame.along(*self._scale(frame, x, theta), None)[0] + seen.change(seen)
         # The nugget is the simulator's roughness, so a repeated point repeats it.
         same = jnp.all(x[:, None] == x[None], axis=2)
         rough = self.nugget * same + _SLIVER * np.eye(len(x))
@@ -246,7 +249,7 @@ class Process(eqx.Module):
         half = solve_triangular(lower, frame.at_one_theta(in_knots, in_x, in_theta), lower=True)
         whole = jax.vmap(lambda row: frame.at_one_theta(row, row, in_theta)[0, 0])(in_x[:, None])
         missed = jnp.maximum(whole - (half**2).sum(axis=0), 0.0) + self.nugget
-        seen, variance = self.at_theta(frame, knots, theta)[0], self.solved.variance
+        seen, variance = self.projected(frame, knots, theta), self.solved.variance
         weights = solve_triangular(lower, half, lower=True, trans=1).T
         return variance * (among + seen.change(seen)), weights, variance * missed
 
@@ -260,7 +263,7 @@ class Process(eqx.Module):
         mix: Float[Array, "k n"],
     ) -> Float[Array, "k m"]:
         """`mix` times the covariance of rows `(x[i], theta)` with `rows`, projected as `other`."""
-        seen = jax.tree.map(lambda part: mix @ part, self.at_theta(frame, x, theta)[0])
+        seen = jax.tree.map(lambda part: mix @ part, self.projected(frame, x, theta))
         by_row, by_run = frame.along(
             *self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None]
         )

@@ -14,6 +14,7 @@ from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.keys import seeded
 from jaxcalib.limits import MAX_POINTS
+from jaxcalib.mapping import blocked
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.outputs import Outputs
 from jaxcalib.surrogate.process import Process, sites_of
@@ -26,6 +27,8 @@ from jaxcalib.surrogate.validation import Validation, leave_one_out
 _WIDENING = 10.0
 # Among more points than a dense covariance can hold, so many carry the error.
 _KNOTS = 257
+# The most numbers, points by runs, that a mean holds at once: 128 MB.
+_MOST_AT_ONCE = 2**24
 
 
 def each(fn: Callable[..., Any], *stacked: Any) -> Any:
@@ -96,7 +99,13 @@ class GlobalSurrogate(Surrogate):
 
     def process_means(self, x: Array, theta: Array) -> Float[Array, "G n *q"]:
         """Each process's mean at the rows `(x[i], theta)`."""
-        return each(lambda process: process.at_theta(self.frame, x, theta)[0].mean, self.process)
+
+        def means(x: Array) -> Array:
+            return each(lambda process: process.projected(self.frame, x, theta).mean, self.process)
+
+        if len(x) * self.cost <= _MOST_AT_ONCE:
+            return means(x)
+        return blocked(lambda row: means(row[None])[:, 0], x, self.cost).swapaxes(0, 1)
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self._shaped(self.outputs.expand(self.process_means(x, theta)))

@@ -103,13 +103,10 @@ class Focus(NamedTuple):
 
     def unpooled(self) -> "Focus":
         """The same over the observations as they were given, so that each has its own residual."""
-        old = self.setting
-        if old.data is old.given:
+        setting, columns = self.setting.unpooled()
+        if setting is self.setting:
             return self
-        setting = Setting(old.problem, old.given, old.domain, old.parameters, pool=False)
-        firsts = np.unique(old.field.rows, return_index=True)[1]
-        columns = np.arange(old.seen.size).reshape(old.seen.shape)[firsts[setting.field.rows]]
-        mean = self.target.mean._replace(columns=columns.ravel())
+        mean = self.target.mean._replace(columns=columns)
         target = _target(setting, self.process, mean, self.nodes, self.best, self.target.radius)
         return self._replace(setting=setting, target=target)
 

@@ -51,6 +51,15 @@ class Setting:
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
         self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
 
+    def unpooled(self) -> tuple["Setting", np.ndarray]:
+        """The setting of the `given` data, and for each of its numbers the pooled one's place."""
+        places = np.arange(self.seen.size).reshape(self.seen.shape)
+        if self.data is self.given:
+            return self, places.ravel()
+        setting = Setting(self.problem, self.given, self.domain, self.parameters, pool=False)
+        firsts = np.unique(self.field.rows, return_index=True)[1]
+        return setting, places[firsts[setting.field.rows]].ravel()
+
     @property
     def most_runs(self) -> int:
         """How many runs a process may hold."""
