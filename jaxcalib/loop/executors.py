@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable
@@ -13,16 +14,17 @@ from typing import Any
 _USUAL_SIZE = 4
 
 
-def _use_float64() -> None:
+def _use_float64() -> "_Float64":
     os.environ.setdefault("JAX_ENABLE_X64", "1")
     if jax := sys.modules.get("jax"):
         jax.config.update("jax_enable_x64", True)
+    return _Float64()
 
 
 class _Float64:
-    """Turns on JAX's double precision in the process that unpickles it."""
+    """Turns on JAX's double precision in each process that unpickles it, such as a worker."""
 
-    def __reduce__(self) -> tuple[Callable[[], None], tuple]:
+    def __reduce__(self) -> tuple[Callable[[], "_Float64"], tuple]:
         return _use_float64, ()
 
 
@@ -33,11 +35,12 @@ def _call(_settings: Any, simulator: Callable[..., Any], *inputs: Any) -> Any:
 
 def _call_in_fork(simulator: Callable[..., Any], *inputs: Any) -> Any:
     """JAX's threads do not survive a fork, and it would wait for them for ever. So it is barred."""
-    with sys.modules["jax"].transfer_guard("disallow_explicit"):
+    jax = sys.modules["jax"]
+    with jax.no_tracing(True), jax.transfer_guard("disallow_explicit"):
         try:
             return simulator(*inputs)
         except Exception as error:
-            if "Disallowed host-to-device transfer" not in str(error):
+            if not re.search("'no_tracing' is set|Disallowed .* transfer", str(error)):
                 raise
     raise BrokenExecutor(
         "The simulator uses JAX, which hangs in forked processes. Use a ThreadPoolExecutor, or "

@@ -94,7 +94,7 @@ class Store:
     """The runs of one `program`. Those of others, and those set aside, stay in the file unseen."""
 
     def __init__(self, path: Path, program: Program) -> None:
-        self.path, self.program = path, program
+        self.path, self.program, self.definition = path, program, program.definition
         self._own: _Simulator | None = None
 
     @contextmanager
@@ -148,10 +148,10 @@ class Store:
     def _enter(self, connection: sqlite3.Connection, after: int = 0) -> _Simulator:
         if own := self._find(connection):
             return own
-        text = json.dumps(definition := self.program.definition, sort_keys=True)
+        text = json.dumps(self.definition, sort_keys=True)
         query = "INSERT INTO simulators (definition, origin, after) VALUES (?, ?, ?)"
         number = connection.execute(query, [text, text, after]).lastrowid
-        return _Simulator(number or 0, definition, definition)
+        return _Simulator(number or 0, self.definition, self.definition)
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class Store:
         if self._own is None:
             with self.transaction(write=False) as connection:
                 self._find(connection)
-        return self._own.origin if self._own else self.program.definition
+        return self._own.origin if self._own else self.definition
 
     def _earlier(self, connection: sqlite3.Connection) -> _Simulator | None:
         """The simulator of the latest run worth keeping, if this one is new to the store."""
@@ -181,7 +181,7 @@ class Store:
         """Accept a changed simulator, and the earlier runs as its own."""
         with self.transaction() as connection:
             if earlier := self._earlier(connection):
-                self._define(connection, earlier.id, self.program.definition)
+                self._define(connection, earlier.id, self.definition)
 
     def watch_more(self) -> None:
         """Add to the stored definition the files that it does not cover yet."""

@@ -1,0 +1,105 @@
+"""A simulator has changed if a file that it rests on has, and not if its runs merely wrote one."""
+
+import pytest
+
+from jaxcalib.simulators.jobs import attend
+from jaxcalib.study.study import Study
+from tests.study.kit import add_job, edit, with_command, with_function, write
+
+
+def make_runs(study, count=2):
+    for number in range(count):
+        job = add_job(study, rate=1 + number / 10)
+        assert (result := attend(job)).status == "done", result
+        Study(study).store.update({int(job.folder.name[:5]): result})
+    return job, result.outputs["amount"]
+
+
+def lay(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+HELPER = {"helper.py": "SCALE = 2"}
+PYTHON = {
+    "import": ("import helper\nSCALE = helper.SCALE", HELPER),
+    "through another": ("from middle import SCALE", {"middle.py": "from helper import *"} | HELPER),
+    "by name": ("import importlib\nSCALE = importlib.import_module('helper').SCALE", HELPER),
+    "package": (
+        "from pkg.a import SCALE",
+        {"pkg/__init__.py": "", "pkg/a.py": "from .b import SCALE", "pkg/b.py": "SCALE = 2"},
+    ),
+    "search path": (
+        "import sys\nsys.path.append(str(HERE / 'lib'))\nfrom helper import SCALE",
+        {"lib/helper.py": "SCALE = 2"},
+    ),
+    "data": ("SCALE = int((HERE / 'data' / 'k.txt').read_text())", {"data/k.txt": "2"}),
+}
+
+
+@pytest.mark.parametrize(("source", "files"), PYTHON.values(), ids=PYTHON)
+def test_a_mended_helper_is_noticed(tmp_path, source, files):
+    lay(tmp_path, files | {"unrelated.py": ""})
+    head = "import pathlib\nHERE = pathlib.Path(__file__).parent"
+    study = with_function(tmp_path, f"{head}\n{source}\ndef f(time, rate): return SCALE")
+    make_runs(study, 1)
+    lay(tmp_path, {"unrelated.py": "1", "field.csv": "time,amount\n1,2"})
+    assert not Study(study).store.changes()
+    edit(tmp_path / list(files)[-1], "2", "3")
+    assert Study(study).store.changes() == [f"file {list(files)[-1]}"]
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        (["sh", "run.sh"], {"run.sh": '. "$(dirname "$0")/lib.sh"', "lib.sh": "echo 2"}),
+        (["sh", "-c", ". {study}/lib.sh"], {"lib.sh": "echo 2"}),
+        (["cat", "deck.in"], {"deck.in": "2"}),
+        (["xargs", "-a", "deck.in", "cat"], {"deck.in": "parts/k.inc", "parts/k.inc": "2"}),
+    ],
+)
+def test_a_changed_input_of_a_program_is_noticed(tmp_path, command, files):
+    lay(tmp_path, files)
+    job, amount = make_runs(study := with_command(tmp_path, *command))
+    assert amount == 2 and not (job.folder / "deck.in").exists()
+    edit(tmp_path / list(files)[-1], "2", "3")
+    assert Study(study).store.changes() == [f"file {list(files)[-1]}"]
+
+
+def test_a_folder_may_be_depended_on(tmp_path):
+    lay(tmp_path, {"mesh/a/b.dat": "2"})
+    make_runs(study := write(tmp_path, simulator='depends_on = ["mesh"]'), 1)
+    lay(tmp_path, {"mesh/a/c.dat": "2"})
+    assert Study(study).store.changes() == ["file mesh"]
+
+
+@pytest.mark.parametrize("there_at_first", [True, False])
+@pytest.mark.parametrize("options", ["", 'output_file = "result.dat"'])
+def test_files_that_runs_write_are_their_own(tmp_path, there_at_first, options):
+    by_hand = {"result.dat": "amount = 9", "solver.log": "made by hand"}
+    lay(tmp_path, by_hand if there_at_first else {})
+    script = 'echo "amount = $0" | tee "$1"; echo done >> "$2"'
+    command = "sh", "-c", script, "{rate}", "./result.dat", "solver.log"
+    assert make_runs(study := with_command(tmp_path, *command, simulator=options))[1] == 1.1
+    for name, text in by_hand.items():
+        path = tmp_path / name
+        assert path.read_text() == text if there_at_first else not path.exists()
+        path.write_text("again by hand")
+    assert not Study(study).store.changes()
+
+
+def test_a_log_that_all_runs_share_is_no_change(tmp_path):
+    lay(tmp_path, {"all.txt": "", "calls": ""})
+    study = write(tmp_path, before='echo "$2" >> "$5"')
+    edit(study, '"{study}"]', '"{study}", "{study}/all.txt"]')
+    make_runs(study, 3)
+    assert not Study(study).store.changes() and len(Study(study).records()) == 3
+
+
+def test_an_edit_while_runs_are_made_is_noticed(tmp_path):
+    study = Study(write(tmp_path))
+    with study.driving():
+        edit(tmp_path / "model.sh", "2 * exp", "3 * exp")
+        with pytest.raises(ValueError, match="changed while its runs were being made"):
+            study.check_unchanged()
