@@ -14,6 +14,7 @@ from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.keys import seeded
 from jaxcalib.problem import Problem
+from jaxcalib.space.box import Box
 from jaxcalib.study import kept, questions
 from jaxcalib.study.answer import Answer
 from jaxcalib.study.driver import drive
@@ -82,6 +83,19 @@ def robust(study: Study) -> Answer:
     return _finish(study, {"robust": result}, figures, text)
 
 
+def _check_candidates(study: Study, domain: Box) -> None:
+    """Refuse a candidate that no run would come near."""
+    if study.candidates is not None:
+        outside = np.argwhere((study.candidates < domain.low) | (study.candidates > domain.high))
+        if len(outside):
+            row, column = outside[0]
+            raise ValueError(
+                f"{study.spec.design.candidates} has {domain.names[column]} = "
+                f"{study.candidates[row, column]:g}, outside its range in [controls]. Widen the "
+                "range, or leave that point out."
+            )
+
+
 def _design(study: Study, points: int) -> dict[str, Any]:
     own, key = study.spec.design, seeded(study.seed)
     if not study.varying("controls") or study.spec.field.noise_sd is None:
@@ -98,6 +112,7 @@ def _design(study: Study, points: int) -> dict[str, Any]:
         )
 
     # What cannot be done is refused before any run is paid for.
+    _check_candidates(study, domain)
     region_for(key, domain, **limits).feasible_design(key, points)
     trial = Observations(np.asarray(domain.low)[None], np.ones((1, len(view.outputs))))
     stand_in_problem = problem(stand_in(trial), np.asarray(trial.y))

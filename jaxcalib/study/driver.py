@@ -41,8 +41,9 @@ def loop_for(study: Study, view: View, workers: Workers | None = None) -> Loop:
 
 
 def failures(study: Study, view: View) -> list[Record]:
-    """The stored runs of the view that failed, or are about to be stored as failed."""
-    return [own for own in study.records() if own.failed and own.purpose == view.purpose]
+    """The stored runs of the view that have failed."""
+    stored = (own for own in study.records() if own.id and own.purpose in ("", view.purpose))
+    return [own for own in stored if own.failed]
 
 
 def _blameless(study: Study, view: View) -> list[Record]:

@@ -150,12 +150,12 @@ class Study(Contents):
         """Rebuild the store from `runs.csv`, and from the folders of this simulator's runs."""
         listed = run_table.read(self.results, list(self.spec.inputs), self.outputs)
         last = run_table.last_number(self.results)
-        self.files.set_aside([self.store.path.name])
+        self.files.set_aside([self.store.path.name, run_table.NAME])
         self.store = Store(self.store.path, self.program)
         folders = run_table.in_folders(self.results).items()
         made = [own for folder, own in folders if self.job(own).folder == folder]
         self.store.restore(list({own.id: own for own in made + listed}.values()), last)
-        self.files.set_aside([run_table.NAME])
+        self.export_runs()
         self.notes.append(f"Restored {len(self.store.records())} run(s).")
 
     @contextmanager

@@ -1,5 +1,11 @@
 """A simulator has changed if a file that it rests on has, and not if its runs merely wrote one."""
 
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 
 from jaxcalib.simulators.jobs import attend
@@ -103,3 +109,20 @@ def test_an_edit_while_runs_are_made_is_noticed(tmp_path):
         edit(tmp_path / "model.sh", "2 * exp", "3 * exp")
         with pytest.raises(ValueError, match="changed while its runs were being made"):
             study.check_unchanged()
+
+
+def test_a_store_of_format_one_comes_to_watch_the_helpers(tmp_path):
+    lay(tmp_path, HELPER)
+    study = with_function(tmp_path, "from helper import SCALE\ndef f(time, rate): return SCALE")
+    store = Study(study).store
+    store.path.parent.mkdir()
+    shutil.copy(Path(__file__).parents[1] / "study" / "format-1.sqlite", store.path)
+    old = {key: own for key, own in store.definition.items() if "helper" not in key}
+    with closing(sqlite3.connect(store.path)) as connection, connection:
+        connection.execute("UPDATE simulators SET definition = ?", [json.dumps(old)])
+    written, records = store.path.read_bytes(), store.records()
+    assert len(records) == 3 and store.path.read_bytes() == written
+    with (opened := Study(study)).driving():
+        assert opened.records() == records and opened.store.origin == old
+    edit(tmp_path / "helper.py", "2", "3")
+    assert Study(study).store.changes() == ["file helper.py"]

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from jaxcalib.cli import app
 from jaxcalib.study import kept, questions
 from jaxcalib.study.driver import drive, loop_for
+from jaxcalib.study.results import Results
 from jaxcalib.study.study import Study
 from jaxcalib.study.workers import Workers, workers_for
 from tests.study.kit import add_job, calls, edit, run, table, until, write
@@ -36,7 +37,7 @@ def snapshot(folder):
 
 def test_an_outage_costs_no_budget_and_failures_can_be_retried(tmp_path):
     (tmp_path / "down").touch()
-    flaky = '\n[ "$(grep -c start "$4/calls")" = 12 ] && exit 1'
+    flaky = '\n[ "$(grep -c end "$4/calls")" = 9 ] && mkdir "$4/once" && exit 1'
     study = write(tmp_path, 16, before=OUTAGE + flaky)
     assert "stopped working" in run("calibrate", study, status=1)
     assert run("status", study)["runs"]["failed"] == 0
@@ -95,6 +96,30 @@ def test_a_lost_store_replaces_nothing(tmp_path, damage, mend):
     assert add_job(study).folder.name.startswith(f"{count + 1:05}")
 
 
+def test_only_files_that_are_as_they_were_written_are_replaced(tmp_path):
+    files = Results(tmp_path, in_use=[tmp_path / "used.csv"])
+
+    def write_all(text):
+        for name in "design.csv", "runs.csv", "used.csv":
+            with files.writing(name, form=name == "design.csv") as path:
+                path.write_text(text)
+
+    write_all("first")
+    write_all("second")
+    for name in "design.csv", "runs.csv":
+        (tmp_path / name).write_text("typed")
+    write_all("third")
+    assert {path.stem: text.decode() for path, text in snapshot(tmp_path).items()} == {
+        "design": "typed",
+        "design-2": "third",
+        "runs": "third",
+        "runs-earlier": "typed",
+        "used": "first",
+        "used-2": "third",
+    }
+
+
+@pytest.mark.slow
 def test_what_a_user_typed_is_kept_and_outdated_results_are_not_shown(tmp_path):
     edit(
         study := write(tmp_path, 16),
@@ -136,7 +161,7 @@ def test_a_kept_design_is_outdated_by_what_it_rests_on(tmp_path, old, new):
     ("old", "new", "message"),
     [
         ("[runs]", "[design]\nmin_distance = 3\n[runs]", "do not fit"),
-        ("[runs]", '[design]\ncandidates = "far.csv"\n[runs]', "time"),
+        ("[runs]", '[design]\ncandidates = "far.csv"\n[runs]', "time = 9"),
         ("noise_sd = 0.1", "noise_sd = { amuont = 0.1 }", "did you mean 'amount'"),
         ("noise_sd", "discrepancy = true\noutput_coordinates = [1, 2]\nnoise_sd", "coordinates"),
     ],
