@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import chdtrc
 
-from jaxcalib.inference.examination import MISFIT_P, PATTERN_Z, residual_pattern
+from jaxcalib.inference.examination import MISFIT_P
 from jaxcalib.inference.local.focus import Focus
+from jaxcalib.inference.patterns import strongest_pattern
 from jaxcalib.surrogate.failures import FailureRegion
 
 # A place is given the benefit of this multiple of the surrogate's variance.
@@ -26,6 +27,8 @@ _PROMISING, _TYPICAL_DRAWS = 0.02, 32
 # Runs for each input that may search the whole prior while the residuals are too large to be noise,
 # and while they only follow a pattern, as they do around most real models.
 _MISFIT_RUNS, _PATTERN_RUNS = 6, 3
+# A pattern is worth those runs above this normal score.
+_CLEAR_PATTERN = 3.5
 
 
 class Rivals(NamedTuple):
@@ -47,7 +50,8 @@ def search_allowance(local: Focus) -> int:
     white = local.evaluate(local.best[None]).widened[0] * setting.seen.ravel()
     if chdtrc(setting.seen.sum(), white @ white) < MISFIT_P:
         return _MISFIT_RUNS
-    return _PATTERN_RUNS if residual_pattern(np.asarray(setting.data.x), white) > PATTERN_Z else 0
+    pattern = strongest_pattern(np.asarray(setting.data.x), setting.seen, white)
+    return _PATTERN_RUNS if pattern.z > _CLEAR_PATTERN else 0
 
 
 def _misfits(focus: Focus, values: np.ndarray) -> Float[np.ndarray, "2 K"]:

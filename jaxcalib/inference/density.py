@@ -43,8 +43,8 @@ def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Ar
     >>> float(jc.log_posterior(problem, data, [99.0]))
     -inf
     """
-    problem.check(data)
-    values, single = one_or_many(values, size := len(problem.names))
+    data = problem.check(data)
+    (values, single), size = one_or_many(values, problem.names, "values"), len(problem.names)
     if not single:
         raise ValueError(
             f"values has shape {values.shape}, but {problem.names} needs shape ({size},). "
@@ -60,7 +60,7 @@ def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str
     >>> list(seed(jc.numpyro_model(problem, data), 0)())
     ['a']
     """
-    problem.check(data)
+    data = problem.check(data)
     problem.need_gradients("A NumPyro model")
 
     def model() -> dict[str, Array]:

@@ -4,21 +4,32 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.special import chdtrc
+from scipy.sparse.csgraph import connected_components
+from scipy.special import chdtrc, ndtri, stdtr
 
 from jaxcalib.data import Observations
+from jaxcalib.inference.patterns import Pattern, strongest_pattern
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
+from jaxcalib.surrogate.surrogate import surrogate_of
 
-_DRAWS = 32
-# So many outputs of one run are taken for a series, in which neighbours' errors may agree.
-_SERIES = 8
-# Residuals are not noise if they are this unlikely, or agree by this many standard errors.
-MISFIT_P, PATTERN_Z = 1e-3, 3.5
+# The problem is linearised at so many draws, or at fewer if their slopes would hold more numbers.
+_DRAWS, _FEWEST_DRAWS, _MOST_SLOPES = 32, 8, 2**23
+# Residuals are too large if they are this unlikely. A noise sd may be off by this factor.
+MISFIT_P, _NOISE_SLACK = 1e-3, 1.1
+# Residuals are correlated above this normal score, which independent ones pass 2 times in 100.
+PATTERN_Z = 2.1
+# A combination is unidentified if the data know less of it than this share of what the prior does.
+_WEAK = 0.5
+# A parameter with less information than this, in the same units, has no effect.
+_INERT = 1e-6
+# A parameter takes part in a combination above this share, and two trade off above this cosine.
+INVOLVED, _LINKED = 0.02, 0.3
 
 
 class Examination(NamedTuple):
@@ -28,10 +39,13 @@ class Examination(NamedTuple):
         residuals: Measured minus predicted at the best-fitting draw, in sds of the measurement and
             surrogate errors together; shaped as `y`.
         misfit_p: The chance of residuals this large, if the model and the noise are right.
-        pattern_z: How strongly neighbouring points' residuals agree, in standard errors.
+        misfit_size: Their root mean square, once whitened.
+        pattern: How strongly neighbouring residuals agree.
         width_ratio: Each parameter's posterior sd over its prior sd.
         unidentified: For each parameter, its share in the combinations that the data inform less
             than the prior does.
+        groups: A number for each parameter, shared by those that trade off; -1 if it has no effect.
+        pull: How far the data alone would move each parameter from the posterior, in their own sds.
         surrogate_share: For each parameter, the share of its posterior sd that exact knowledge of
             the simulator would remove, to first order.
         surrogate_variance: The surrogate's share of the error variance at the measured points.
@@ -39,21 +53,29 @@ class Examination(NamedTuple):
 
     residuals: np.ndarray
     misfit_p: float
-    pattern_z: float
+    misfit_size: float
+    pattern: Pattern
     width_ratio: np.ndarray
     unidentified: np.ndarray
+    groups: np.ndarray
+    pull: np.ndarray
     surrogate_share: np.ndarray
     surrogate_variance: float
 
     @property
-    def misfit(self) -> bool:
-        """Whether the residuals are too large, or too regular, to be noise."""
-        return bool(self.misfit_p < MISFIT_P or self.pattern_z > PATTERN_Z)
+    def too_large(self) -> bool:
+        """Whether the residuals are too large to be noise."""
+        return bool(self.misfit_p < MISFIT_P and self.misfit_size > _NOISE_SLACK)
 
     @property
-    def needs_runs(self) -> bool:
-        """Whether the surrogate's error matters to the posterior."""
-        return bool(self.surrogate_share.max() > 0.2 or self.surrogate_variance > 0.5)
+    def correlated(self) -> bool:
+        """Whether the residuals are too regular to be independent noise."""
+        return self.pattern.z > PATTERN_Z
+
+    @property
+    def misfit(self) -> bool:
+        """Whether the residuals reject the model and the errors as they were stated."""
+        return self.too_large or self.correlated
 
 
 class Linearised(NamedTuple):
@@ -61,14 +83,17 @@ class Linearised(NamedTuple):
 
     Attributes:
         residuals, white: The residuals over their sds, and whitened.
-        information, exact_information: Fisher's matrix, with the surrogate's error and without.
+        slopes: Those of the outputs in the free parameters, whitened.
+        score: The slope of the log likelihood through the outputs.
+        exact_information: Fisher's matrix without the surrogate's error.
         surrogate_variance: The surrogate's share of the error variance.
     """
 
     residuals: Float[Any, "K m"]
     white: Float[Any, "K m"]
     log_likelihood: Float[Any, " K"]
-    information: Float[Any, "K p p"]
+    slopes: Float[Any, "K m p"]
+    score: Float[Any, "K p"]
     exact_information: Float[Any, "K p p"]
     surrogate_variance: Float[Any, " K"]
 
@@ -77,6 +102,10 @@ class Linearised(NamedTuple):
 def _linearise(
     problem: Problem, data: Observations, draws: Float[Array, "K values"], probes: Array
 ) -> Linearised:
+    # A surrogate's mean that was taken as exact is judged with its error all the same.
+    if (fitted := surrogate_of(problem.model)) is not None:
+        problem = eqx.tree_at(lambda own: own.model, problem, fitted)
+
     def one(values: Array) -> Linearised:
         full, exact = problem.observed(data, values), problem.plug_in().observed(data, values)
         points = values[None] + jnp.eye(len(probes), len(values)) * probes[:, None]
@@ -87,7 +116,8 @@ def _linearise(
             residual / jnp.sqrt(full.variance),
             white[:, 0],
             full.log_prob_of_sample(white[:, 0]),
-            white[:, 1:].T @ white[:, 1:],
+            white[:, 1:],
+            white[:, 0] @ white[:, 1:],
             exact_white.T @ exact_white,
             (1 - exact.variance / full.variance).sum() / data.seen.sum(),
         )
@@ -95,34 +125,43 @@ def _linearise(
     return blocked(one, draws, problem.cost(data.x) * (len(probes) + 1))
 
 
-def _pattern(x: np.ndarray, residuals: np.ndarray) -> float:
-    """Moran's statistic over each point's nearest neighbours, at the scale where it is largest."""
-    from scipy.spatial import KDTree  # Slow to import, and not every program needs it.
-
-    if len(x) < 8 or not x.shape[1]:
-        return 0.0
-    scaled = x / np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1.0)
-    tree, size = KDTree(scaled), np.maximum((residuals**2).mean(axis=0), 1.0)
-
-    def statistic(neighbours: int) -> float:
-        near = tree.query(scaled, k=neighbours + 1)[1]
-        pairs = np.stack([np.repeat(np.arange(len(x)), neighbours + 1), near.ravel()], axis=1)
-        a, b = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0).T
-        products = residuals[a] * residuals[b]
-        return float((products.sum(axis=0) / size).sum() / np.sqrt(products.size))
-
-    return max(statistic(min(neighbours, len(x) // 3)) for neighbours in (3, 8, 24))
+def _identifiability(information: Float[np.ndarray, "K p p"]) -> tuple[np.ndarray, np.ndarray]:
+    """`unidentified` and `groups`, from the projection on the combinations that are weak."""
+    strength, axes = np.linalg.eigh(information)
+    projections = (axes * (strength < _WEAK)[:, None, :]) @ axes.swapaxes(1, 2)
+    # A combination counts if it is weak at most of the draws.
+    projection = np.quantile(np.abs(projections), 0.3, axis=0)
+    share = np.diag(projection)
+    involved = share > INVOLVED
+    linked = (projection > _LINKED * np.sqrt(np.outer(share, share))) & np.outer(involved, involved)
+    inert = np.diagonal(information, axis1=1, axis2=2).max(axis=0) < _INERT
+    return share, np.where(inert, -1, connected_components(linked)[1])
 
 
-def residual_pattern(x: np.ndarray, white: Float[np.ndarray, " m"]) -> float:
-    """How strongly neighbouring residuals agree, in standard errors: in `x`, or along a series."""
-    rows = white.reshape(len(x), -1)
-    products = rows[:, 1:] * rows[:, :-1]
-    pairs = np.count_nonzero(products)
-    along = products.sum() / max((rows**2).sum() / np.count_nonzero(rows), 1.0) if pairs else 0.0
-    return max(
-        _pattern(x, rows), along / np.sqrt(pairs) if rows.shape[1] >= _SERIES and pairs else 0.0
-    )
+def _pull(score: Float[np.ndarray, " p"], information: Float[np.ndarray, "p p"]) -> np.ndarray:
+    """Each parameter's Gauss-Newton step in sds: with the others free, or held if that is more.
+
+    The likelihood's `score` averages to zero over the posterior, unless the prior holds it back.
+    """
+    covariance = np.linalg.pinv(information + _WEAK * np.eye(len(score)), 1e-13, hermitian=True)
+    free = covariance @ score / np.sqrt(np.diag(covariance) + 1e-300)
+    held = score / np.sqrt(np.diag(information) + _WEAK)
+    return np.where(np.abs(free) > np.abs(held), free, held)
+
+
+def _studentised(pull: np.ndarray, white: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """An unknown noise grows to hide a pull, so it is judged by what a free fit would leave."""
+    left = white - slopes @ np.linalg.lstsq(slopes, white)[0]
+    if (freedom := len(white) - len(pull)) < 1:
+        return pull
+    score = -ndtri(stdtr(freedom, -np.abs(pull) / np.sqrt(left @ left / freedom + 1e-300)))
+    # A small pull is only the scatter of the draws, however little the fit leaves.
+    return np.where((np.abs(pull) > 1) & (score > np.abs(pull)), np.copysign(score, pull), pull)
+
+
+def _widths(information: Float[np.ndarray, "K p p"]) -> np.ndarray:
+    strength, axes = np.linalg.eigh(information)
+    return np.sqrt((axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0))
 
 
 def examine(
@@ -137,33 +176,31 @@ def examine(
     """
     linearise = linearise or partial(_linearise, problem, data)
     free, seen = len(problem.prior.free), ~np.isnan(np.asarray(data.y))
-    sd, prior_sd = (
-        draws[:, :free].std(axis=0),
-        np.asarray(problem.unknowns.spread())[:, :free].std(axis=0),
-    )
-    chosen = draws[np.linspace(0, len(draws) - 1, _DRAWS).astype(int)]
-    parts = jax.device_get(linearise(chosen, 1e-4 * sd + 1e-9 * prior_sd))
-    residuals, white, log_likelihood, full, exact, variance = parts
-    best = np.nanargmax(log_likelihood)
+    sd = draws[:, :free].std(axis=0)
+    prior_sd = np.asarray(problem.unknowns.spread())[:, :free].std(axis=0)
+    count = np.clip(_MOST_SLOPES // (seen.size * free), _FEWEST_DRAWS, _DRAWS)
+    chosen = draws[np.linspace(0, len(draws) - 1, count).astype(int)]
+    found = jax.device_get(linearise(chosen, 1e-4 * sd + 1e-9 * prior_sd))
+    best, measured = np.nanargmax(found.log_likelihood), seen.ravel()
 
-    # The information, in units where the prior's is about 1.
-    scale = np.outer(*[np.maximum(prior_sd, sd)] * 2)
-    full, exact = np.nan_to_num(full * scale), np.nan_to_num(exact * scale)
-    strength, axes = np.linalg.eigh(full)
-    weak = (axes**2 * (strength < 0.5)[:, None, :]).sum(axis=2)
-
-    def width(information: np.ndarray) -> np.ndarray:
-        strength, axes = np.linalg.eigh(information)
-        return np.sqrt(
-            (axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0)
-        )
-
+    # In these units the prior's information is about 1.
+    scale = np.maximum(prior_sd, sd)
+    white, slopes = np.nan_to_num(found.white), np.nan_to_num(found.slopes * scale)
+    information = slopes.swapaxes(1, 2) @ slopes
+    exact = np.nan_to_num(found.exact_information * np.outer(scale, scale))
+    pull = _pull(np.nan_to_num(found.score * scale).mean(axis=0), information.mean(axis=0))
+    if problem.noise is not None and problem.noise.prior.free:
+        pull = _studentised(pull, white[best, measured], slopes[best, measured])
+    squares, controls = white[best] @ white[best], problem.domain and problem.domain.names
+    points = np.asarray(data.x), seen.reshape(len(data), -1)
     return Examination(
-        residuals=np.where(seen, residuals[best].reshape(seen.shape), np.nan),
-        misfit_p=float(chdtrc(seen.sum(), (white[best] ** 2).sum())),
-        pattern_z=residual_pattern(np.asarray(data.x), white[best] * seen.ravel()),
-        width_ratio=sd / prior_sd,
-        unidentified=np.quantile(weak, 0.3, axis=0),
-        surrogate_share=np.clip(1 - width(exact) / width(full), 0, 1),
-        surrogate_variance=float(np.nanmean(variance)),
+        np.where(seen, found.residuals[best].reshape(seen.shape), np.nan),
+        float(chdtrc(seen.sum(), squares)),
+        float(np.sqrt(squares / seen.sum())),
+        strongest_pattern(*points, white[best], slopes[best], controls or None),
+        sd / prior_sd,
+        *_identifiability(information),
+        pull,
+        np.clip(1 - _widths(exact) / _widths(information), 0, 1),
+        float(np.nanmean(found.surrogate_variance)),
     )

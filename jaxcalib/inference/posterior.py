@@ -14,10 +14,12 @@ from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import Diagnostics, diagnose
 from jaxcalib.inference.examination import Examination, examine
-from jaxcalib.inference.findings import Finding, SurrogateCheck, findings, needs_runs
+from jaxcalib.inference.findings import findings
 from jaxcalib.inference.laplace import Hill
 from jaxcalib.inference.prediction import Predictive, predict, predict_reality
 from jaxcalib.inference.summary import Summary
+from jaxcalib.inference.surrogate_findings import SurrogateCheck
+from jaxcalib.inference.verdict import Cause, Finding, Judged
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
 from jaxcalib.replicates import pooled
@@ -27,7 +29,7 @@ _SCANNED = 256
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior:
+class Posterior(Judged):
     """Equally weighted draws from the posterior, and what they say; made by `sample_posterior`.
 
     Attributes:
@@ -83,7 +85,7 @@ class Posterior:
 
     @property
     def converged(self) -> bool:
-        """Whether the chains agree, move, and hardly diverge."""
+        """Whether R-hat is below 1.01, bulk and tail ESS above 400, and no step diverged."""
         return self.diagnostics.converged
 
     @cached_property
@@ -103,8 +105,7 @@ class Posterior:
     @cached_property
     def findings(self) -> list[Finding]:
         """The verdict's sentences, each marked `grave` if it makes the posterior unreliable."""
-        known = self.diagnostics, self.examination, self.undefined, self.check
-        return list(findings(self.problem, self.pooled, *known))
+        return findings(self)
 
     @property
     def verdict(self) -> list[str]:
@@ -112,14 +113,9 @@ class Posterior:
         return [finding.text for finding in self.findings]
 
     @property
-    def reliable(self) -> bool:
-        """False if any finding says that the numbers should not be used as they are."""
-        return not any(finding.grave for finding in self.findings)
-
-    @property
     def needs_runs(self) -> bool:
         """Whether the surrogate's error matters, so that more simulator runs would help."""
-        return needs_runs(self.examination, self.check)
+        return any(finding.cause is Cause.RUNS for finding in self.findings)
 
     def summary(self) -> Summary:
         """Means, sds, quantiles and diagnostics by name; prints as a table with the verdict."""
@@ -136,7 +132,7 @@ class Posterior:
         """
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
-        key, x = quick(key), self.problem.points(x)
+        key, x = quick(key), self.problem.points(x, data=self.data)
         if discrepancy and self.problem.discrepancy is not None:
             data = pooled(self.data, self.problem.noise)
             return predict_reality(key, self.problem, data, x, self.pooled, noise)

@@ -9,20 +9,20 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import logsumexp
 
-from jaxcalib.arrays import check_count, is_traced, warn
+from jaxcalib.arrays import check_count, is_traced
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
-from jaxcalib.inference.findings import sampler_verdict, undefined_part
 from jaxcalib.inference.moves import FORGOTTEN
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.shortcut import by_shortcut
 from jaxcalib.inference.smc import PARTICLES, Particles, temper
+from jaxcalib.inference.verdict import warn_of
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_DRAWS
 from jaxcalib.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
-MAX_DRAWS = 10_000_000
 # Multiples of SMC's usual moves: at first if likelihoods are dear, and on a second attempt.
 _LIGHT_EFFORT, _GREAT_EFFORT = 0.4, 6.0
 # A likelihood is dear if it holds more numbers than this.
@@ -130,7 +130,8 @@ def sample_posterior(
 ) -> Posterior:
     """Draw from the posterior of `problem.names`, given `data`.
 
-    Every sampler starts with a tempered search of the whole prior.
+    Every sampler starts with a tempered search of the whole prior. A result that is not `reliable`
+    comes with a warning.
 
     Args:
         sampler: `"blackjax"` or `"numpyro"` for NUTS; `"smc"` for tempered SMC, where each chain is
@@ -151,7 +152,7 @@ def sample_posterior(
         )
     chains, draws = check_count(chains, "chains"), check_count(draws, "draws", 8)
     check_count(chains * draws, "chains × draws", most=MAX_DRAWS)
-    problem.check(data)
+    data = problem.check(data)
     sizes = Sizes(chains, draws, check_count(warmup, "warmup", 10))
     return draw_posterior(quick(key), Target(problem, data), sampler, sizes)
 
@@ -193,14 +194,10 @@ def draw_posterior(
     key: PRNGKeyArray, target: Target, sampler: str = "auto", sizes: Sizes = USUAL
 ) -> Posterior:
     """`sample_posterior` on checked input."""
-    problem = target.problem
     if sampler in ("blackjax", "numpyro"):
-        problem.need_gradients(f"sampler={sampler!r}")
+        target.problem.need_gradients(f"sampler={sampler!r}")
     posterior = by_shortcut(key, target, lambda own: _draw(key, own, sampler, sizes))
-    if posterior.undefined:
-        warn(undefined_part(problem, posterior.undefined))
-    if not posterior.converged:
-        warn(sampler_verdict(problem.names, posterior.diagnostics))
+    warn_of(posterior)
     return posterior
 
 
@@ -215,7 +212,7 @@ def posterior_particles(
     >>> values.shape
     (1024, 1)
     """
-    problem.check(data)
+    data = problem.check(data)
     count = check_count(count, "count", 256)
     particles = temper(quick(key), Target(problem, data), 1.0, 1.0, count + count % 2)
     failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)

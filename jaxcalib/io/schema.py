@@ -21,13 +21,15 @@ from jaxcalib.design.relax import Relaxation
 from jaxcalib.design.scored import Comparison, Score
 from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.examination import Examination
-from jaxcalib.inference.findings import SurrogateCheck
+from jaxcalib.inference.patterns import Pattern
 from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.surrogate_findings import SurrogateCheck
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.model import Model
 from jaxcalib.problem import Problem
+from jaxcalib.robust.check import Check
 from jaxcalib.robust.objectives import (
     AdditiveRegret,
     Mean,
@@ -187,6 +189,31 @@ def _local(
     return LocalSurrogate(*known, local, whole, np.float64(trusted), failures=failures)
 
 
+def _examination(pattern_z: float | None = None, **fields: Any) -> Examination:
+    """Format 1 has Moran's score alone, over about two pairs a residual, and no groups or pulls."""
+    if pattern_z is not None:
+        residuals, loose = fields["residuals"], fields["unidentified"]
+        correlation = float(np.clip(pattern_z / np.sqrt(2 * residuals.size), 0, 0.99))
+        widening = np.sqrt((1 + correlation) / (1 - correlation))
+        fields |= {
+            "misfit_size": float(np.sqrt(np.nanmean(residuals**2))),
+            "pattern": Pattern(pattern_z, "the controls", correlation, widening),
+            "groups": np.where(loose > 0.9, np.arange(len(loose)) + 1, 0),
+            "pull": np.zeros(len(loose)),
+        }
+    return Examination(**fields)
+
+
+def _robust_calibration(estimate: Estimate, **fields: Any) -> RobustCalibration:
+    """Format 1 has no check, so its estimate is judged by its whole interval."""
+    if estimate.check is None:
+        value, spread = np.asarray(estimate.value), np.std(fields["surrogate"].runs.y)
+        scale = np.asarray(estimate.objective.scale(value[None], value, spread))
+        check = Check(np.ptp(estimate.interval) / scale, scale, 0.0, 0.0)
+        estimate = replace(estimate, check=check)
+    return RobustCalibration(estimate, **fields)
+
+
 def _of_arrays(cls: type, *names: str) -> Kind:
     """A kind whose fields are all NumPy arrays, even those that hold one number."""
     return Kind(cls, _attributes(*names), lambda **own: cls(**jax.tree.map(np.asarray, own)))
@@ -202,6 +229,7 @@ def _regret(cls: type[Threshold]) -> Kind:
 
 _ESTIMATE = (
     "names", "objective", "theta", "value", "interval", "level", "probability", "modes", "shares",
+    "undefined", "check",
 )  # fmt: skip
 _SOBOL = (
     "names", "first_order", "total", "first_order_interval", "total_interval",
@@ -214,8 +242,8 @@ _KERNEL = "centre", "whitener", "warp", "rates", "metric", "level", "slope", "nu
 _FAILURES = "offset", "slope", "inverse_lengths", "centres", "weights"
 _CHECK = "divergence", "checks", "check_error", "roughness", "random", "failing", "unexplored"
 _EXAMINATION = (
-    "residuals", "misfit_p", "pattern_z", "width_ratio", "unidentified", "surrogate_share",
-    "surrogate_variance",
+    "residuals", "misfit_p", "misfit_size", "pattern", "width_ratio", "unidentified", "groups",
+    "pull", "surrogate_share", "surrogate_variance",
 )  # fmt: skip
 
 KINDS = {
@@ -232,7 +260,8 @@ KINDS = {
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
     "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
     "problem": Kind(Problem, _problem_fields, Problem),
-    "examination": _plain(Examination, *_EXAMINATION),
+    "examination": Kind(Examination, _attributes(*_EXAMINATION), _examination),
+    "pattern": _plain(Pattern, "z", "along", "correlation", "widening"),
     "posterior": Kind(
         Posterior, _attributes(*_POSTERIOR, "examination", "check"), Posterior.examined
     ),
@@ -246,7 +275,14 @@ KINDS = {
     "relative regret": _regret(RelativeRegret),
     "additive regret": _regret(AdditiveRegret),
     "robust estimate": _plain(Estimate, *_ESTIMATE),
-    "robust calibration": _plain(RobustCalibration, "estimate", "surrogate", "history", "stopped"),
+    "robust check": _plain(
+        Check, "error", "scale", "runs", "surprise", "shortfall", "stray", "failed"
+    ),
+    "robust calibration": Kind(
+        RobustCalibration,
+        _attributes("estimate", "surrogate", "history", "stopped"),
+        _robust_calibration,
+    ),
     "pareto front": _plain(Front, "names", "theta", "mean", "variance"),
     "regret family": _plain(Family, "names", "level_name", "level", "probability", "theta"),
     "estimator table": _plain(EstimatorTable, "names", "theta", "figures"),

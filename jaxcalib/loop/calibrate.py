@@ -14,6 +14,7 @@ from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.following import FollowingGoal
 from jaxcalib.loop.loop import Callback, Loop
 from jaxcalib.loop.posterior_goal import TOLERANCE, PosteriorGoal, RuleGoal
+from jaxcalib.problem import lined_up
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 
@@ -73,6 +74,7 @@ def calibrate(
             "The simulator must be a function of (x, theta), or None if runs= are all there is; "
             f"got {simulator!r}."
         )
+    data, noise_sd = lined_up(domain, data, noise_sd, discrepancy, runs)
     question = domain, prior, data, noise_sd, discrepancy, tolerance
     goal: PosteriorGoal
     if rule is None and kernel is None and trend == "constant":

@@ -4,12 +4,12 @@ import numpy as np
 
 from jaxcalib.acquisition.batch import Obstacles, Planner
 from jaxcalib.acquisition.rivals import find_rivals
-from jaxcalib.arrays import warn
-from jaxcalib.inference.findings import SurrogateCheck
 from jaxcalib.inference.local import conclusion
 from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.tracking import Fits
 from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.surrogate_findings import SurrogateCheck
+from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop import track_record
 from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.posterior_goal import PosteriorGoal
@@ -72,6 +72,5 @@ def final_posterior(
         undefined=undefined,
         check=check,
     )
-    if not posterior.reliable:
-        warn(" ".join(finding.text for finding in posterior.findings if finding.grave))
+    warn_of(posterior)
     return posterior

@@ -9,10 +9,10 @@ from jaxcalib.acquisition.batch import Obstacles, Planned, Planner, at_field_poi
 from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.acquisition.parameter_gain import runs_are_sparse
 from jaxcalib.acquisition.rivals import find_rivals, search_allowance
-from jaxcalib.inference.findings import NOTABLE_SCATTER
 from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.setting import Sample, Setting
 from jaxcalib.inference.local.tracking import Fits, from_scratch, refitted
+from jaxcalib.inference.surrogate_findings import NOTABLE_SCATTER
 from jaxcalib.loop import track_record
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ending import final_posterior

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,26 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
 from jaxcalib.data import Runs
+from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop.goal import GlobalGoal, Stage
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.loop import Callback, Loop
 from jaxcalib.loop.outcome import Outcome
+from jaxcalib.loop.track_record import last_checks
+from jaxcalib.robust.check import FEWEST_CHECKS, TOLERATED
 from jaxcalib.robust.cost import as_ranges
 from jaxcalib.robust.environment import Record
 from jaxcalib.robust.objectives import Objective
 from jaxcalib.robust.proposal import propose
 from jaxcalib.robust.results import Estimate
-from jaxcalib.robust.rules import Rule, rule_for
-from jaxcalib.robust.verbs import check_question, estimate
+from jaxcalib.robust.rules import AtEstimate, Rule, rule_for
+from jaxcalib.robust.verbs import check_question, survey_for
 from jaxcalib.space.box import Box
 from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.surrogate import Surrogate
+
+# The last runs are made at the estimate: one for each so many of the budget, and at most so many.
+_BUDGET_A_CHECK, _MOST_CHECKS = 8, 16
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,7 +61,7 @@ class RobustGoal(GlobalGoal):
         self.source = source = check_question(environment, objective)
         self.rule = rule_for(objective, rule, len(self.box))
         self.spaces = source.box() if isinstance(source, Record) else source, self.box
-        self.frame, self.outputs = frame_for(*self.spaces, kernel, trend), 1
+        self.frame, self.outputs = frame_for(source, self.box, kernel, trend), 1
 
     def initial(self, budget: int) -> int:
         return max(min(budget // 3, 10 * self.inputs), self.inputs + 2)
@@ -69,14 +75,44 @@ class RobustGoal(GlobalGoal):
         width = np.asarray(box.high) - np.asarray(box.low)
         return record[[(((record - row) / width) ** 2).sum(axis=1).argmin() for row in u]], theta
 
+    def _standing(self, stage: Stage, surrogate: Surrogate, room: int) -> Estimate:
+        """The estimate, which stays where the last runs checked it.
+
+        It moves only if other parameters seem clearly better, and there is `room` to check them.
+        """
+        survey = survey_for(stage.seed, surrogate, self.box, self.source, self.objective)
+        best, checks = survey.assess(self.objective), last_checks(stage.ledger.entries)
+        if not checks:
+            return best
+        found = survey.assess(self.objective, theta := checks[0].theta)
+        assert best.check is not None and found.check is not None
+        shortfall = float(abs(found.value - best.value) / found.check.scale)
+        if shortfall > TOLERATED / 4 and room >= FEWEST_CHECKS:
+            return best
+        check = found.check._replace(shortfall=max(shortfall, float(found.check.shortfall)))
+        if not room and best.check.runs >= check.runs:
+            found, check = best, best.check
+        failed = sum(run.error is not None and np.allclose(run.theta, theta) for run in checks)
+        return replace(found, check=check._replace(failed=failed))
+
     def propose(self, stage: Stage, count: int) -> list[Run]:
-        question = self.refit(stage), self.box, self.source, self.objective
-        inputs = propose(stage.key(2), *question, count, self.rule, *stage.unfinished)
-        return [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
+        surrogate, (pending, failed) = self.refit(stage), stage.unfinished
+        question = stage.key(2), surrogate, self.box, self.source, self.objective
+        checks = np.clip(stage.budget // _BUDGET_A_CHECK, FEWEST_CHECKS, _MOST_CHECKS)
+        targeted, runs = int(np.clip(stage.room - checks, 0, count)), []
+        if targeted:
+            inputs = propose(*question, targeted, self.rule, pending, failed)
+            runs += [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
+            pending = np.vstack([pending[0], inputs[0]]), np.vstack([pending[1], inputs[1]])
+        if targeted < count:
+            theta = np.asarray(self._standing(stage, surrogate, stage.room).theta)
+            u = propose(*question, count - targeted, AtEstimate(), pending, failed, theta)[0]
+            runs += [Run(own, theta, "check") for own in u]
+        return runs
 
     def conclude(self, stage: Stage, stopped: str) -> RobustCalibration:
         surrogate = self.refit(stage, final=True)
-        found = estimate(stage.key(3), surrogate, self.box, self.source, self.objective)
+        warn_of(found := self._standing(stage, surrogate, room=0))
         return RobustCalibration(found, surrogate, stage.ledger.entries, stopped)
 
 
@@ -110,7 +146,8 @@ def calibrate(
 ) -> RobustCalibration:
     """Spend `budget` runs of `cost(theta[p], u[d])` where they matter, then estimate.
 
-    The cost is any Python callable on NumPy arrays. Failed runs, interrupts and the arguments not
+    The cost is any Python callable on NumPy arrays. The last runs are made at the estimate, and one
+    that is not `reliable` comes with a warning. Failed runs, interrupts and the arguments not
     listed here are as for `jc.calibrate`.
 
     Args:

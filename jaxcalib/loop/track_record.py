@@ -63,7 +63,7 @@ def is_too_short(focus: Focus) -> bool:
 
 
 def last_checks(runs: list[Run]) -> list[Run]:
-    """The draws from the posterior that end the `runs`."""
+    """The checks that end the `runs`, the latest first."""
     return list(takewhile(lambda run: run.kind == "check", reversed(runs)))
 
 

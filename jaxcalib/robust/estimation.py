@@ -1,6 +1,8 @@
 """From the conditional minimisers to an estimate, its interval, and the checks on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import is_traced, warn
+from jaxcalib.arrays import is_traced
 from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.density import find_modes
 from jaxcalib.robust.environment import Environments
 from jaxcalib.robust.minimizers import Minima, lowest_cost
-from jaxcalib.robust.objectives import Objective, Threshold
-from jaxcalib.robust.results import Estimate
+from jaxcalib.robust.objectives import Objective, RelativeRegret, Threshold
+from jaxcalib.robust.results import Estimate, undefined_cost
 from jaxcalib.robust.search import Point
 from jaxcalib.robust.uncertainty import interval
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -35,13 +37,14 @@ def estimate_at(
         least = blocked(lambda own: cost(*own), (point.best_unit, point.u), cost.width)
         point = point._replace(least=least)
     losses, even = objective.losses(costs, point.least), jnp.full(len(costs), 1 / len(costs))
-    ends = interval(key, *jax.lax.stop_gradient((cost, environments, objective, point, costs)))
+    held = jax.lax.stop_gradient((cost, environments, objective, point, costs))
+    ends, check = interval(key, *held)
     level = probability = None
     if isinstance(objective, Threshold):
         level = objective.threshold(losses)
         probability = (losses <= level + 1e-9 * jnp.abs(level)).mean(dtype=float)
     theta, value = cost.box.from_unit(point.unit), objective.value(losses, even)
-    return Estimate(cost.box.names, objective, theta, value, ends, level, probability)
+    return Estimate(cost.box.names, objective, theta, value, ends, level, probability, check=check)
 
 
 @jax.jit
@@ -97,32 +100,31 @@ def ratio_defined(
     if is_traced((share, surrogate)):
         return (share <= allowed) & (surrogate.table.y.min() > 0)
     lowest_run = check_positive_runs(surrogate)
-    stray = (
-        f"The surrogate predicts a least cost J* ≤ 0 in {share:.1%} of the environments, where the "
-        f"ratio J/J* means nothing; its lowest run has {lowest_run:.4g}."
-    )
     if share > allowed:
-        raise ValueError(f"{stray} {_ADDITIVE}, or make more runs if J* is really positive.")
-    if share > 0:
-        warn(f"{stray} Those count as not acceptable. More runs would mend this.")
+        raise ValueError(
+            f"The surrogate predicts a least cost J* ≤ 0 in {share:.1%} of the environments, where "
+            f"the ratio J/J* means nothing; its lowest run has {lowest_run:.4g}. {_ADDITIVE}, or "
+            "make more runs if J* is really positive."
+        )
     return jnp.array(True)
 
 
 def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estimate:
     """The estimate; NaN if it is not `defined`; or an error if that it is not finite is known."""
+    xp: Any = jnp if is_traced(minima) else np
+    estimate = replace(estimate, undefined=xp.asarray(1 - xp.isfinite(minima.table).mean()))
+    if estimate.check and isinstance(estimate.objective, RelativeRegret):
+        stray = xp.asarray((xp.asarray(minima.least) <= 0).mean())
+        estimate = replace(estimate, check=estimate.check._replace(stray=stray))
     if is_traced((estimate, defined)):
         good = defined & jnp.isfinite(estimate.value)
         spoilt = jax.tree.map(lambda part: jnp.where(good, part, jnp.nan), estimate)
         return eqx.tree_at(lambda e: e.objective, spoilt, estimate.objective)
-    share = 1 - np.isfinite(np.asarray(minima.table)).mean()
-    undefined = f"The cost is NaN or not finite on {share:.1%} of the box and the environments"
-    if share == 1 or not np.isfinite(float(estimate.value)):
+    if estimate.undefined == 1 or not np.isfinite(float(estimate.value)):
         raise ValueError(
-            f"{undefined}, and no parameters have a finite {estimate.objective.label}. "
-            "Narrow the ranges, or mend the cost there."
+            f"{undefined_cost(estimate.undefined)}, and no parameters have a finite "
+            f"{estimate.objective.label}. Narrow the ranges, or mend the cost there."
         )
-    if share > 0:
-        warn(f"{undefined}. It counts as infinite there.")
     if estimate.shares is None or estimate.modes is None:
         return estimate
     count = int(np.count_nonzero(estimate.shares))

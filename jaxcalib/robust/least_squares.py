@@ -1,6 +1,7 @@
 """The usual cost: half the sum of squared errors between a model and measurements."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced
-from jaxcalib.data import Observations
+from jaxcalib.arrays import floats, is_traced, labelled
+from jaxcalib.data import Observations, sd_in_order
+from jaxcalib.names import Names, columns_of, positions
 
 
 class Misfit(eqx.Module):
@@ -18,9 +20,14 @@ class Misfit(eqx.Module):
     model: Callable[..., Any]
     y: Float[Array, "*shape"]
     whitener: Float[Array, " m"] | Float[Array, "m m"]
+    names: Names | None = eqx.field(static=True)
 
     def __call__(self, theta: Any, u: Any) -> Any:
         outputs = self.model(theta, u)
+        if (found := columns_of(outputs, series_is_row=self.names is not None)) is not None:
+            order = positions(found[0], self.names, "The model's output")
+            outputs = [found[1][i] for i in order or range(len(found[1]))]
+            outputs = (jnp if is_traced(outputs) else np).stack(outputs, axis=-1)
         # NumPy where it can be: a worker process has not turned on JAX's double precision.
         xp: Any = jnp if is_traced((outputs, self.y, self.whitener)) else np
         outputs, y, whitener = (xp.asarray(a, float) for a in (outputs, self.y, self.whitener))
@@ -43,13 +50,17 @@ def misfit(model: Callable[..., Any], y: Any, sd: Any = 1.0) -> Misfit:
     if not callable(model):
         raise TypeError(f"The model must be a function of (theta, u); got {model!r}.")
     if not isinstance(y, Observations):
-        y = floats(y)
+        y, names = labelled(y, "y")
+        sd = sd_in_order(sd, names, y.shape[-1] if y.ndim else 1)
         rows = y.reshape(1, -1) if y.ndim != 2 else y
-        sd = floats(sd).reshape(rows.shape) if np.shape(sd) == y.shape else sd
-        return Misfit(model, y, 1 / floats(Observations(None, rows, sd=sd).sd).ravel())
+        sd = sd.reshape(rows.shape) if sd.shape == y.shape else sd
+        return Misfit(model, y, 1 / floats(Observations(None, rows, sd=sd).sd).ravel(), names)
     data, xp = y, jnp if is_traced(y) else np
     if data.cov is not None:
         full = floats(data.cov) + xp.diag(1 - floats(data.seen))
-        return Misfit(model, floats(data.y), xp.linalg.inv(xp.linalg.cholesky(full)))
+        return Misfit(
+            model, floats(data.y), xp.linalg.inv(xp.linalg.cholesky(full)), data.columns.y
+        )
     own = np.nan if data.sd is None else floats(data.sd)
-    return misfit(model, data.y, xp.where(xp.isnan(own), sd, own))
+    sd = sd_in_order(sd, data.columns.y, data.y[0].size)
+    return replace(misfit(model, data.y, xp.where(xp.isnan(own), sd, own)), names=data.columns.y)

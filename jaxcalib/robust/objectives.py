@@ -14,6 +14,10 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import floats, is_traced, leaf
 
 Losses = Float[Array, " N"]
+# A figure near 0 is judged by this share of the costs' spread, and a factor near 1 by this excess.
+_LEAST_SCALE, _LEAST_EXCESS = 0.01, 0.1
+# A probability is judged by this scale, whatever its value.
+_PROBABILITY_SCALE = 0.5
 
 
 class Objective(eqx.Module):
@@ -60,6 +64,11 @@ class Objective(eqx.Module):
         """The losses, each moved by its `sd` in the direction that the objective favours."""
         return losses - sd
 
+    def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
+        """What an error in the figure `value` is judged by, if costs have this `spread` in all."""
+        size = jnp.maximum(losses.std(), jnp.minimum(jnp.abs(value), spread))
+        return jnp.maximum(size, _LEAST_SCALE * spread)
+
 
 class Mean(Objective):
     """The least mean cost.
@@ -90,6 +99,9 @@ class Variance(Objective):
 
     def hopeful(self, losses: Losses, sd: Losses) -> Losses:
         return losses - jnp.clip(losses - losses.mean(), -sd, sd)
+
+    def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
+        return jnp.maximum(value, _LEAST_SCALE * spread**2 / 10)
 
 
 class MostProbable(Mean):
@@ -168,6 +180,11 @@ class Threshold(Objective):
         below = jnp.cumsum(weight[order]) < self.probability - 1e-9
         return losses[order[jnp.minimum(below.sum(), len(losses) - 1)]]
 
+    def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
+        if self.level is None:
+            return super().scale(losses, value, spread)
+        return jnp.array(_PROBABILITY_SCALE)
+
     def rank(self, losses: Losses) -> Array:
         if self.level is None:
             return super().rank(losses)
@@ -233,6 +250,11 @@ class RelativeRegret(Threshold):
     def losses(self, cost: Losses, least: Losses) -> Losses:
         defined = (least > 0) & jnp.isfinite(least)
         return jnp.where(defined, jnp.maximum(cost / jnp.where(defined, least, 1.0), 1.0), jnp.inf)
+
+    def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
+        if self.level is None:
+            return jnp.maximum(value - 1, _LEAST_EXCESS)
+        return super().scale(losses, value, spread)
 
     def margin(self, level: Array) -> tuple[Any, Any]:
         return level, 0.0

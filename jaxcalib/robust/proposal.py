@@ -9,21 +9,22 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of, likely_to_fail
-from jaxcalib.acquisition.propose import MAX_BATCH
 from jaxcalib.arrays import check_count, is_traced, leaf
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_BATCH
 from jaxcalib.robust.cost import Cost, as_cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import (
     Environments,
     Record,
+    as_source,
     sample_environments,
 )
 from jaxcalib.robust.estimation import check_positive_runs
 from jaxcalib.robust.minimizers import find_minima
 from jaxcalib.robust.objectives import Objective, RelativeRegret
 from jaxcalib.robust.prospect import Prospect, Run
-from jaxcalib.robust.rules import Rule, rule_for
+from jaxcalib.robust.rules import AtEstimate, Rule, rule_for
 from jaxcalib.robust.search import Point, search
 from jaxcalib.robust.verbs import check_question
 from jaxcalib.space.box import Box
@@ -37,7 +38,7 @@ _EFFORT = Effort(samples=256, scan=64, block=64, starts=1, finalists=1, stages=3
 @jax.jit
 def _choose(key: PRNGKeyArray, rule: Rule, prospect: Prospect) -> Run:
     chosen = rule.choose(key, prospect)
-    if not isinstance(prospect.objective, RelativeRegret):
+    if not isinstance(prospect.objective, RelativeRegret) or isinstance(rule, AtEstimate):
         return chosen
     # Where J* may be near or below 0 the ratio is meaningless, so that is settled first.
     best = prospect.at(prospect.point.best_unit)
@@ -69,8 +70,9 @@ def propose(
     rule: Rule,
     pending: Inputs,
     failed: Inputs,
+    theta: Float[Any, " p"] | None = None,
 ) -> Inputs:
-    """`propose_runs` on checked input."""
+    """`propose_runs` on checked input. The rule takes `theta`, if given, for the estimate."""
     surrogate = as_global(surrogate)
     if isinstance(objective, RelativeRegret):
         check_positive_runs(surrogate)
@@ -78,6 +80,8 @@ def propose(
     environments = sample_environments(key, source, _EFFORT.samples, objective.extreme)
     # Pending runs leave the mean as it is, so one estimate serves the whole batch.
     point = _standing(key, as_cost(surrogate, box, source), environments, objective)
+    if theta is not None:
+        point = point._replace(unit=leaf(box.to_unit(theta)))
     # Doubt that only a failing run could settle is not worth chasing.
     pending = np.concatenate([pending[0], failed[0]]), np.concatenate([pending[1], failed[1]])
     for index in range(count):
@@ -86,8 +90,7 @@ def propose(
         prospect = Prospect(as_cost(surrogate, box, source), objective, point, failures)
         chosen.append(jax.device_get(_choose(jax.random.fold_in(key, index + 2), turn, prospect)))
         pending = chosen[-1][0][None], chosen[-1][1][None]
-    u, theta = zip(*chosen, strict=True)
-    return np.array(u), np.array(theta)
+    return np.array([u for u, _ in chosen]), np.array([theta for _, theta in chosen])
 
 
 def propose_runs(
@@ -117,7 +120,8 @@ def propose_runs(
         raise TypeError("Runs are chosen to improve a surrogate of the cost; fit one first.")
     if is_traced((key, surrogate, objective)):
         raise TypeError("propose_runs adapts on the host, and cannot be called under jit.")
-    source, rule = check_question(environment, objective), rule_for(objective, rule, len(box))
+    source = check_question(as_source(environment, surrogate), objective)
+    rule = rule_for(objective, rule, len(box))
     count = check_count(count, "count", most=MAX_BATCH)
     others = inputs_of(pending, "pending", surrogate), inputs_of(failed, "failed", surrogate)
     u, theta = propose(quick(key), surrogate, box, source, objective, count, rule, *others)

@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import is_traced
+from jaxcalib.inference.verdict import Cause, Finding, Judged
+from jaxcalib.robust.check import Check, of_check
 from jaxcalib.robust.objectives import AdditiveRegret, Objective, RelativeRegret
 from jaxcalib.text import columns, to_precision
 
@@ -15,7 +17,12 @@ def _cells(values: Array | np.ndarray) -> list[str]:
     return [f"{value:.5g}" for value in np.asarray(values).tolist()]
 
 
-class Estimate(eqx.Module):
+def undefined_cost(share: Array) -> str:
+    """The statement that the cost is not finite on this `share` of the space."""
+    return f"The cost is NaN or not finite on {share:.1%} of the box and the environments"
+
+
+class Estimate(eqx.Module, Judged):
     """Robust parameters, and how good they are.
 
     Attributes:
@@ -27,6 +34,8 @@ class Estimate(eqx.Module):
         level, probability: For a regret, the factor or the margin that `theta` stays within, and
             in what share of the environments. `alpha` and `beta` are names for the level.
         modes, shares: For `MostProbable`, every mode, and the share of environments that each has.
+        undefined: The share of the box and the environments on which the cost is not finite.
+        check: What is known of the surrogate's error, if the cost is one.
 
     >>> found = survey.estimate(jc.robust.RelativeRegret(alpha=1.5))
     >>> round(float(found.probability), 2)
@@ -42,6 +51,8 @@ class Estimate(eqx.Module):
     probability: Float[Array, ""] | None = None
     modes: Float[Array, "modes p"] | None = None
     shares: Float[Array, " modes"] | None = None
+    undefined: Float[Array, ""] | None = None
+    check: Check | None = None
 
     @property
     def alpha(self) -> Float[Array, ""] | None:
@@ -54,8 +65,24 @@ class Estimate(eqx.Module):
         return self.level if isinstance(self.objective, AdditiveRegret) else None
 
     @property
+    def findings(self) -> list[Finding]:
+        found = [Finding(Cause.NOTE, self._promise)]
+        if self.undefined:
+            found.append(
+                Finding(
+                    Cause.UNDEFINED,
+                    f"{undefined_cost(self.undefined)}. It counts as infinite there.",
+                )
+            )
+        return found + list(of_check(self.check) if self.check else ())
+
+    @property
     def verdict(self) -> str:
-        """What the estimate promises, in a sentence."""
+        """What the estimate promises, and whether that can be relied on."""
+        return " ".join(finding.text for finding in self.findings)
+
+    @property
+    def _promise(self) -> str:
         low, high = self.interval.tolist()
         value, low, high = (to_precision(v, high - low) for v in (float(self.value), low, high))
         figure = f"{self.objective.label} {value} (95% interval {low} to {high})"
@@ -81,7 +108,7 @@ class Estimate(eqx.Module):
     def __repr__(self) -> str:
         if is_traced(self):
             return f"Estimate({', '.join(self.names)})"
-        return f"{columns(self.rows)}\n{self.verdict}"
+        return "\n".join([columns(self.rows), *(finding.text for finding in self.findings)])
 
 
 class Front(eqx.Module):

@@ -133,6 +133,17 @@ def _look_ahead(prospect: Prospect, nodes: Delta, weight: Array, runs: Seen) -> 
     return prospect.best(runs, weight @ gain)
 
 
+def _settling(prospect: Prospect, nodes: Delta, runs: Seen) -> Run:
+    """The one of the `runs` that most lowers the error of the figure over these `nodes`."""
+    objective, count = prospect.objective, len(nodes.mean)
+    if isinstance(objective, Threshold):
+        return _look_ahead(prospect, nodes, jnp.ones(count), runs)
+    # To first order the figure is a weighted sum of the costs.
+    weight = jax.grad(objective.value)(nodes.mean, jnp.full(count, 1 / count))
+    shared = weight @ covariance(prospect.surrogate, nodes.here, runs)
+    return prospect.best(runs, shared**2 / runs.variance)
+
+
 class LookAhead(Rule):
     """Run what is expected to settle most of the acceptable region, over the whole space.
 
@@ -173,15 +184,18 @@ class GoalOriented(Rule):
         return trials[blocked(rank, trials, best.projection.explained.size).argmin()]
 
     def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        objective, best = prospect.objective, prospect.at(prospect.point.best_unit)
+        best = prospect.at(prospect.point.best_unit)
         nodes = prospect.delta(prospect.at(self._promising(key, prospect, best)), best)
-        runs, count = prospect.candidates(jax.random.fold_in(key, 2), nodes), len(nodes.mean)
-        if isinstance(objective, Threshold):
-            return _look_ahead(prospect, nodes, jnp.ones(count), runs)
-        # To first order the figure is a weighted sum of the costs.
-        weight = jax.grad(objective.value)(nodes.mean, jnp.full(count, 1 / count))
-        shared = weight @ covariance(prospect.surrogate, nodes.here, runs)
-        return prospect.best(runs, shared**2 / runs.variance)
+        return _settling(prospect, nodes, prospect.candidates(jax.random.fold_in(key, 2), nodes))
+
+
+class AtEstimate(Rule):
+    """Run the estimate itself, in the environment that tells most about its figure."""
+
+    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
+        point = prospect.point
+        nodes = prospect.delta(prospect.at(point.unit), prospect.at(point.best_unit))
+        return _settling(prospect, nodes, nodes.here)
 
 
 def rule_for(objective: Objective, rule: Rule | None, parameters: int) -> Rule:

@@ -1,6 +1,7 @@
 """Survey a cost over the environments once, then ask it anything."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, floats, is_traced, one_or_many, table
+from jaxcalib.arrays import check_count, floats, in_order, is_traced, one_or_many, table
 from jaxcalib.callables import Jittable
+from jaxcalib.inference.verdict import warn_of
 from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.delta import Delta, see
@@ -39,7 +41,7 @@ from jaxcalib.robust.search import Point, losses_at, search, with_worst
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.stationary import GlobalSurrogate
-from jaxcalib.surrogate.surrogate import Prediction
+from jaxcalib.surrogate.surrogate import Prediction, surrogate_of
 
 
 class Survey(Jittable):
@@ -108,18 +110,31 @@ class Survey(Jittable):
         )
 
     def _rows(self, theta: Any) -> tuple[Float[Array, "T p"], bool]:
-        theta, single = one_or_many(theta, len(self.box))
+        theta, single = one_or_many(theta, self.box.names)
         return self.box.rows(theta, "theta"), single
 
     def estimate(self, objective: Objective) -> Estimate:
-        """The parameters that are best by the `objective`."""
+        """The parameters that are best by the `objective`, with a warning if not `reliable`."""
+        found = self.assess(objective)
+        if not is_traced(found):
+            warn_of(found)
+        return found
+
+    def assess(self, objective: Objective, theta: Float[Any, " p"] | None = None) -> Estimate:
+        """The `objective`'s figures at `theta`, or else at its best parameters. It never warns."""
         own, defined = self._suiting(objective)
+        parts = own.cost, own.environments
         if isinstance(objective, MostProbable):
-            found = most_probable(own.cost, own.environments, own.minima, objective)
+            found = most_probable(*parts, own.minima, objective)
+            if surrogate_of(own.cost.source) is not None:
+                # A mode's share has no error of its own, so the mean cost there is judged.
+                found = replace(found, check=own.assess(Mean(), found.theta).check)
+            return checked(found, defined, own.minima)
+        if theta is None:
+            point = search(*parts, own.minima, objective, own.effort)
         else:
-            point = search(own.cost, own.environments, own.minima, objective, own.effort)
-            found = estimate_at(own.key, own.cost, own.environments, objective, point)
-        return checked(found, defined, own.minima)
+            point = _point_at(own, objective, theta)
+        return checked(estimate_at(own.key, *parts, objective, point), defined, own.minima)
 
     def evaluate(self, objective: Objective, theta: Any) -> Float[Array, "*T"]:
         """The objective's figure for one `theta[p]`, or for each row of `theta[T, p]`."""
@@ -143,7 +158,7 @@ class Survey(Jittable):
 
     def delta(self, theta: Any, alpha: Any) -> Prediction:
         """A surrogate's mean and variance of `J(θ, u) − α·J*(u)`, in each environment."""
-        found = _delta(self, table(floats(theta).reshape(1, -1), "theta", len(self.box))[0], alpha)
+        found = _delta(self, self._rows(theta)[0].reshape(len(self.box)), alpha)
         return Prediction(found.mean, found.variance)
 
     def family(self, levels: Any = None, *, additive: bool = False) -> Family:
@@ -176,7 +191,8 @@ class Survey(Jittable):
         if is_traced(self):
             raise TypeError("compare builds a table on the host. Under jit, use evaluate.")
         objectives = self._usual() if objectives is None else objectives
-        u = np.median(self.u, axis=0) if nominal is None else floats(nominal).reshape(-1)
+        nominal = np.median(self.u, axis=0) if nominal is None else nominal
+        u = in_order(nominal, self.names, "nominal").reshape(-1)
         # As one row of the sample, the nominal environment needs no compilation of its own.
         rows = np.concatenate([table(u[None], "nominal", len(self.names)), self.u[1:]])
         plain = eqx.tree_at(lambda e: e.u, self.environments, jnp.asarray(rows))
@@ -209,15 +225,18 @@ class Survey(Jittable):
 
 
 @jax.jit
-def _figures(survey: Survey, objective: Objective, theta: Float[Array, "T p"]) -> Array:
-    cost, environments, minima = survey.cost, survey.environments, survey.minima
+def _point_at(survey: Survey, objective: Objective, theta: Float[Array, " p"]) -> Point:
+    point = Point(survey.box.to_unit(theta), survey.u, survey.minima.unit, survey.minima.least)
+    return with_worst(survey.cost, survey.environments, objective, point, 0)
 
-    def one(unit: Array) -> Array:
-        point = Point(unit, environments.u, minima.unit, minima.least)
-        losses = losses_at(cost, objective, with_worst(cost, environments, objective, point, 0))
+
+@jax.jit
+def _figures(survey: Survey, objective: Objective, theta: Float[Array, "T p"]) -> Array:
+    def one(theta: Array) -> Array:
+        losses = losses_at(survey.cost, objective, _point_at(survey, objective, theta))
         return objective.value(losses, jnp.full(len(losses), 1 / len(losses)))
 
-    return blocked(one, cost.box.to_unit(theta), len(environments) * cost.width)
+    return blocked(one, theta, len(survey.u) * survey.cost.width)
 
 
 @jax.jit

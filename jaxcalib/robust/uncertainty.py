@@ -5,14 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib.mapping import blocked
+from jaxcalib.robust.check import Check
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.delta import covariance, joined, see
-from jaxcalib.robust.environment import Environments
+from jaxcalib.robust.environment import Environments, to_the_ends
 from jaxcalib.robust.objectives import Objective
 from jaxcalib.robust.search import Point
 from jaxcalib.surrogate.stationary import GlobalSurrogate
+from jaxcalib.surrogate.surrogate import surrogate_of
+from jaxcalib.surrogate.validation import leave_one_out
 
 _REPLICATES, _ANCHORS, _MOST_ENVIRONMENTS = 200, 128, 4096
+# So many other parameters are tried as rivals to the estimate, each in so many environments.
+_RIVALS, _RIVAL_ENVIRONMENTS = 128, 64
+# Runs within this share of each range are at the estimate.
+AT_ESTIMATE = 0.01
+# A stationary process is often too sure of itself, so its sd is multiplied by this, or by more if
+# the runs at the estimate call for it.
+_WIDENING = 2.0
 
 
 def _paths(
@@ -34,6 +45,41 @@ def _paths(
     return errors.reshape(_REPLICATES, 2, -1)
 
 
+def _surprise(surrogate: GlobalSurrogate, cost: Cost, point: Point) -> tuple[Array, Array]:
+    """How many runs lie at the point, and their standardised leave-one-out error."""
+    table = surrogate.table
+    gaps = jnp.abs(cost.box.to_unit(table.theta) - point.unit[None]).max(axis=1)
+    there = (gaps < AT_ESTIMATE) & (table.mask > 0)
+    mean, variance = leave_one_out(surrogate.process, surrogate.outputs, table)
+    squares = jnp.nan_to_num(((table.y - mean) ** 2 / variance)[:, 0], posinf=0.0)
+    count = there.sum(dtype=float)
+    return count, jnp.sqrt(jnp.where(there, squares, 0.0).sum() / jnp.maximum(count, 1))
+
+
+def _hoped_gain(
+    key: PRNGKeyArray, surrogate: GlobalSurrogate, cost: Cost, objective: Objective, point: Point
+) -> Float[Array, ""]:
+    """How much better other parameters are, once all their costs move one sd in their favour."""
+    even = jnp.full(len(point.u), 1 / len(point.u))
+
+    def judged(unit: Array, hope: Array) -> Array:
+        seen = see(surrogate, point.u, cost.box.from_unit(unit))
+        costs = objective.hopeful(seen.mean, hope * jnp.sqrt(seen.variance))
+        losses = objective.losses(costs, point.least)
+        return jnp.stack([objective.rank(losses), objective.value(losses, even)])
+
+    units = jnp.concatenate([point.unit[None], to_the_ends(key, _RIVALS, len(point.unit))])
+    hopes = np.minimum(np.arange(len(units)), 1.0)
+    ranks, values = blocked(lambda own: judged(*own), (units, hopes), len(even) * cost.width).T
+    return jnp.abs(values[ranks.argmin()] - values[0])
+
+
+def _ends(replicates: Float[Array, "replicates 2"]) -> Float[Array, " 2"]:
+    """The 2.5% point of the first column, and the 97.5% point of the second."""
+    ordered = jnp.sort(jnp.nan_to_num(replicates, nan=jnp.inf, posinf=jnp.inf), axis=0)
+    return jnp.stack([ordered[4, 0], ordered[-5, 1]])
+
+
 def interval(
     key: PRNGKeyArray,
     cost: Cost,
@@ -41,26 +87,41 @@ def interval(
     objective: Objective,
     point: Point,
     costs: Float[Array, " N"],
-) -> Float[Array, " 2"]:
-    """A 95% interval for the figure of the `point`, whose cost in each environment is `costs`."""
+) -> tuple[Float[Array, " 2"], Check | None]:
+    """A 95% interval for the figure of the `point`, and the check of a surrogate's part in it.
+
+    `costs` are those of the point in each environment.
+    """
     weight_key, path_key = jax.random.split(key)
     losses = objective.losses(costs, point.least)
     value = objective.value(losses, jnp.full(len(losses), 1 / len(losses)))
     weights, gain = environments.resampled(weight_key, _REPLICATES)
     resampled = jax.vmap(lambda weight: objective.value(losses, weight / weight.sum()))(weights)
-    replicates = value + gain * (resampled - value)
+    replicates, check = jnp.tile(value + gain * (resampled - value), (2, 1)).T, None
 
-    if isinstance(cost.source, GlobalSurrogate):
+    if isinstance(surrogate := surrogate_of(cost.source), GlobalSurrogate):
         rows = environments.some(min(len(losses), _MOST_ENVIRONMENTS))
         part = Point(point.unit, *(each[rows] for each in point[1:]))
-        anchors = np.arange(min(len(rows), _ANCHORS))
-        errors = _paths(path_key, cost.source, cost, part, anchors)
-        even = jnp.full(len(rows), 1 / len(rows))
+        anchors, even = np.arange(min(len(rows), _ANCHORS)), jnp.full(len(rows), 1 / len(rows))
+        runs, surprise = _surprise(surrogate, cost, point)
+        errors = _paths(path_key, surrogate, cost, part, anchors)
 
-        def figure(error: Array) -> Array:
-            losses = objective.losses(costs[rows] + error[0], part.least + error[1])
-            return objective.value(losses, even)
+        def shift(error: Array) -> Array:
+            moved = objective.losses(costs[rows] + error[0], part.least + error[1])
+            shift = objective.value(moved, even) - objective.value(losses[rows], even)
+            # Errors that are too wide only ever raise a maximum. It is at least the worst row's.
+            at_worst = (moved - losses[rows])[losses[rows].argmax()]
+            return jnp.stack([at_worst if objective.extreme else shift, shift])
 
-        replicates += jax.vmap(figure)(errors) - objective.value(losses[rows], even)
-    ends = jnp.sort(jnp.nan_to_num(replicates, nan=jnp.inf, posinf=jnp.inf))[np.array([4, -5])]
-    return jnp.stack([jnp.minimum(ends[0], value), jnp.maximum(ends[1], value)])
+        shifts = jax.vmap(shift)(_WIDENING * jnp.maximum(surprise, 1.0) * errors)
+        spread = jnp.std(surrogate.table.y[:, 0], where=surrogate.table.mask > 0)
+        width = jnp.ptp(jnp.append(_ends(shifts), 0.0))
+        few = environments.some(min(len(losses), _RIVAL_ENVIRONMENTS))
+        some = Point(point.unit, *(each[few] for each in point[1:]))
+        hoped = _hoped_gain(path_key, surrogate, cost, objective, some)
+        scale = objective.scale(losses, value, spread)
+        check = Check(width / scale, scale, runs, surprise, hoped / scale)
+        # A surrogate's mean that is taken as exact is judged, but widens nothing.
+        replicates += shifts if surrogate is cost.source else 0.0
+    low, high = _ends(replicates)
+    return jnp.stack([jnp.minimum(low, value), jnp.maximum(high, value)]), check

@@ -6,9 +6,10 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_ENVIRONMENTS
 from jaxcalib.robust.cost import as_cost, check_spread
 from jaxcalib.robust.effort import Effort
-from jaxcalib.robust.environment import MAX_ENVIRONMENTS, Record, as_source, check_bounded
+from jaxcalib.robust.environment import Record, as_source, check_bounded
 from jaxcalib.robust.objectives import Objective, check_objective
 from jaxcalib.robust.results import Estimate, Front
 from jaxcalib.robust.surveying import Survey
@@ -25,6 +26,18 @@ def check_question(environment: Any, objective: Objective) -> Prior | Record:
     return source
 
 
+def survey_for(
+    key: PRNGKeyArray,
+    cost: Any,
+    box: Box,
+    source: Prior | Record,
+    objective: Objective,
+    samples: int | None = None,
+) -> Survey:
+    """The least survey that the `objective` needs."""
+    return _survey(key, cost, box, source, samples, objective.needs_minimizers, objective.extreme)
+
+
 def _survey(
     key: PRNGKeyArray,
     cost: Any,
@@ -34,7 +47,7 @@ def _survey(
     minimizers: bool = True,
     extreme: bool = False,
 ) -> Survey:
-    key, source = quick(key), as_source(environment)
+    key, source = quick(key), as_source(environment, cost)
     own = as_cost(cost, box, source)
     check_spread(own, source)
     dimension = len(source.free) if isinstance(source, Prior) else 1
@@ -69,7 +82,8 @@ def estimate(
 ) -> Estimate:
     """The parameters in the `box` that stay best, by the `objective`, as the environment varies.
 
-    It works under `jit`, where an estimate that would have raised an error is NaN.
+    An estimate that is not `reliable` comes with a warning. It works under `jit`, where one that
+    would have raised an error is NaN.
 
     Args:
         cost: A JAX function `(theta[p], u[d]) -> scalar`, such as `jc.robust.misfit(model, y)`, or
@@ -83,8 +97,7 @@ def estimate(
     1.65
     """
     source = check_question(environment, objective)
-    needs = objective.needs_minimizers, objective.extreme
-    return _survey(key, cost, box, source, samples, *needs).estimate(objective)
+    return survey_for(key, cost, box, source, objective, samples).estimate(objective)
 
 
 def pareto_front(

@@ -2,9 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from jaxcalib.inference.verdict import Cause, Finding, leading
 from jaxcalib.study.study import Study
+
+_STEPS = {
+    Cause.FAILING: "Mend the simulator where it fails; jaxcalib status gives the reasons.",
+    Cause.SCATTER: "Fix the simulator's seed, or average inside it, and run again with --fresh.",
+    Cause.UNCONVERGED: "Narrow [parameters], or fix those that the data do not inform.",
+    Cause.PRIOR: "Check the units, and widen the ranges in [parameters] that the verdict names.",
+    Cause.MODES: "Narrow [parameters] to one mode, or read the draws in posterior.csv.",
+    Cause.BOUND: "If the parameter at a bound may lie beyond it, widen its range in [parameters].",
+}
+# Failures are worth looking into above this share of the runs that finished.
+_MANY_FAILURES = 0.1
 
 
 class Headline(NamedTuple):
@@ -14,66 +24,58 @@ class Headline(NamedTuple):
     text: str
 
 
-def _weak_surrogate(results: dict[str, Any]) -> bool:
+def findings(results: dict[str, Any]) -> list[Finding]:
+    """The findings on the calibration, then those on the robust estimate."""
     calibration, robust = results.get("calibration"), results.get("robust")
-    if calibration and calibration.posterior.needs_runs:
-        return True
-    return bool(robust and np.min(robust.surrogate.validate().q2) < 0.9)
+    return (calibration.posterior.findings if calibration else []) + (
+        robust.estimate.findings if robust else []
+    )
 
 
 def headline(results: dict[str, Any]) -> Headline:
     """The gravest thing that there is to say."""
-    if calibration := results.get("calibration"):
-        posterior, seen = calibration.posterior, calibration.posterior.examination
-        if not posterior.converged:
-            return Headline("bad", "Do not use these estimates: the sampler did not converge.")
-        if posterior.needs_runs:
-            return Headline("bad", "Do not rely on these estimates yet: they need more runs.")
-        if seen.misfit:
-            return Headline("bad", "The model does not match the measurements.")
-        if not posterior.reliable:
-            return Headline("bad", "Do not rely on these estimates; the verdict below says why.")
-        if seen.unidentified.max() > 0.3:
-            return Headline("caution", "The model fits, but the data do not fix every parameter.")
-        if posterior.problem.discrepancy is not None:
-            return Headline("caution", "The model fits, given an allowance for its bias.")
-    if _weak_surrogate(results):
-        return Headline("caution", "There are estimates, and more runs would sharpen them.")
-    if calibration:
+    if (cause := leading(findings(results))) is not Cause.NOTE:
+        return Headline(cause.tone, cause.headline)
+    if "calibration" in results:
         return Headline("good", "The model fits the measurements, and the estimates can be used.")
     if "robust" in results:
-        return Headline("good", "Robust parameters were found.")
+        return Headline("good", "Robust parameters were found, and real runs bear them out.")
     if "design" in results:
         return Headline("good", "The measurements are planned.")
     return Headline("caution", "There are no results yet.")
 
 
+def _mends(study: Study) -> dict[Cause, str]:
+    """What a user of this study can do about each cause."""
+    field, steps = study.spec.field, dict(_STEPS)
+    if study.spec.simulator.runnable:
+        steps[Cause.RUNS] = "Make more simulator runs: raise [runs] budget, and run again."
+    else:
+        steps[Cause.RUNS] = "Make more simulator runs: get them with jaxcalib ask and tell."
+    steps[Cause.UNCHECKED] = "Run the simulator at the robust parameters, in a few environments."
+    keys = [] if field.discrepancy else ["discrepancy = true"]
+    if not study.varying("controls") and not field.output_coordinates:
+        keys.append("output_coordinates")
+    bias = f" If the model is biased, set {' and '.join(keys)} in [field]." if keys else ""
+    steps[Cause.MISFIT] = f"Check the units, the model and [field] noise_sd.{bias}"
+    steps[Cause.CORRELATED] = f"Look at the residuals for what the model leaves out.{bias}"
+    return steps
+
+
 def next_steps(study: Study, results: dict[str, Any]) -> list[str]:
     """What would help most, first."""
-    counts, calibration = study.counts(), results.get("calibration")
-    posterior = calibration and calibration.posterior
-    own = study.spec.simulator.runnable
-    more = "raise [runs] budget and run again" if own else "get them with jaxcalib ask and tell"
-    plan = " jaxcalib design says where." * bool(study.varying("controls"))
-    steps = {
-        f"Tell the results of the {counts['asked']} runs that are out.": counts["asked"],
-        "Narrow the priors, or fix parameters that the data do not inform, and run again.": (
-            posterior and not posterior.converged
-        ),
-        "Check the units and [field] noise_sd. If the model is biased, set discrepancy = true.": (
-            posterior and posterior.examination.misfit and posterior.problem.discrepancy is None
-        ),
-        f"Make more simulator runs: {more}.": _weak_surrogate(results),
-        f"Find out why {counts['failed']} runs failed: results near them rest on other runs.": (
-            counts["failed"] > counts["done"] / 10
-        ),
-        "Take the planned measurements, and add them to the [field] file.": "design" in results,
-        f"To narrow the estimates, take more measurements.{plan}": (
-            posterior and "design" not in results
-        ),
-        "Run the simulator at the robust parameters, in a few environments, to confirm them.": (
-            "robust" in results
-        ),
-        "Run jaxcalib design, calibrate or robust.": not results,
-    }
-    return [step for step, applies in steps.items() if applies]
+    counts, found, mends, steps = study.counts(), findings(results), _mends(study), []
+    if counts["asked"]:
+        steps.append(f"Tell the results of the {counts['asked']} runs that are out.")
+    causes = {finding.cause for finding in found}
+    steps += [mends[cause] for cause in Cause if cause in causes and cause in mends]
+    if counts["failed"] > _MANY_FAILURES * counts["done"] and Cause.FAILING not in causes:
+        steps.append(f"Find out why {counts['failed']} runs failed; jaxcalib status says more.")
+    if "design" in results:
+        steps.append("Take the planned measurements, and add them to the [field] file.")
+    elif "calibration" in results and results["calibration"].posterior.reliable:
+        where = " jaxcalib design says where." if study.varying("controls") else ""
+        steps.append(f"To narrow the estimates, take more measurements.{where}")
+    if not results:
+        steps.append("Run jaxcalib design, calibrate or robust.")
+    return steps

@@ -21,7 +21,7 @@ from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey
 from jaxcalib.simulators.supervisor import write_whole
 from jaxcalib.study import questions
-from jaxcalib.study.advice import headline, next_steps
+from jaxcalib.study.advice import findings, headline, next_steps
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -78,10 +78,17 @@ def _fit(result: Calibration, outputs: list[str]) -> Section:
         figure = plot.predictive(seeded(0), posterior, index)
         figure.axes[0].set_ylabel(name, parse_math=False)
         figures[f"Measured and predicted: {name}"] = _embedded(figure)
+    seen, noise = posterior.examination, posterior.problem.noise
     text = (
         f"The {np.isfinite(residuals).sum()} measurements miss the best fit by "
-        f"{np.sqrt(np.nanmean(residuals**2)):.2f} sd, as a root mean square. About 1 is right."
+        f"{seen.misfit_size:.2f} sd, as a root mean square. "
     )
+    if seen.correlated:
+        text += f"Their errors are correlated along {seen.pattern.along}, as noise would not be."
+    elif noise is not None and noise.prior.free:
+        text += "The sd was estimated from them, so this figure does not test the model."
+    else:
+        text += "About 1 is right."
     return Section("Fit to the measurements", [text], [], figures)
 
 
@@ -152,15 +159,20 @@ def _runs(study: Study) -> Section:
     return Section("Simulator runs", text, table, figures)
 
 
+def _readings(study: Study) -> list[Section]:
+    study.check_tables()
+    text = [reading.sentence for reading in study.readings]
+    return [Section("What was read", text, [], {})] if text else []
+
+
 def write_report(study: Study, results: dict[str, Any]) -> Path:
     """Write `report.html` on whichever of a calibration, a robust one and a design there are."""
-    sections, verdict = [], []
+    sections = []
     if calibration := results.get("calibration"):
-        outputs, verdict = questions.measured_outputs(study), calibration.posterior.verdict
+        outputs = questions.measured_outputs(study)
         sections += [_parameters(calibration), _fit(calibration, outputs)]
         sections.append(_surrogate("The surrogate", calibration.surrogate, outputs))
     if robust := results.get("robust"):
-        verdict = [*verdict, robust.estimate.verdict]
         sections.append(_robust(study, robust))
         sections.append(_surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
     if design := results.get("design"):
@@ -175,8 +187,8 @@ def write_report(study: Study, results: dict[str, Any]) -> Path:
     text = page.render(
         study=study,
         headline=headline(results),
-        verdict=verdict,
-        sections=[*sections, _runs(study)],
+        verdict=[finding.text for finding in findings(results)],
+        sections=[*sections, _runs(study), *_readings(study)],
         steps=next_steps(study, results),
         version=version("jaxcalib"),
     )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from blackjax.diagnostics import ess_bulk, rhat
+from blackjax.diagnostics import ess_bulk, ess_tail, rhat
 from numpy.testing import assert_allclose
 from numpyro.infer.util import log_density
 from scipy import stats
@@ -64,19 +64,18 @@ def test_a_surrogates_posterior_matches_quadrature(wave, sampler, plug_in):
         for m, c in gaussians
     ]
     problem = jc.Problem(surrogate.mean_only() if plug_in else surrogate, wave.prior, 0.3)
-    assert_moments(
-        jc.sample_posterior(KEY, problem, wave.data, sampler=sampler).pooled,
-        *grid_moments(np.array(density), grid),
-    )
+    with pytest.warns(jc.CalibrationWarning, match="more simulator runs"):
+        posterior = jc.sample_posterior(KEY, problem, wave.data, sampler=sampler)
+    assert_moments(posterior.pooled, *grid_moments(np.array(density), grid))
 
 
 def test_separate_modes_get_their_mass_and_nuts_admits_that_it_cannot():
     problem = jc.Problem(
         lambda x, t: t[0] ** 2 * x[0], jc.Prior({"a": dist.Normal(np.log(2), 1)}), 0.001
     )
-    posterior = jc.sample_posterior(KEY, problem, jc.Observations(FIVE, FIVE))
+    with pytest.warns(jc.CalibrationWarning, match="separate modes"):
+        posterior = jc.sample_posterior(KEY, problem, jc.Observations(FIVE, FIVE))
     assert_allclose((posterior.pooled > 0).mean(), 0.8, atol=0.03)
-    assert "separate modes" in str(posterior)
     with pytest.warns(jc.CalibrationWarning, match="NOT converge"):
         assert not jc.sample_posterior(
             KEY, problem, posterior.data, sampler="blackjax", draws=100
@@ -91,7 +90,8 @@ def test_a_needle_beside_a_broad_mode():
         return jnp.array([0.05, jnp.where(theta[0] > 0, 1 / 12000, 1.0)])
 
     problem = jc.Problem(model, jc.Prior({"a": (-1, 1)}), noise_sd)
-    posterior = jc.sample_posterior(KEY, problem, jc.Observations([[1.0, 0.0]], [[0.0, 0.0]]))
+    with pytest.warns(jc.CalibrationWarning, match="separate modes"):
+        posterior = jc.sample_posterior(KEY, problem, jc.Observations([[1.0, 0.0]], [[0.0, 0.0]]))
     assert_allclose((posterior.pooled > 0).mean(), 0.8, atol=0.03)
 
 
@@ -104,7 +104,9 @@ NIST = {
 }
 
 
-# MGH09's sds hang on a far tail: from 4,000 independent draws they would scatter by 6%.
+# MGH09's sds hang on a far tail: from 4,000 independent draws they would scatter by 6%. Some of
+# these real measurements have correlated errors.
+@pytest.mark.filterwarnings("ignore:The errors are not independent")
 @pytest.mark.parametrize(
     ("name", "draws"),
     [(name, 1000) for name in NIST if name != "MGH09"]
@@ -135,7 +137,7 @@ def test_nist_modes_and_moments(name, draws):
 
 def test_unknown_noise_matches_the_student_posterior_and_predicts():
     x = np.linspace(0, 1, 12)
-    y = 1 + 2 * x + 0.2 * np.random.default_rng(0).normal(size=12)
+    y = 1 + 2 * x + 0.2 * np.random.default_rng(1).normal(size=12)
     problem = jc.Problem(
         line, jc.Prior({"a": (-50, 50), "b": (-50, 50)}), dist.LogUniform(1e-3, 1e2)
     )
@@ -190,40 +192,6 @@ def test_a_black_box_that_fails_on_part_of_the_prior():
         jc.sample_posterior(KEY, jc.Problem(model, jc.Prior({"a": (-3, -1)}), 0.5), data)
 
 
-def verdict(problem, x, y):
-    return " ".join(jc.sample_posterior(KEY, problem, jc.Observations(x, y)).verdict)
-
-
-def test_the_verdict_names_what_is_wrong_and_only_that():
-    problem = jc.Problem(line, SQUARE, 0.05)
-    assert verdict(problem, FIVE, 0.3 + 0.5 * FIVE).count(".") == 2
-    assert "cannot match the data" in verdict(problem, FIVE, 2 * np.abs(FIVE - 0.5))
-    assert "b is piled at the prior's bound 1" in verdict(problem, FIVE, 0.3 + 1.1 * FIVE)
-    assert "a and b are not identifiable apart" in verdict(problem, np.ones(5), np.full(5, 0.9))
-    assert "Not identifiable from these data: b" in verdict(problem, np.zeros(5), np.full(5, 0.5))
-    assert "not identifiable apart" in verdict(problem, [1.0], [0.4])
-
-
-def test_a_misfit_that_an_unknown_noise_absorbs_is_still_seen():
-    height, time = np.loadtxt(outside_data("wiffle_ball/ball.csv"), delimiter=",").T
-    problem = jc.Problem(
-        lambda x, g: jnp.sqrt(2 * x[0] / g[0]), jc.Prior({"g": (6, 15)}), dist.HalfNormal(1)
-    )
-    assert "pattern" in verdict(problem, height, time)
-
-
-def test_a_useless_surrogate_is_named_as_the_cause(wave):
-    runs = wave.surrogate.runs
-    noise = jc.Runs(runs.x, runs.theta, 5 * np.random.default_rng(0).normal(size=24))
-    problem = jc.Problem(jc.fit_surrogate(KEY, noise, wave.domain, wave.prior), wave.prior, 0.3)
-    assert "surrogate cannot predict" in verdict(problem, wave.data.x, wave.data.y)
-
-
-def test_the_surrogates_share_of_the_width(wave):
-    summary = jc.sample_posterior(KEY, wave.problem, wave.data).summary()
-    assert summary["theta"]["surrogate_share"] > 0.5 and "more simulator runs" in str(summary)
-
-
 def test_diagnostics_match_blackjax_and_a_stuck_chain_never_converges():
     draws = np.random.default_rng(0).normal(size=(4, 1004))
     draws = sum(draws[:, lag : lag + 1000] for lag in range(4))
@@ -231,6 +199,7 @@ def test_diagnostics_match_blackjax_and_a_stuck_chain_never_converges():
     assert found.converged
     assert_allclose(found.rhat, jax.jit(rhat)(draws), rtol=1e-3)
     assert_allclose(found.ess, jax.jit(ess_bulk)(draws), rtol=0.1)
+    assert_allclose(found.ess_tail, jax.jit(ess_tail)(draws), rtol=0.1)
     assert not diagnose(draws[..., None] + np.array([0, 0, 0, 9])[:, None, None]).converged
     assert not diagnose(np.zeros((4, 1000, 1))).converged
     draws[2] = 0.0

@@ -143,10 +143,11 @@ def test_separate_modes_get_their_weights():
         offset = theta[0] - 2
         return series(x, [1 + np.where(offset > 0, 2, 8) * offset**2, theta[1]])
 
-    result = of_series(folded)
+    with pytest.warns(jc.CalibrationWarning, match="separate modes"):
+        result = of_series(folded)
     mass = softmax(log_likelihoods(lambda theta: folded(None, theta), measured(TIMES, 0.05), 0.05))
     assert_allclose(np.mean(result.posterior.pooled[:, 0] > 2), mass @ (GRID[:, 0] > 2), atol=0.05)
-    assert "separate modes" in str(result)
+    assert not result.posterior.reliable and not result.posterior.needs_runs
 
 
 def test_an_imperfect_model_is_not_drawn_to_the_surrogates_error():

@@ -30,8 +30,45 @@ def test_forty_five_runs_give_alpha_despite_failures(tmp_path):
     low, high = result.estimate.interval
     assert abs(result.estimate.alpha - 1.6462) < 0.005 and low < 1.6462 < high < low + 0.05
     assert len(result.failures) == 2 and len(set(calls)) == 47
+    checks = [run.theta for run in result.history if run.kind == "check"]
+    assert len(checks) == 5 and result.estimate.reliable and "real runs" in repr(result)
+    assert_allclose(np.ravel(checks), result.estimate.theta[0], atol=0.05)
     jc.save(tmp_path / "robust", result)
     assert repr(jc.load(tmp_path / "robust")) == repr(result)
+
+
+def test_runs_that_fail_at_the_estimate_make_it_unreliable():
+    calls = []
+
+    def cost(theta, u):
+        calls.append(theta)
+        return np.nan if len(calls) > 42 else float(EXAMPLE.cost(theta, u))
+
+    with pytest.warns(jc.CalibrationWarning, match="runs at these parameters failed"):
+        assert not R.calibrate(KEY, cost, *SPACES, OBJECTIVE, budget=47).estimate.reliable
+
+
+def test_a_surrogate_without_runs_at_its_estimate_says_so():
+    with pytest.warns(jc.CalibrationWarning, match="some of them at these parameters"):
+        assert not R.estimate(KEY, fitted(EXAMPLE.cost, 8), *SPACES, R.Mean()).reliable
+    found = R.estimate(KEY, fitted(lambda theta, u: 1 + (theta[0] - u[0]) ** 2), *SPACES, R.Mean())
+    assert found.reliable and "No real runs" in found.verdict
+
+
+def test_the_interval_holds_a_polynomials_true_worst_case():
+    def cost(theta, u):
+        x, y = theta[0] + u[0], theta[1] + u[1]
+        own = np.polyval([2, -12.2, 21.2, -6.4, -4.7, 6.2, 0], x)
+        own += np.polyval([1, -11, 43.3, -74.8, 56.9, -10, 0], y)
+        return own + x * y * (0.4 * x + 0.4 * y - 0.1 * x * y - 4.1)
+
+    box = jc.Box({"x": (-0.95, 3.2), "y": (-0.45, 4.4)})
+    shifts = jc.Prior({"dx": (-0.5, 0.5), "dy": (-0.5, 0.5)})
+    with pytest.warns(jc.CalibrationWarning, match="Make more runs"):
+        found = R.calibrate(KEY, cost, box, shifts, R.WorstCase(), budget=80).estimate
+    worst = cost(np.asarray(found.theta), np.meshgrid(*[np.linspace(-0.5, 0.5, 201)] * 2)).max()
+    assert found.interval[0] - 1e-3 < worst < min(found.interval[1], 15)
+    assert found.check.runs >= 3 and not found.reliable
 
 
 @pytest.mark.slow

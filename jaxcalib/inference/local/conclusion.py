@@ -60,23 +60,27 @@ def chains(
 def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearised:
     likelihood, here = focus.target.likelihood, focus.evaluate(draws)
     steps = np.eye(len(probes), draws.shape[1]) * probes[:, None]
-    moved = [likelihood.evaluate(focus.outputs(draws + step), draws) for step in steps]
+    outputs = focus.outputs(draws)
+    changes = [focus.outputs(draws + step) - outputs for step in steps]
+    moved = [likelihood.evaluate(outputs + change, draws) for change in changes]
 
-    def information(name: str) -> np.ndarray:
-        slopes = np.stack([getattr(own, name) - getattr(here, name) for own in moved], axis=1)
-        return slopes @ slopes.swapaxes(1, 2) / np.outer(probes, probes)
+    def slopes(name: str) -> np.ndarray:
+        falls = [getattr(here, name) - getattr(own, name) for own in moved]
+        return np.stack(falls, axis=2) / probes
 
+    exact = slopes("residuals")
     data, seen = likelihood.data, focus.setting.seen.ravel()
     growth = 1 + np.exp(2 * (likelihood.log_sd - here.log_sd))[:, None] * (
         likelihood.variances @ likelihood.axes**2
     )
-    missed = np.where(seen, np.asarray(data.y).ravel() - focus.outputs(draws), 0.0)
+    missed = np.where(seen, np.asarray(data.y).ravel() - outputs, 0.0)
     return Linearised(
         missed / here.sd / np.sqrt(growth),
         here.widened,
         here.log_likelihood,
-        information("widened"),
-        information("residuals"),
+        slopes("widened"),
+        np.column_stack([(here.gradient * change).sum(axis=1) for change in changes]) / probes,
+        exact.swapaxes(1, 2) @ exact,
         (1 - 1 / growth[:, seen]).mean(axis=1),
     )
 

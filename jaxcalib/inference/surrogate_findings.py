@@ -1,0 +1,119 @@
+"""What a surrogate's error does to a posterior."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcalib.inference.examination import Examination
+from jaxcalib.inference.verdict import Cause, Finding
+from jaxcalib.surrogate.surrogate import Surrogate
+
+# A posterior is usable while the surrogate's error is expected to move it by less than these nats.
+USABLE = 0.1
+# Beyond these nats, the posterior says nothing about the model.
+_FAR_OFF = 1.0
+# Scatter or roughness below this share of the noise sd is not worth a sentence.
+NOTABLE_SCATTER = 0.1
+# A global surrogate's error matters above these shares of a parameter's width, and of the variance.
+_OF_WIDTH, _OF_VARIANCE = 0.2, 0.5
+# A surrogate's real error is often up to three times what it states, so its variance this many.
+_OVERCONFIDENCE = 9.0
+
+
+class SurrogateCheck(NamedTuple):
+    """What is known of the error of a surrogate that follows the posterior.
+
+    Attributes:
+        divergence: The nats expected between this posterior and the simulator's own, allowing for
+            how well the latest runs were predicted.
+        checks: How many of the latest runs were draws from the posterior.
+        check_error: How far they were from their predictions, in noise sds, as a root mean square.
+        roughness: The runs' scatter about the surrogate in noise sds, if it is their own; else 0.
+        random: Whether repeated runs differ; `None` if none was repeated.
+        failing: The share of the posterior that would lie where the simulator fails.
+        unexplored: Whether a place apart from the runs may fit as well.
+    """
+
+    divergence: float
+    checks: int
+    check_error: float
+    roughness: float
+    random: bool | None
+    failing: float
+    unexplored: bool
+
+
+def is_far_off(seen: Examination, check: SurrogateCheck | None) -> bool:
+    """Whether the surrogate is too poor to show what the simulator could fit or identify."""
+    lost = check is not None and (check.unexplored or check.divergence > _FAR_OFF)
+    return lost or seen.surrogate_variance > _OF_VARIANCE
+
+
+def may_cause_misfit(seen: Examination, check: SurrogateCheck | None) -> bool:
+    """Whether the surrogate's error could be as large as what the noise fails to explain."""
+    squares = seen.misfit_size**2
+    unexplained = squares - 1 if seen.too_large else seen.pattern.correlation * squares
+    possible = _OVERCONFIDENCE * seen.surrogate_variance
+    if check is not None and check.checks:
+        possible = max(seen.surrogate_variance, check.check_error**2)
+    return is_far_off(seen, check) or possible > unexplained
+
+
+def of_global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Finding]:
+    """The findings on a surrogate that was fitted without regard to the posterior."""
+    share = seen.surrogate_share.max()
+    if share <= _OF_WIDTH and seen.surrogate_variance <= _OF_VARIANCE:
+        text = f"The surrogate's error makes up at most {max(share, 0.01):.0%} of any width."
+        yield Finding(Cause.NOTE, text)
+        return
+    q2 = np.median(surrogate.validate().q2)
+    fruitless = seen.width_ratio.min() > 0.8 or (q2 < 0.5 and seen.too_large)
+    if seen.surrogate_variance > _OF_VARIANCE and fruitless:
+        yield Finding(
+            Cause.RUNS,
+            "The surrogate cannot predict the simulator well enough for the data to count "
+            f"(leave-one-out Q² {q2:.2f}). Make more runs.",
+        )
+    else:
+        yield Finding(
+            Cause.RUNS,
+            f"The surrogate's error makes up {seen.surrogate_variance:.0%} of the error variance "
+            f"and up to {share:.0%} of a parameter's width: more simulator runs would help.",
+        )
+
+
+def of_local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
+    """The findings on a surrogate that followed the posterior."""
+    cause, mend = Cause.RUNS, "Make more runs."
+    if check.roughness > NOTABLE_SCATTER:
+        kinds = {True: "has random scatter", False: "is rough", None: "is rough or random"}
+        yield Finding(
+            Cause.NOTE,
+            f"The simulator {kinds[check.random]}: near the posterior its runs stray from any "
+            f"smooth surrogate by {check.roughness:.2g} times the noise.",
+        )
+        if check.random:
+            cause, mend = Cause.SCATTER, "Fix the simulator's seed, or average inside it."
+    if check.unexplored:
+        yield Finding(
+            Cause.RUNS,
+            "Parameters apart from these may fit the data as well, and too few runs have been made "
+            "there. Make more runs.",
+        )
+    tested = ""
+    if check.checks:
+        tested = (
+            f" The last {check.checks} runs, draws from the posterior, were predicted to "
+            f"{check.check_error:.2g} times the noise."
+        )
+    if check.divergence > USABLE:
+        yield Finding(
+            cause,
+            f"The surrogate's error still matters: it moves the posterior by about "
+            f"{check.divergence:.2g} nats, and under {USABLE} is wanted.{tested} {mend}",
+        )
+    elif not check.unexplored:
+        nats = max(check.divergence, 1e-4)
+        text = f"The surrogate's error moves the posterior by about {nats:.1g} nats.{tested}"
+        yield Finding(Cause.NOTE, text)
