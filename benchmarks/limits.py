@@ -61,8 +61,8 @@ def table(count):
     return jc.Runs(t, np.column_stack([a, b]), decay(t, (a, b)))
 
 
-def surrogate_problem(noise_sd=SD):
-    return jc.Problem(jc.fit_surrogate(KEY, table(100), DOMAIN, PRIOR), PRIOR, noise_sd)
+def surrogate_problem(noise_sd=SD, runs=100):
+    return jc.Problem(jc.fit_surrogate(KEY, table(runs), DOMAIN, PRIOR), PRIOR, noise_sd)
 
 
 def beside_least_squares(mean, sd, residuals, start=TRUTH):
@@ -82,12 +82,12 @@ def judged(posterior, residuals=None, start=TRUTH):
     return f"{found}, reliable {posterior.reliable}"
 
 
-def calibrated(data, noise_sd=SD, **options):
-    result = jc.calibrate(KEY, decay, DOMAIN, PRIOR, data, noise_sd, budget=60, **options)
+def calibrated(data):
+    result = jc.calibrate(KEY, decay, DOMAIN, PRIOR, data, SD, budget=60)
     return judged(result.posterior)
 
 
-def studied(runs, data):
+def studied(runs, data, more=""):
     """`jaxcalib calibrate`, with its report, on a table of runs."""
     with tempfile.TemporaryDirectory() as name:
         folder, style = Path(name), {"delimiter": ",", "comments": ""}
@@ -97,6 +97,7 @@ def studied(runs, data):
         (folder / "study.toml").write_text(
             "[controls]\nt = [0, 4]\n[parameters]\na = [1, 3]\nb = [0.2, 2]\n"
             '[runs]\nfiles = ["runs.csv"]\n[field]\nfile = "field.csv"\nnoise_sd = "unknown"\n'
+            + more
         )
         command = [sys.executable, "-m", "jaxcalib", "calibrate", folder / "study.toml", "--json"]
         answer = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -118,7 +119,7 @@ def replicates_exact(rows):
 
 @case(200_000)
 def replicates_surrogate(rows):
-    return judged(jc.sample_posterior(KEY, surrogate_problem(UNKNOWN), measured(rows, 10)))
+    return judged(jc.sample_posterior(KEY, surrogate_problem(UNKNOWN, 1000), measured(rows, 10)))
 
 
 @case(200_000)
@@ -136,19 +137,29 @@ def points_exact(points):
     return judged(jc.sample_posterior(KEY, exact_problem(UNKNOWN), measured(points, points)))
 
 
-@case(20_000)
+@case(limits.MAX_FIELD_POINTS)
 def points_surrogate(points):
-    return judged(jc.sample_posterior(KEY, surrogate_problem(), measured(points, points)))
+    return judged(jc.sample_posterior(KEY, surrogate_problem(runs=200), measured(points, points)))
 
 
-@case(20_000)
+@case(limits.MAX_MEASUREMENTS)
 def points_study(points):
     return studied(table(200), measured(points, points))
 
 
-@case(200)
-def points_discrepancy(points):
-    return calibrated(measured(points, points), discrepancy=jc.Discrepancy())
+@case(limits.MAX_POINTS)
+def discrepancy_line(points):
+    return studied(table(200), measured(points, points), "discrepancy = true")
+
+
+@case(512)
+def discrepancy_plane(points):
+    data, z = measured(points, points), np.random.default_rng(2).uniform(size=points)
+    x, domain = np.column_stack([data.x, z]), jc.Box({"t": (0, 4), "z": (0, 1)})
+    question = domain, PRIOR, jc.Observations(x, data.y), SD
+    options = {"budget": 40, "discrepancy": jc.Discrepancy()}
+    result = jc.calibrate(KEY, lambda x, theta: decay(x[0], theta), *question, **options)
+    return f"mean {result.posterior.pooled[:, :2].mean(axis=0).round(2)} for {TRUTH}"
 
 
 @case(limits.MAX_RUNS)
@@ -170,6 +181,14 @@ def runs_fit(count):
 @case(limits.MAX_RUNS)
 def runs_study(count):
     return studied(table(count), measured(10, 10))
+
+
+@case(limits.MAX_RUN_NUMBERS // limits.MAX_RUNS)
+def runs_outputs(count):
+    t, theta = np.linspace(0.1, 4, count), np.asarray(table(limits.MAX_RUNS).theta)
+    runs = jc.Runs(None, theta, decay(t, theta.T[..., None]))
+    found = jc.fit_surrogate(KEY, runs, jc.Box({}), PRIOR).predict(None, TRUTH).mean
+    return f"error {np.abs(found - decay(t, TRUTH)).max():.1e}"
 
 
 @case(limits.MAX_OUTPUTS)

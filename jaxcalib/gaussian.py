@@ -12,6 +12,8 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
+from jaxcalib.limits import MAX_DENSE
+
 # A factor of repeated rows is quicker written out, up to so many numbers.
 _MOST_WRITTEN_OUT = 2**17
 
@@ -448,4 +450,10 @@ def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:
     a = a.expanded if isinstance(a, Factored) else a
     if isinstance(a, LowRank) and isinstance(b, LowRank):
         return LowRank(mean, a.diagonal + b.diagonal, jnp.concatenate([a.factor, b.factor], axis=1))
+    if len(mean) > MAX_DENSE:
+        raise ValueError(
+            f"The surrogate's error and the discrepancy make a dense covariance of {len(mean):,} "
+            f"numbers, above the limit of {MAX_DENSE:,}. Use fewer outputs or points, or leave out "
+            "the discrepancy, as predict(..., discrepancy=False) does."
+        )
     return Dense(mean, a.covariance + b.covariance)

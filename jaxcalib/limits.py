@@ -4,12 +4,18 @@ Nothing here imports JAX, so that a study file is checked at once.
 """
 
 MAX_RUNS = 10_000
+# The runs times their outputs.
+MAX_RUN_NUMBERS = 20_000_000
 # Of a study: the variables in one section, and the outputs of a run.
 MAX_VARIABLES, MAX_OUTPUTS = 100, 10_000
 # The measured numbers that a surrogate is compared with, counting replicates once.
 MAX_MEASUREMENTS = 100_000
+# For the surrogate of `fit_surrogate`: the distinct field points, and those times its runs.
+MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS = 20_000, 4_000_000
 # The arithmetic of one likelihood with correlated errors: a dense covariance of 512 numbers.
 MAX_OPERATIONS = 512**3
+# The numbers in a dense sum of two covariances, as a prediction with a discrepancy forms.
+MAX_DENSE = 4096
 # The points of a design or of a dense covariance, and the candidates that a design is chosen from.
 MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
 # The points of a design that is searched for, unless the model is exact and the criterion Fisher's.

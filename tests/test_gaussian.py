@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
+from tinygp.kernels import Matern52
 
 from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank, Repeated
+from jaxcalib.markov import Markov
 
 
 def build(structure, rng):
@@ -20,6 +22,11 @@ def build(structure, rng):
         total = sum(np.kron(root @ root.T, np.outer(loading, loading)) for root, loading in parts)
         covariance = np.diag(diagonal) + np.outer(gain, gain) * total
         return Factored(mean, diagonal, gain, loadings, bases, roots), covariance
+    if structure is Markov:
+        scale, places = rng.normal(size=6), rng.choice(rng.normal(size=4), 3)
+        across = np.kron(Matern52()(places, places), np.eye(2))
+        covariance = np.diag(diagonal) + np.outer(scale, scale) * across
+        return Markov(mean, diagonal, scale, places), covariance
     if structure is Repeated:
         gain, rows = rng.uniform(size=6), rng.integers(0, 3, 6)
         written = gain[:, None] * factor[rows]
@@ -29,7 +36,7 @@ def build(structure, rng):
     return gaussian, covariance
 
 
-@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored, Repeated])
+@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored, Repeated, Markov])
 @given(seed=st.integers(0, 2**32))
 def test_every_structure_agrees_with_dense_algebra(structure, seed):
     rng = np.random.default_rng(seed)

@@ -16,7 +16,7 @@ import jaxcalib as jc
 ROOT = Path(jc.__file__).parent
 FLOORS = [
     "limits names arrays compiling mapping keys callables text work process space data gaussian "
-    "search snapshots",
+    "markov search snapshots",
     "model black_box_model noise replicates discrepancy surrogate problem",
     "inference",
     "design acquisition robust analysis",

@@ -17,7 +17,7 @@ from jaxcalib.arrays import check_count, is_traced, leaf
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
-from jaxcalib.inference.sizes import check_likelihood, check_measurements
+from jaxcalib.inference.sizes import check_field_points, check_likelihood
 from jaxcalib.inference.smc import Particles
 from jaxcalib.keys import numpy_generator, quick
 from jaxcalib.limits import MAX_BATCH, MAX_OPERATIONS
@@ -153,6 +153,7 @@ def propose_runs(
     elif rule.needs_data:
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)
+    problem = eqx.tree_at(lambda own: own.model, problem, as_global(problem.model))
     if data is not None:
         _check_size(problem, data, count)
     pending, failed = (
@@ -163,11 +164,14 @@ def propose_runs(
 
 def _check_size(problem: Problem, data: Observations, count: int) -> None:
     """Refuse a proposal whose runs, a population of draws each, would take too long."""
-    check_measurements(data := pooled(data, problem.noise))
-    if isinstance(surrogate := problem.model, GlobalSurrogate):
-        model = replace(surrogate, knots=choose_knots(surrogate, problem, data)[0])
-        problem = eqx.tree_at(lambda own: own.model, problem, model)
-    most = int(_POPULATIONS * MAX_OPERATIONS / check_likelihood(problem, data, _POPULATIONS))
+    surrogate, data = problem.model, pooled(data, problem.noise)
+    assert isinstance(surrogate, GlobalSurrogate)
+    check_field_points(data, surrogate.table.size)
+    model = replace(surrogate, knots=choose_knots(surrogate, problem, data)[0])
+    operations = check_likelihood(
+        eqx.tree_at(lambda p: p.model, problem, model), data, _POPULATIONS
+    )
+    most = _POPULATIONS * MAX_OPERATIONS // operations
     check_count(count, "With so many runs and measurements, count", most=most)
 
 
@@ -187,8 +191,8 @@ def propose(
     failed: Inputs,
 ) -> Proposal:
     """`propose_runs` on checked input."""
-    assert isinstance(problem.model, Surrogate)
-    surrogate, data = as_global(problem.model), data and pooled(data, problem.noise)
+    assert isinstance(problem.model, GlobalSurrogate)
+    surrogate, data = problem.model, data and pooled(data, problem.noise)
     failures, chosen = failure_table(*failed, surrogate), []
     field = np.zeros((1, len(surrogate.domain)))
     if data is not None and field.size:

@@ -19,7 +19,7 @@ from jaxcalib.arrays import leaf
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.sizes import check_likelihood, check_measurements
+from jaxcalib.inference.sizes import check_field_points, check_likelihood
 from jaxcalib.keys import numpy_generator
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
@@ -157,9 +157,8 @@ def by_shortcut(
     problem, model = target.problem, target.problem.model
     judge = fewer = Target(problem, data := pooled(target.data, problem.noise))
     knots = None
-    if not model.exact:
-        check_measurements(data)
     if isinstance(model, GlobalSurrogate):
+        check_field_points(data, model.table.size)
         tried, enough = choose_knots(model, problem, data)
         if enough and (knots := tried) is not None:
             # The exact covariance is too costly even for the weights. Along a line, twice the knots

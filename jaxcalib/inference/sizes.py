@@ -4,7 +4,13 @@ import jax
 import numpy as np
 
 from jaxcalib.data import Observations
-from jaxcalib.limits import MAX_MEASUREMENTS, MAX_OPERATIONS, MAX_POINTS
+from jaxcalib.limits import (
+    MAX_FIELD_POINTS,
+    MAX_MEASUREMENTS,
+    MAX_OPERATIONS,
+    MAX_POINTS,
+    MAX_POINTS_BY_RUNS,
+)
 from jaxcalib.problem import Problem
 
 _observed = jax.jit(Problem.observed)
@@ -15,6 +21,20 @@ _WITH_SURROGATE = (
     "Use jc.calibrate without a rule, which scales further and takes runs= with or without the "
     "simulator; or take the surrogate as exact, with surrogate.mean_only()."
 )
+
+
+def _points(data: Observations) -> int:
+    return len(np.unique(np.asarray(data.x), axis=0))
+
+
+def check_field_points(data: Observations, runs: int) -> None:
+    """Refuse more pooled measurements than a global surrogate of so many `runs` can serve."""
+    check_measurements(data)
+    if (points := _points(data)) > (most := min(MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS // runs)):
+        raise ValueError(
+            f"There are {points:,} distinct field points, above the limit of {most:,} for this "
+            f"surrogate. {_WITH_SURROGATE}"
+        )
 
 
 def check_measurements(data: Observations) -> None:
@@ -31,7 +51,7 @@ def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.
     """The operations that correlated errors take, unless over `allowance` times the limit."""
     if problem.independent:
         return 0
-    model, points = problem.model, len(np.unique(np.asarray(data.x), axis=0))
+    model, points = problem.model, _points(data)
     knots = getattr(model, "knots", None)
     biased = problem.discrepancy is not None
     mend = _WITH_DISCREPANCY if biased else _WITH_SURROGATE

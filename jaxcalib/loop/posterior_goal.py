@@ -13,7 +13,7 @@ from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.inference.sample import draw_posterior
-from jaxcalib.inference.sizes import check_likelihood, check_measurements
+from jaxcalib.inference.sizes import check_field_points, check_likelihood, check_measurements
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
@@ -72,6 +72,7 @@ class RuleGoal(PosteriorGoal, GlobalGoal):
     def __init__(self, *question: Any, rule: Rule, **shape: Any) -> None:
         check_rule(rule)
         super().__init__(*question, **shape)
+        check_field_points(pooled(self.data, self.modelless.noise), runs=1)
         self.rule, self.left = rule, list[float]()
 
     def propose(self, stage: Stage, count: int) -> list[Run]:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
+from jaxcalib.limits import MAX_POINTS
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 
 # Bands are drawn at so many points along a curve, or beside at most so many numbered measurements.
@@ -82,16 +83,23 @@ def trace(posterior: Posterior) -> Figure:
 
 
 def _band(
-    key: PRNGKeyArray, posterior: Posterior, x: np.ndarray, noise: bool, columns: np.ndarray
+    key: PRNGKeyArray,
+    posterior: Posterior,
+    x: np.ndarray,
+    columns: np.ndarray,
+    noise: bool,
+    bias: bool,
 ) -> np.ndarray:
     """The two ends of the 95% band, for those `columns` of the outputs at each point."""
     data, values = posterior.data, posterior.pooled
     outputs = data.y.size // len(data)
-    each = len(x) * (posterior.problem.model.covariance_operations + _PER_NUMBER * outputs)
+    rows = len(x) + (len(np.unique(data.x, axis=0)) if bias else 0)
+    each = rows * (posterior.problem.model.covariance_operations + _PER_NUMBER * outputs)
+    each += (rows * outputs) ** 3 if bias and rows > 2 else 0
     values = values[:: max(len(values) // max(int(_OPERATIONS / each), _FEWEST_DRAWS), 1)]
     thinned, ends = replace(posterior, values=values[None]), []
     for some in np.array_split(x, min(len(x), -(-len(values) * len(x) * outputs // _AT_ONCE))):
-        samples = np.asarray(thinned.predict(key, some, noise=noise).samples)
+        samples = np.asarray(thinned.predict(key, some, noise=noise, discrepancy=bias).samples)
         ends.append(Predictive(samples.reshape(len(values), len(some), -1)[..., columns]).band())
     return np.concatenate(ends, axis=1).reshape(2, -1)
 
@@ -122,9 +130,15 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
     else:
         points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
     bands = {"a new measurement, 95%": (True, 0.15), "the model, 95%": (False, 0.45)}
+    # Conditioning a discrepancy takes a dense covariance of the measurements at different points.
+    distinct, outputs = len(np.unique(x, axis=0)), posterior.data.y.size // len(x)
+    bias = posterior.problem.discrepancy is not None
+    if bias and distinct > 1 and max(distinct, 8) * outputs > MAX_POINTS:
+        bias = False
+        bands = {f"{label}, without the discrepancy": style for label, style in bands.items()}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
         for label, (noise, alpha) in list(bands.items())[posterior.problem.noise is None :]:
-            low, high = _band(key, posterior, points, noise, columns)
+            low, high = _band(key, posterior, points, columns, noise, bias)
             if curve:
                 top.fill_between(
                     points[:, 0], low, high, color=MAIN, alpha=alpha, linewidth=0, label=label
