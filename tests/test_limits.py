@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
+from tinygp.kernels import Matern52
 
 import jaxcalib as jc
 from jaxcalib import limits, mapping
@@ -68,12 +70,16 @@ CALLS = {
     "fitted runs": (limits.MAX_RUNS, lambda n: jc.fit_surrogate(KEY, runs(n), DOMAIN, PRIOR)),
     "measurements": (limits.MAX_MEASUREMENTS, lambda n: calibrate(measured(n))),
     "measurements of a surrogate": (
-        limits.MAX_MEASUREMENTS,
+        limits.MAX_FIELD_POINTS,
         lambda n: jc.sample_posterior(KEY, fitted(), measured(n)),
     ),
     "measurements of a proposal": (
-        limits.MAX_MEASUREMENTS,
+        limits.MAX_FIELD_POINTS,
         lambda n: jc.propose_runs(KEY, fitted(), measured(n)),
+    ),
+    "measurements of a rule": (
+        limits.MAX_FIELD_POINTS,
+        lambda n: calibrate(measured(n), rule=jc.rules.EIVAR()),
     ),
     "points with a discrepancy": (
         limits.MAX_POINTS,
@@ -124,6 +130,12 @@ CALLS = {
         limits.MAX_DRAWS,
         lambda n: jc.sample_posterior(KEY, exact(), measured(3), chains=1, draws=n),
     ),
+    "predicted points": (
+        limits.MAX_PREDICTED // 4000,
+        lambda n: jc.Posterior(exact(), measured(3), np.ones((4, 1000, 1)), "smc", 0, 0, 0).predict(
+            KEY, grid(n)
+        ),
+    ),
     "proposed runs": (limits.MAX_BATCH, lambda n: jc.propose_runs(KEY, fitted(), measured(3), n)),
     "hypercube": (limits.MAX_HYPERCUBE, lambda n: jc.maximin_lhs(KEY, DOMAIN, n)),
     "planned runs": (limits.MAX_HYPERCUBE, lambda n: jc.plan_runs(KEY, DOMAIN, PRIOR, n)),
@@ -164,6 +176,16 @@ def test_among_very_many_points_a_surrogate_keeps_its_likelihood():
     assert_allclose(found, right, atol=1e-3)
     many = grid(2**24 // surrogate.cost + 1)[:, None]
     assert_allclose(jax.jit(surrogate.mean)(many, jnp.array([2.0])), 2 * many[:, 0], atol=0.01)
+
+
+def test_a_discrepancy_along_many_points_has_its_dense_likelihood():
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.repeat(rng.uniform(size=150), 2))
+    y, bias = 2 * x + rng.normal(0, 0.1, 300), jc.Discrepancy(sd=0.3, length=0.02)
+    problem = jc.Problem(line, PRIOR, 0.1, domain=DOMAIN, discrepancy=bias)
+    covariance = 0.3**2 * Matern52(0.02)(x, x) + 0.1**2 * np.eye(300)
+    right = stats.multivariate_normal(2 * x, covariance).logpdf(y) - np.log(2)
+    assert_allclose(jc.log_posterior(problem, jc.Observations(x, y), [2.0]), right)
 
 
 def test_a_few_outputs_share_a_kernel_where_their_own_would_not_fit(monkeypatch):

@@ -61,8 +61,8 @@ def test_a_calibration_of_many_replicates_has_their_posterior_and_each_residual(
     x, (at, a) = np.resize([0.9, 0.2, 0.5], 3000), rng.uniform([0, 1], [1, 3], (20, 2)).T
     y = rng.normal(2 * x, 0.2)
     question = domain, PRIOR, jc.Observations(x, y), dist.Uniform(0, 1)
-    posterior = jc.calibrate(KEY, None, *question, runs=jc.Runs(at, a, at * a)).posterior
-    slope = x @ y / (x @ x)
+    result = jc.calibrate(KEY, None, *question, runs=jc.Runs(at, a, at * a))
+    posterior, slope = result.posterior, x @ y / (x @ x)
     sd = (y - slope * x).std()
     widths = np.array([sd / np.sqrt(x @ x), sd / np.sqrt(2 * len(x))])
     assert_allclose((posterior.pooled.mean(axis=0) - [slope, sd]) / widths, 0, atol=0.15)
@@ -70,3 +70,6 @@ def test_a_calibration_of_many_replicates_has_their_posterior_and_each_residual(
     assert_allclose(posterior.examination.residuals, (y - slope * x) / sd, atol=0.06)
     peak = stats.norm.logpdf(y, slope * x, sd).sum()
     assert_allclose(posterior.log_evidence, peak + np.log(np.pi * widths.prod()), atol=0.2)
+    best = a[np.abs(a - slope).argmin()]
+    assert result.best.theta == best
+    assert_allclose(result.best.misfit, (((y - best * x) / sd) ** 2).sum() / 2, rtol=0.01)

@@ -21,6 +21,7 @@ from jaxcalib.inference.summary import Summary
 from jaxcalib.inference.surrogate_findings import SurrogateCheck
 from jaxcalib.inference.verdict import Cause, Finding, Judged
 from jaxcalib.keys import quick
+from jaxcalib.limits import MAX_PREDICTED
 from jaxcalib.problem import Problem
 from jaxcalib.replicates import pooled
 
@@ -133,6 +134,11 @@ class Posterior(Judged):
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
         key, x = quick(key), self.problem.points(x, data=self.data)
+        if (size := self.problem.size(x)) * len(self.pooled) > MAX_PREDICTED:
+            raise ValueError(
+                f"{len(self.pooled):,} draws of {size:,} outputs are above the limit of "
+                f"{MAX_PREDICTED:,} numbers. Predict fewer points at a time."
+            )
         if discrepancy and self.problem.discrepancy is not None:
             data = pooled(self.data, self.problem.noise)
             return predict_reality(key, self.problem, data, x, self.pooled, noise)

@@ -12,7 +12,11 @@ from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.outcome import Outcome
 from jaxcalib.mapping import blocked
+from jaxcalib.surrogate.local.surrogate import LocalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
+
+# A local process holds its runs in the order of their fit, so the best is among the first so many.
+_SHORTLIST = 32
 
 
 class BestRun(NamedTuple):
@@ -23,9 +27,8 @@ class BestRun(NamedTuple):
 
 
 @jax.jit
-def _means(surrogate: Surrogate, x: jax.Array) -> jax.Array:
-    cost = len(x) * surrogate.cost
-    return blocked(lambda theta: surrogate.mean(x, theta).ravel(), surrogate.table.theta, cost)
+def _means(surrogate: Surrogate, x: jax.Array, thetas: jax.Array) -> jax.Array:
+    return blocked(lambda theta: surrogate.mean(x, theta).ravel(), thetas, len(x) * surrogate.cost)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,16 +57,21 @@ class Calibration(Outcome):
         With controls a run gives one field point, and the surrogate supplies the others.
         """
         posterior, surrogate, runs = self.posterior, self.surrogate, self.runs
-        data, theta = posterior.data, np.asarray(runs.theta)
-        setting = Setting(posterior.problem, data, surrogate.domain, surrogate.parameters)
-        if data.x.shape[1]:
-            outputs = np.asarray(_means(surrogate, data.x))[: len(runs)]
-        else:
-            outputs = np.tile(np.asarray(runs.y).reshape(len(runs), -1), len(data))
+        setting = Setting(posterior.problem, posterior.data, surrogate.domain, surrogate.parameters)
+        x, theta, y = setting.data.x, np.asarray(runs.theta), np.asarray(runs.y)
+        if setting.controls and isinstance(surrogate, LocalSurrogate):
+            theta = theta[surrogate.local.trimmed()[1][:_SHORTLIST]]
+
+        def outputs(rows: slice) -> np.ndarray:
+            if setting.controls:
+                return np.asarray(_means(surrogate, x, theta[rows]))
+            return np.tile(y.reshape(len(y), -1)[rows], len(x))
+
         values = setting.values(theta, np.median(posterior.pooled, axis=0))
-        found = setting.exact.evaluate(outputs, values)
-        row = found.log_likelihood.argmax()
-        return BestRun(theta[row], float(found.residuals[row] @ found.residuals[row] / 2))
+        row = setting.exact.misfits(outputs, values).argmin()
+        (given, columns), own = setting.unpooled(), slice(row, row + 1)
+        residuals = given.exact.evaluate(outputs(own)[:, columns], values[own]).residuals[0]
+        return BestRun(theta[row], float(residuals @ residuals / 2))
 
     def __repr__(self) -> str:
         return f"{self.posterior!r}\n{self.ending}"

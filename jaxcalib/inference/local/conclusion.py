@@ -61,14 +61,15 @@ def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearise
     likelihood, here = focus.target.likelihood, focus.evaluate(draws)
     steps = np.eye(len(probes), draws.shape[1]) * probes[:, None]
     outputs = focus.outputs(draws)
-    changes = [focus.outputs(draws + step) - outputs for step in steps]
-    moved = [likelihood.evaluate(outputs + change, draws) for change in changes]
 
-    def slopes(name: str) -> np.ndarray:
-        falls = [getattr(here, name) - getattr(own, name) for own in moved]
-        return np.stack(falls, axis=2) / probes
+    def differences(step: np.ndarray) -> tuple[np.ndarray, ...]:
+        """How both kinds of residual fall, and the log likelihood rises."""
+        change = focus.outputs(draws + step) - outputs
+        moved, rise = likelihood.evaluate(outputs + change, draws), here.gradient * change
+        return here.residuals - moved.residuals, here.widened - moved.widened, rise.sum(axis=1)
 
-    exact = slopes("residuals")
+    by_kind = zip(*map(differences, steps), strict=True)
+    exact, widened, score = (np.stack(each, axis=-1) / probes for each in by_kind)
     data, seen = likelihood.data, focus.setting.seen.ravel()
     growth = 1 + np.exp(2 * (likelihood.log_sd - here.log_sd))[:, None] * (
         likelihood.variances @ likelihood.axes**2
@@ -78,8 +79,8 @@ def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearise
         missed / here.sd / np.sqrt(growth),
         here.widened,
         here.log_likelihood,
-        slopes("widened"),
-        np.column_stack([(here.gradient * change).sum(axis=1) for change in changes]) / probes,
+        widened,
+        score,
         exact.swapaxes(1, 2) @ exact,
         (1 - 1 / growth[:, seen]).mean(axis=1),
     )
