@@ -1,5 +1,6 @@
 """Measurement noise: known, a function of the prediction, or unknown."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,16 @@ from jaxcalib.names import Names, columns_of, positions
 from jaxcalib.space.prior import Prior
 
 
+@dataclass(frozen=True)
+class Grouped:
+    """The noise of groups of outputs: output `j` has `entries[places[j]]`."""
+
+    entries: list[Any]
+    places: list[int]
+
+
 class Noise(eqx.Module):
-    """The sd of the measurement error, as one entry for all outputs or one for each.
+    """The sd of the measurement error, as one entry for all outputs, for each, or for a group.
 
     An entry is an array, a carried function, or `None` for the next unknown in `prior`.
     """
@@ -26,9 +35,13 @@ class Noise(eqx.Module):
     prior: Prior
     name: str = eqx.field(static=True)
     outputs: Names | None = eqx.field(static=True)
+    places: tuple[int, ...] | None = eqx.field(static=True)
 
     def __init__(self, noise_sd: Any, name: str = "noise_sd") -> None:
         self.name, (self.outputs, noise_sd) = name, columns_of(noise_sd) or (None, noise_sd)
+        self.places = None
+        if isinstance(noise_sd, Grouped):
+            self.places, noise_sd = tuple(noise_sd.places), noise_sd.entries
         listed = isinstance(noise_sd, list | tuple)
         if (
             listed
@@ -60,6 +73,8 @@ class Noise(eqx.Module):
             next(unknown) if e is None else e.tree if isinstance(e, Carried) else e
             for e in self.entries
         ]
+        if self.places is not None:
+            return Grouped(parts, list(self.places))
         if self.outputs is not None:
             return dict(zip(self.outputs, parts, strict=True))
         return parts if len(parts) > 1 or f"{self.name}[0]" in self.prior.names else parts[0]
@@ -104,6 +119,9 @@ class Noise(eqx.Module):
 
         if len(self.entries) == 1:
             return one(self.entries[0], mean)
+        if self.places is not None:
+            sds = jnp.stack([one(entry, mean[:, 0]) for entry in self.entries], axis=1)
+            return sds[:, np.array(self.places)]
         if mean.shape[1:] != (len(self.entries),):
             fitted(np.ones(len(self.entries)), mean.shape[1:])
         return jnp.stack([one(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)

@@ -28,6 +28,7 @@ from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.model import Model
+from jaxcalib.noise import Grouped
 from jaxcalib.problem import Problem
 from jaxcalib.robust.check import Check
 from jaxcalib.robust.objectives import (
@@ -259,6 +260,7 @@ KINDS = {
     "failure region": _of_arrays(FailureRegion, *_FAILURES),
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
     "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
+    "grouped noise": _plain(Grouped, "entries", "places"),
     "problem": Kind(Problem, _problem_fields, Problem),
     "examination": Kind(Examination, _attributes(*_EXAMINATION), _examination),
     "pattern": _plain(Pattern, "z", "along", "correlation", "widening"),

@@ -18,11 +18,11 @@ from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
+from jaxcalib.study import errors
 from jaxcalib.study.spec import Variable
 from jaxcalib.study.study import Study
 from jaxcalib.study.views import View
 from jaxcalib.surrogate.fit import frame_for
-from jaxcalib.surrogate.outputs import FEW_OUTPUTS
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.text import suggestion
 
@@ -93,32 +93,9 @@ def observations(study: Study) -> Observations:
     return Observations(x[rows], y[rows], sd=sd[rows] if np.isfinite(sd).any() else None)
 
 
-def _noise_entries(study: Study) -> list[Any]:
-    given, outputs = study.spec.field.noise_sd, measured_outputs(study)
-    if not isinstance(given, dict):
-        return [given] * len(outputs)
-    for name in set(given) - set(outputs):
-        raise ValueError(f"[field] noise_sd: {name!r} is no output; {suggestion(name, outputs)}")
-    for name in set(outputs) - set(given):
-        raise ValueError(f"[field] noise_sd needs an entry for {name!r} too.")
-    return [given[name] for name in outputs]
-
-
 def noise_sd(study: Study, y: Any) -> Any:
-    """The noise. Where unknown, it is log-uniform from 10⁻⁴ to 3 times the spread of `y`."""
-    entries, y = _noise_entries(study), np.asarray(y)
-    if entries[0] is None:
-        return None
-    if study.spec.field.noise_sd == "unknown" and (len(entries) > FEW_OUTPUTS or len(y) == 1):
-        entries, y = entries[:1], y.reshape(-1, 1)
-
-    def unknown(column: np.ndarray) -> dist.Distribution:
-        column = np.append(column[np.isfinite(column)], [1.0] * (not np.isfinite(column).any()))
-        spread = (column.std() if len(column) > 2 else 0) or np.abs(column).max() or 1.0
-        return dist.LogUniform(1e-4 * spread, 3 * spread)
-
-    parts = [unknown(own) if e == "unknown" else e for e, own in zip(entries, y.T, strict=True)]
-    return parts[0] if len(parts) == 1 else parts
+    """The noise. Where it is unknown, its prior follows the spread of `y`."""
+    return errors.noise_sd(study.spec, measured_outputs(study), np.reshape(y, (len(y), -1)))
 
 
 def discrepancy(study: Study) -> Discrepancy | None:
@@ -158,9 +135,9 @@ def surrogate_view(study: Study) -> View:
 def posterior_view(study: Study) -> View:
     """The runs for `calibrate`."""
     data, spaces = observations(study), (_domain(study), _prior(study, "parameters"))
-    errors = noise_sd(study, np.asarray(data.y)), discrepancy(study)
+    noise, bias = noise_sd(study, data.y), discrepancy(study)
     tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
-    return _plain_view(study, FollowingGoal(*spaces, data, *errors, tolerance))
+    return _plain_view(study, FollowingGoal(*spaces, data, noise, bias, tolerance))
 
 
 def _objective(study: Study) -> objectives.Objective:
@@ -195,9 +172,9 @@ def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], A
     points, rows = np.unique(x, axis=0, return_inverse=True)
     if name:
         return points, [name], np.sum
-    usual = [1.0 if entry in (None, "unknown") else entry for entry in _noise_entries(study)]
-    sd = np.column_stack([field[f"{name}_sd"] for name in outputs])
-    cost = misfit(lambda table, _: table[rows.ravel()], y, np.where(np.isnan(sd), usual, sd))
+    own = np.column_stack([field[f"{name}_sd"] for name in outputs])
+    sd = errors.misfit_sd(study.spec, outputs, y, own)
+    cost = misfit(lambda table, _: table[rows.ravel()], y, sd)
     return points, outputs, lambda table: cost(table, None)
 
 
