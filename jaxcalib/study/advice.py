@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from jaxcalib.inference.verdict import Cause, Finding, leading
-from jaxcalib.study.study import Study
+from jaxcalib.study.study import RETRY, Study
 
 _STEPS = {
-    Cause.FAILING: "Mend the simulator where it fails; jaxcalib status gives the reasons.",
+    Cause.FAILING: f"Mend the simulator where it fails; jaxcalib status says why. {RETRY}",
     Cause.SCATTER: "Fix the simulator's seed, or average inside it, and run again with --fresh.",
     Cause.UNCONVERGED: "Narrow [parameters], or fix those that the data do not inform.",
     Cause.PRIOR: "Check the units, and widen the ranges in [parameters] that the verdict names.",
@@ -70,7 +70,7 @@ def next_steps(study: Study, results: dict[str, Any]) -> list[str]:
     causes = {finding.cause for finding in found}
     steps += [mends[cause] for cause in Cause if cause in causes and cause in mends]
     if counts["failed"] > _MANY_FAILURES * counts["done"] and Cause.FAILING not in causes:
-        steps.append(f"Find out why {counts['failed']} runs failed; jaxcalib status says more.")
+        steps.append(f"Find out why {counts['failed']} runs failed, by jaxcalib status. {RETRY}")
     if "design" in results:
         steps.append("Take the planned measurements, and add them to the [field] file.")
     elif "calibration" in results and results["calibration"].posterior.reliable:

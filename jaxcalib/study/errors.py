@@ -14,8 +14,8 @@ from jaxcalib.text import suggestion
 
 # Up to so many outputs that are measured more than once each have an sd of their own.
 _FEW = 6
-# Outputs whose sizes lie so many decades apart are different quantities, whatever their names: among
-# a few, and in a longer series, which may pass through zero.
+# Outputs whose sizes lie so many decades apart are different quantities, whatever their names:
+# among a few, and in a longer series, which may pass through zero.
 _APART, _APART_IN_A_SERIES = 2.0, 3.0
 # An output below this share of the largest is a rounded zero, and says nothing of its size.
 _ZERO = 1e-13
@@ -57,7 +57,9 @@ def _series(spec: Spec, outputs: list[str], rows: int) -> list[np.ndarray]:
 def _by_size(y: Measured) -> np.ndarray:
     """For each output of a series, a number that those of like size share."""
     size = np.abs(np.nan_to_num(y)).max(axis=0)
-    decades = np.log10(np.where(size > _ZERO * size.max(), size, size.max() or 1.0))
+    known = size > _ZERO * size.max()
+    typical = np.quantile(size[known], 0.5, method="lower") if known.any() else 1.0
+    decades = np.log10(np.where(known, size, typical))
     ordered = np.sort(decades)
     gap = _APART if len(size) <= _FEW else _APART_IN_A_SERIES
     return np.searchsorted(ordered[1:][np.diff(ordered) > gap], decades, side="right")

@@ -34,6 +34,8 @@ _MARKS = {
     "targeted": (".", MAIN),
     "exploring": ("+", MAIN),
     "check": ("*", MAIN),
+    "repeat": ("o", MUTED),
+    "restored": ("s", MUTED),
     "failed": ("x", ACCENT),
 }
 
@@ -122,7 +124,9 @@ def _robust(study: Study, result: RobustCalibration) -> Section:
 
 def _design(found: Design) -> Section:
     rows = [[str(i), *(f"{v:.5g}" for v in row)] for i, row in enumerate(found.x.tolist(), 1)]
-    text = f"Measure at these settings, which are also in design.csv. {found.score!r}."
+    text = (
+        f"Measure at these settings, which jaxcalib design also wrote to a table. {found.score!r}."
+    )
     return Section("Where to measure", [text], [["", *found.names], *rows], {})
 
 
