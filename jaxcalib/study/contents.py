@@ -187,8 +187,8 @@ class Contents:
         """A table of a section's inputs alone, `[rows, inputs]`."""
         names = self.varying(section)
         part = Join(self._read([file], options, self.request(role, options, names)), ())
-        gaps = np.isnan(part.matrix(names))
-        part.leave_out(gaps.any(axis=1) if options.missing else gaps.all(axis=1), "no values")
+        if options.missing:
+            part.leave_out(np.isnan(part.matrix(names)).any(axis=1), "a value is missing")
         if not len(part):
             raise ValueError(f"{part.tables[0].label} has no rows of {', '.join(names)}.")
         _check_count(len(part), most, part.tables[0].label, "rows")

@@ -9,7 +9,7 @@ from jaxcalib.study.spec import Spec
 from jaxcalib.study.store import Record
 from jaxcalib.tables.headings import heading, match
 from jaxcalib.tables.joins import SAME_VALUE, Join, are_labels, keys
-from jaxcalib.tables.numerals import is_blank, is_failure, is_number
+from jaxcalib.tables.numerals import is_blank, is_failure, is_quantity
 from jaxcalib.tables.table import Table
 
 # The columns that may say how a run ended, unless the study has a use for the name.
@@ -29,7 +29,7 @@ def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
             cell.lstrip("#' ")
             for index, (cell, column) in enumerate(zip(table.header, table.columns, strict=True))
             if index not in taken
-            and any(is_number(own) or own.startswith("=") for own in column)
+            and any(map(is_quantity, column))
             and not (heading(cell).is_row_number and not heading(cell).text.isalpha())
             and not are_labels(table, index)
         )
@@ -71,9 +71,9 @@ def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.nda
     """Each row's outputs. `earlier` results, `[runs, outputs]`, help to tell a code from data."""
     values = part.matrix(outputs, failures=True)
     blank, codes = np.isnan(values), {str(code).casefold() for code in spec.runs.missing or ()}
-    for column in np.flatnonzero(blank.any(axis=0)):
+    for column in np.flatnonzero(blank.any(axis=0)).tolist():
         cells = part.holder(outputs[column]).cells(outputs[column])
-        for row in np.flatnonzero(blank[:, column]):
+        for row in np.flatnonzero(blank[:, column]).tolist():
             blank[row, column] = is_blank(cells[row]) and cells[row].casefold() not in codes
     names = [
         name for name in STATUS_NAMES if part.has(name) and name not in [*outputs, *spec.inputs]

@@ -50,7 +50,7 @@ def _sd(part: Join, output: str) -> np.ndarray:
     table, own = part.holder(name), part.holder(output)
     # The sd of a column `T` is not that of the output `t`.
     of = heading(table.header[table.index(name)]).name[: -len("_sd")]
-    if of != heading(own.header[own.index(output)]).name and table.has_exactly(of):
+    if of != heading(own.header[own.index(output)]).name and of in table.names:
         return np.full(len(part), np.nan)
     unit, sd_unit = own.unit(output) or heading(output).unit, table.unit(name)
     if units_differ(unit, sd_unit) or (symbol(sd_unit) == "%" and not symbol(unit)):

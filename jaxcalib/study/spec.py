@@ -92,12 +92,15 @@ def _explain(problem: Any) -> str:
 
 def read_spec(path: Path) -> Spec:
     """The checked study file."""
+    text = read_text(path, MAX_STUDY_BYTES)
     try:
-        return Spec.model_validate(tomllib.loads(read_text(path, MAX_STUDY_BYTES)))
-    except tomllib.TOMLDecodeError as error:
+        written = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} is not valid TOML: {error}. Text needs quotes, and decimals a point."
         ) from error
+    try:
+        return Spec.model_validate(written)
     except ValidationError as error:
         lines = (f"{path}: {_explain(problem)}" for problem in error.errors()[:8])
         raise ValueError("\n".join(lines)) from error

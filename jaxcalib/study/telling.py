@@ -37,7 +37,8 @@ def _matches(study: Study, table: Table, records: list[Record]) -> Iterator[Reco
     names = [
         name for name in study.spec.inputs if table.has(name) or not (numbered or name in fixed)
     ]
-    part, places = Join([table], ()), {record.id: index for index, record in enumerate(records)}
+    part = Join([table], ())
+    places: dict[float | None, int] = {record.id: index for index, record in enumerate(records)}
     told, cells = part.matrix(names), [table.cells(name) for name in names]
     asked = np.array([[record.inputs.get(name, np.nan) for name in names] for record in records])
     slack = _slack(study, names, asked)

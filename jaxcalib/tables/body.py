@@ -1,17 +1,19 @@
 """Tell a table's rows of data from its titles, comments, units and notes."""
 
 import re
-from itertools import chain, pairwise
+from itertools import chain
 
 from jaxcalib.tables.grids import MAX_CELLS, MAX_ROWS, Request, Row
-from jaxcalib.tables.header import Header, as_headings
+from jaxcalib.tables.header import HEAD_ROWS, Header, as_headings
 from jaxcalib.tables.headings import heading, match
 from jaxcalib.tables.numerals import DASHES, is_failure, is_missing, is_number
+from jaxcalib.tables.widths import fit_widths, has_row_names
 
 # A logger may write units, and then how each column was sampled.
 _MOST_UNIT_ROWS = 2
+# So many first rows show which columns hold numbers.
+_SAMPLE_ROWS = 10
 _RULE = re.compile(r"[-=_+:| ]{3,}")
-_SECOND_HALF = re.compile(r"\d+([eE][+-]?\d+)?|\d{3}\.\d*")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|[A-Z]+!|#{2,})")
 # What is meant as a value and is no unit, though it is not a number: `<0.01`, `5 mm`, `n.d.`.
 _VALUE = re.compile(
@@ -32,15 +34,16 @@ class Body:
         self.grid, self.request, self.header = header.grid, request, header.cells
         self.left_out: dict[str, list[int]] = {}
         self.rows = self._all_rows(header)
-        if self._has_row_names():
+        if has_row_names(self.grid, self.header, self.rows, request):
             self.header = ["", *self.header]
         self.units = [""] * len(self.header)
         self.columns = self._data_columns()
-        for row in header.above:
-            self._check_above(row)
+        self._check_above(header.above)
         self._sort_rows()
         self._drop_notes()
-        self._fit_widths()
+        if len(self.rows) > MAX_ROWS:
+            raise self._too_many("rows", MAX_ROWS)
+        fit_widths(self.grid, self.header, self.rows, self.columns, request)
 
     def _refusal(self, row: Row, text: str) -> ValueError:
         return ValueError(f"{self.grid.label}, row {row.number} {text}")
@@ -48,58 +51,54 @@ class Body:
     def _leave_out(self, row: Row, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(row.number)
 
+    def _too_many(self, what: str, most: int) -> ValueError:
+        return ValueError(
+            f"{self.grid.label} has more {what} than the limit of {most:,}. Thin the table out, "
+            "or average its repeats."
+        )
+
     def _all_rows(self, header: Header) -> list[Row]:
+        """The rows below the header. Some of them may yet prove to be units or notes."""
         rows, cells = list[Row](), 0
         for row in chain(header.below, self.grid.rows):
             rows.append(row)
             cells += max(len(row.cells), len(self.header))
-            if len(rows) > MAX_ROWS or cells > MAX_CELLS:
-                what, most = ("cells", MAX_CELLS) if cells > MAX_CELLS else ("rows", MAX_ROWS)
-                raise ValueError(
-                    f"{self.grid.label} has more {what} than the limit of {most:,}. Thin the "
-                    "table out, or average its repeats."
-                )
+            if len(rows) > MAX_ROWS + HEAD_ROWS:
+                raise self._too_many("rows", MAX_ROWS)
+            if cells > MAX_CELLS:
+                raise self._too_many("cells", MAX_CELLS)
         return rows
 
-    def _has_row_names(self) -> bool:
-        """Whether each row begins with a name that has no heading, as R and pandas write them."""
-        rows = [row for row in self.rows if not row.cells[0].startswith("#")]
-        names = [row.cells[0] for row in rows]
-        if self.grid.sheet or {len(row.cells) for row in rows} != {len(self.header) + 1}:
-            return False
-        if len(set(names)) < len(names) or not any(row.cells[-1] for row in rows):
-            return False
-        if not any(map(is_number, names)):
-            return not any(map(_VALUE.search, names)) and bool(
-                match(self.header[:1], self.request.names)
-            )
-        if all(row.number in self.grid.named_rows for row in rows):
-            return True
-        # Bare row numbers could be the first column's values, unless they leave its range.
-        counts = names in ([str(i + start) for i in range(len(names))] for start in (0, 1))
-        ranges = [self.request.ranges[name] for name in match(self.header[:1], self.request.ranges)]
-        return counts and self.grid.separator != "," and any(len(names) > 2 * r[1] for r in ranges)
-
     def _data_columns(self) -> list[int]:
-        """The columns of the study's names; or if there are none, all but those of labels."""
+        """The columns of the study's names; and where outputs are not named, those of numbers."""
         known = {index for own in match(self.header, self.request.names).values() for index in own}
-        others = [index for index, cell in enumerate(self.header) if not heading(cell).is_label]
-        return sorted(known) or others or [0]
+        if not known or (self.request.role in ("field", "runs") and not self.request.outputs):
+            for _, cells in self.rows[:_SAMPLE_ROWS]:
+                pairs = enumerate(zip(self.header, cells, strict=False))
+                known |= {i for i, (a, b) in pairs if is_number(b) and not heading(a).is_label}
+        return sorted(known) or [len(self.header) - 1]
 
     def _data(self, row: Row) -> list[str]:
         return [row.cells[index] for index in self.columns if index < len(row.cells)]
 
-    def _check_above(self, row: Row) -> None:
-        data, filled = self._data(row), list(filter(None, row.cells))
-        fits = len(data) == len(self.columns) > 1 and all(map(is_number, data))
-        bare = all(map(is_number, filled)) and 2 * len(filled) > len(self.header)
-        if (fits or bare) and not row.cells[0].startswith("#"):
-            raise self._refusal(
-                row,
-                "looks like data, but is above the column names. Keep one table in a file, with "
-                "the names on top; or start the row with # if it is no data.",
-            )
-        self._leave_out(row, "above the header")
+    def _check_above(self, rows: list[Row]) -> None:
+        """Refuse rows above the header that fit it, or fit an earlier header."""
+        earlier: list[int] = []
+        names = {heading(self.header[index]).loose for index in self.columns} - {""}
+        for row in rows:
+            data, filled = [cell for cell in self._data(row) if cell], list(filter(None, row.cells))
+            fits = len(data) > 1 and all(map(is_number, data))
+            bare = all(map(is_number, filled)) and 2 * len(filled) > len(self.header)
+            under = sum(is_number(row.cells[index]) for index in earlier if index < len(row.cells))
+            if (fits or bare or 2 * under > len(earlier)) and not row.cells[0].startswith("#"):
+                raise self._refusal(
+                    row,
+                    "looks like data, but is above the column names. Keep one table in a file, "
+                    "with the names on top; or start the row with # if it is no data.",
+                )
+            cells = enumerate(as_headings(row.cells, self.grid.separator))
+            earlier = [index for index, cell in cells if heading(cell).loose in names] or earlier
+            self._leave_out(row, "above the header")
 
     def _sort_rows(self) -> None:
         rows, self.rows, first = self.rows, [], self.columns[0]
@@ -209,28 +208,3 @@ class Body:
             if not words or any(suspect(word) or is_failure(word) for word in words):
                 break
             self._leave_out(self.rows.pop(), "a note below the data")
-
-    def _fit_widths(self) -> None:
-        width, separator = len(self.header), self.grid.separator
-        named = max(index + 1 for index, cell in enumerate(self.header) if cell or not index)
-        shortest = min((len(row.cells) for row in self.rows), default=0)
-        for row in self.rows:
-            cells, beyond = row.cells, row.cells[named:]
-            if len(cells) == width == named:
-                continue
-            # An unquoted decimal comma pushes the row's last cell, perhaps empty, past the end.
-            pushed = separator == "," and len(cells) > max(width, shortest) and _has_split(cells)
-            unnamed = any(map(is_number, beyond[:1] if self._holds_data(row) else beyond))
-            misfit = len(cells) != width if separator == " " else separator and any(cells[width:])
-            if pushed or unnamed or misfit:
-                raise self._refusal(
-                    row,
-                    f"has {len(cells)} cells under {named} names. Give every column a name, that "
-                    "of row numbers too; write NA in gaps between spaces; quote decimal commas.",
-                )
-            cells[:] = cells[:width] + [""] * (width - len(cells))
-
-
-def _has_split(cells: list[str]) -> bool:
-    """Whether two neighbouring cells could be the halves of one number."""
-    return any(a.lstrip("+-").isdecimal() and _SECOND_HALF.fullmatch(b) for a, b in pairwise(cells))

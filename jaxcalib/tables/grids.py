@@ -15,17 +15,25 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+class Merge(NamedTuple):
+    """A range of merged cells, from the row numbered `top` to `bottom`."""
+
+    top: int
+    bottom: int
+    columns: range
+
+
 @dataclass(eq=False)
 class Grid:
     """One way to see a file as rows: a workbook's sheet, or text split at one separator.
 
-    The sets are filled as the rows are read. A cell's place is its row's number and its column.
+    What follows is filled in as the rows are read.
 
     Attributes:
         named_rows: Rows whose first cell is in quotes while others are not, as R writes row names.
         hidden_rows: Rows that a spreadsheet program does not show.
-        merged: Cells that repeat the first one of a merged range.
-        totals: Cells whose formula sums up a range of their own column.
+        merged: The merged ranges, whose cells each repeat the first.
+        totals: Cells whose formula sums up a range of their own column, by row number and column.
     """
 
     file: str
@@ -35,7 +43,7 @@ class Grid:
     rows: Iterator[Row] = field(default_factory=lambda: iter(()))
     named_rows: set[int] = field(default_factory=set)
     hidden_rows: set[int] = field(default_factory=set)
-    merged: set[tuple[int, int]] = field(default_factory=set)
+    merged: list[Merge] = field(default_factory=list)
     totals: set[tuple[int, int]] = field(default_factory=set)
 
     @property

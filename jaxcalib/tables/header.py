@@ -92,7 +92,7 @@ def find_header(grid: Grid, names: Collection[str]) -> Header:
 
     def sample(index: int) -> list[Row]:
         """The first rows of numbers below a row, unless a better header comes first."""
-        found = []
+        found: list[Row] = []
         for below in range(index + 1, len(rows)):
             if len(found) == _SAMPLE_ROWS or known[below] >= max(known[index], 1) > numeric[below]:
                 break

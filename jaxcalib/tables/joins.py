@@ -1,18 +1,21 @@
 """Put a study's tables together: files side by side, or one below another."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from jaxcalib.tables.headings import heading
-from jaxcalib.tables.numerals import parse
+from jaxcalib.tables.numerals import is_number, parse
 from jaxcalib.tables.table import Table
 
 Columns = dict[str, np.ndarray]
 Keys = list[str | float]
 # Two files may round one value differently, by this share of it.
 SAME_VALUE = 1e-5
+# A float cannot tell apart whole numbers with more digits.
+_EXACT_DIGITS = 15
 
 
 def keys(table: Table, index: int) -> Keys:
@@ -20,7 +23,8 @@ def keys(table: Table, index: int) -> Keys:
     found: Keys = [*table.cells_at(index)]
     for row, cell in enumerate(found):
         with suppress(ValueError):
-            found[row] = "" if np.isnan(value := parse(str(cell), ".")) else value
+            if len(str(cell)) <= _EXACT_DIGITS or not str(cell).isdecimal():
+                found[row] = "" if np.isnan(value := parse(str(cell), ".")) else value
     return found
 
 
@@ -41,29 +45,38 @@ def _indices(table: Table) -> dict[str, int]:
     return {known.get(index, name): index for name, index in own.items()}
 
 
-def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, Keys]:
-    own = {name: index for name, index in _indices(table).items() if name not in shared}
-    return {
-        name: keys(table, index)
-        for name, index in own.items()
-        if not table.has(name) and are_labels(table, index)
-    }
+def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, list[str]]:
+    """The columns that tell the rows apart. A label such as `run_07.out` becomes `7`."""
+    found = {}
+    for name, index in _indices(table).items():
+        cells = table.cells_at(index)
+        if name in shared or table.has(name) or len(set(cells)) < max(len(cells), 2):
+            continue
+        if not any(map(is_number, cells)) or are_labels(table, index):
+            digits = [re.findall(r"0*(\d{1,18})", cell.removesuffix(".0")) for cell in cells]
+            found[name] = [own[0] for own in digits] if set(map(len, digits)) == {1} else cells
+    return found
+
+
+def _is_shuffled(labels: list[str]) -> bool:
+    """Whether the labels are consecutive numbers, out of their order."""
+    if not all(map(str.isdecimal, labels)):
+        return False
+    numbers = [float(label) for label in labels]
+    return max(numbers) - min(numbers) == len(set(numbers)) - 1 and numbers != sorted(numbers)
 
 
 def _check_same_order(first: Table, other: Table, shared: Collection[str]) -> None:
-    """Refuse to join by row if labels that only one of the tables has show another order."""
-    labels = [_unshared_labels(table, shared) for table in (first, other)]
-    for table, own, theirs in (first, *labels), (other, *reversed(labels)):
-        for name, column in own.items():
-            distinct = set(column)
-            numbers = [key for key in column if isinstance(key, float)]
-            counts = len(distinct) == len(numbers) > 1 and np.ptp(numbers) == len(numbers) - 1
-            rivals = [rival for rival in theirs.values() if set(rival) == distinct]
-            if column not in rivals and (rivals or (counts and numbers != sorted(numbers))):
+    """Refuse to join by row if labels that the tables do not share show another order."""
+    labels = {table: _unshared_labels(table, shared) for table in (first, other)}
+    for table, partner in (first, other), (other, first):
+        for name, column in labels[table].items():
+            rivals = [own for own in labels[partner].values() if set(own) == set(column)]
+            if column not in rivals and (rivals or _is_shuffled(column)):
                 raise ValueError(
-                    f"{first.label} and {other.label} cannot be joined by row, as the labels "
-                    f"{name or 'in the first column'!r} of {table.label} are in another order. "
-                    "Give both files a column of labels with the same name."
+                    f"{first.label} and {other.label} cannot be joined by row, as the labels in "
+                    f"column {name!r} of {table.label} are in another order. Give both files the "
+                    "same column of labels."
                 )
 
 
@@ -158,13 +171,14 @@ class Join:
                 place = self.holder(name).where(rows[0], name)
                 raise ValueError(f"{place} has no value. Fill it in, or delete the row.")
             self.holder(name).refuse_codes(name, own, np.zeros(0))
+            self.holder(name).refuse_namesake(name, own)
         return values
 
     def check_results(self, names: Sequence[str], values: np.ndarray) -> None:
         """Refuse codes and merged cells in `values`, which may have earlier results below them."""
         for name, own in zip(names, values.T, strict=True):
             self.holder(name).refuse_merged(name, own[: len(self)])
-            self.holder(name).refuse_codes(name, own, values[:1])
+            self.holder(name).refuse_codes(name, own, values[:1].ravel())
 
     def leave_out(self, unused: np.ndarray, reason: str) -> None:
         """Take the rows that are marked `unused` out of use."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _FORTRAN = re.compile(r"([+-]?\d?\.\d{2,})([+-][1-3]\d\d)")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,' ’])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d*)?")
 # 1.450 and 1,450 may each be over a thousand, or a little over one.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
-_HUNDREDS = re.compile(r"[+-]?[1-9]\d\d")
+_QUANTITY = re.compile(r"=.+|[<>≤≥~$€£] ?[\d.,]+|[+-]?\d+([.,]\d+ ?| )[^\d\s.,]\S*")
 _SIMPLE = re.compile(r"[0-9eE+.\-]*")
 
 
@@ -58,6 +58,29 @@ def is_failure(cell: str) -> bool:
     return bool(_FAILURE.fullmatch(_tidy(cell)))
 
 
+def is_quantity(cell: str) -> bool:
+    """Whether the cell is meant as a number, though it may be a bound, a formula or have a unit."""
+    return is_number(cell) or bool(_QUANTITY.fullmatch(cell))
+
+
+def decimal_mark(cell: str) -> str | None:
+    """The mark that the cell can only be using for decimals, if it has one."""
+    if is_ambiguous(cell):
+        return None
+    return next((mark for mark in ".," if mark in (_spelling(cell) or "")), None)
+
+
+def grouping_mark(cell: str) -> str | None:
+    """The mark that the cell can only be using for thousands, if it has one."""
+    grouped = _GROUPED.fullmatch(_tidy(cell))
+    return grouped[2] if grouped and not is_ambiguous(cell) else None
+
+
+def is_ambiguous(cell: str) -> bool:
+    """Whether the cell's one mark could be for decimals or for thousands."""
+    return cell[-4:-3] in (".", ",") and bool(_AMBIGUOUS.fullmatch(_tidy(cell)))
+
+
 def spell(value: float) -> str:
     """The number as text that can be read in one way only."""
     text = repr(value)
@@ -69,31 +92,6 @@ def last_place(cell: str) -> float:
     digits, _, exponent = (_spelling(cell) or "").replace("d", "e").partition("e")
     decimals = len(digits.replace(",", ".").partition(".")[2])
     return float(f"0.{'0' * decimals}1e{exponent or 0}") * 10
-
-
-def shown_marks(cells: Iterable[str]) -> set[str]:
-    """The marks that some of the cells can only be using for decimals."""
-    marks = set[str]()
-    for cell in cells:
-        if any(mark in cell for mark in {".", ","} - marks) and not is_ambiguous(cell):
-            marks |= {".", ","} & set(_spelling(cell) or "")
-    return marks
-
-
-def grouping_marks(cells: Iterable[str]) -> set[str]:
-    """The marks that some of the cells can only be using for thousands."""
-    found = (_GROUPED.fullmatch(_tidy(cell)) for cell in cells if not is_ambiguous(cell))
-    return {grouped[2] for grouped in found if grouped}
-
-
-def is_ambiguous(cell: str) -> bool:
-    """Whether the cell's one mark could be for decimals or for thousands."""
-    return bool(_AMBIGUOUS.fullmatch(_tidy(cell)))
-
-
-def has_hundreds(cells: Iterable[str]) -> bool:
-    """Whether a cell is a whole number of three digits, beside which `1.450` may well be 1450."""
-    return any(map(_HUNDREDS.fullmatch, cells))
 
 
 def parse(cell: str, decimal: str | None = None) -> float:

@@ -7,18 +7,23 @@ from functools import partial
 
 import numpy as np
 
-from jaxcalib.tables.numerals import is_number, last_place, parse, parse_simple
+from jaxcalib.tables.numerals import is_number, last_place, parse
 
 _WORDS = (
     r"(grand |sub-?)?totals?|sum|means?|averages?|avg|median|variance|stdevp?"
-    r"|(st|std|standard) ?(dev|deviation|err|error)|summe|gesamt|mittelwert|moyenne|promedio"
+    r"|(st|std|standard) ?(dev|deviation|err|error)"
+    r"|summe|gesamt|mittelwert|durchschnitt|standardabweichung|somme|moyenne|écart[ -]type"
+    r"|suma|promedio|média|gemiddelde|totaal|totale|итого|среднее|平均值?|合[计計]"
 )
 _SUMMARY = re.compile(_WORDS)
-_IN_A_LABEL = re.compile(rf"^({_WORDS})\b|\b({_WORDS})$")
-# These also name scenarios, places and units, so the row's numbers must bear them out.
-_DOUBTFUL = re.compile(r"min(imum)?|max(imum)?|std|s ?[de]|sem|var|n|count|range|ave?|all|[σμ∑]")
+_IN_A_LABEL = re.compile(rf"^({_WORDS})\b( ?\S+$| (of|over|for) | ?[(±+])|\b({_WORDS})$")
+# These also name scenarios, places and units, so they take more evidence.
+_DOUBTFUL = re.compile(
+    r"min(imum)?|max(imum)?|std|s ?[de]|sem|cv|rsd|var|n|count|range|ave?|all|[σμ∑]"
+)
+_LETTERS = re.compile(r"[^\W\d]{2}")
 _STATISTICS = (np.mean, np.sum, np.median, np.std, partial(np.std, ddof=1), np.min, np.max, np.ptp)
-# A summary is sought among so many last rows, if there are at least `_LEAST_ROWS` above it.
+# A summary is sought among so many last rows; a statistic takes at least `_LEAST_ROWS`.
 _LAST_ROWS, _LEAST_ROWS = 6, 3
 
 Column = Sequence[str]
@@ -42,20 +47,25 @@ def _labelled(texts: dict[int, Column], columns: Sequence[Column]) -> int | None
     return None
 
 
-def _stands_out(column: Column, row: int) -> bool:
-    """Whether a label is a doubtful word, or is unlike those above it, which are all alike."""
-    if column[row] in column[:row]:
-        return False
-    shapes = [re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", cell)) for cell in column[: row + 1]]
-    unlike = len(set(shapes[:-1])) == 1 and shapes[-1] != shapes[0]
-    return unlike or bool(_DOUBTFUL.fullmatch(_words(column[row])))
+def _is_unlike(column: Column, row: int) -> bool:
+    """Whether the labels above are all of one shape, such as `S1` or `B`, and this one is not."""
+
+    def shape(cell: str) -> str:
+        return "0" if re.search(r"\d", cell) else "a" * min(len(cell), 2)
+
+    shapes = set(map(shape, set(column[:row])))
+    return len(shapes) == 1 and shape(column[row]) not in shapes
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _is_statistic(data: Sequence[Column], row: int) -> bool:
     """Whether one statistic of the rows above gives every number of the row, as it is rounded."""
     agree = []
     for column in (own for own in data if is_number(own[row])):
-        *above, value = (parse(cell, ".") for cell in column[: row + 1] if is_number(cell))
+        try:
+            *above, value = (parse(cell, ".") for cell in column[: row + 1] if is_number(cell))
+        except ValueError:  # Reading the column will say which cell is too large.
+            return False
         if len(above) >= _LEAST_ROWS:
             figures = np.array([*(statistic(above) for statistic in _STATISTICS), len(above)])
             slack = 0.51 * last_place(column[row]) + 1e-12 * abs(value)
@@ -65,15 +75,14 @@ def _is_statistic(data: Sequence[Column], row: int) -> bool:
 
 def find_summary(columns: Sequence[Column], data: Sequence[int]) -> int | None:
     """The index of a row that sums up the others. `data` are the columns that the study reads."""
-    others = sorted(set(range(len(columns))) - set(data))
-    texts = {i: column for i, column in enumerate(columns) if parse_simple(column) is None}
+    texts = {i: own for i, own in enumerate(columns) if _LETTERS.search(" ".join(own))}
     if (row := _labelled(texts, columns)) is not None:
         return row
-    count = len(columns[0])
-    labels = [columns[index] for index in others[:1] if index < min(data)]
-    for row in range(max(count - _LAST_ROWS, _LEAST_ROWS), count):
-        if any(_stands_out(own, row) for own in labels) and _is_statistic(
-            [columns[index] for index in data], row
-        ):
-            return row
+    count, values = len(columns[0]), [columns[index] for index in data]
+    for row in range(max(count - _LAST_ROWS, 1), count):
+        for index in {0, *texts} - set(data):
+            doubtful = _DOUBTFUL.fullmatch(_words(columns[index][row]))
+            unlike = (doubtful or not index) and _is_unlike(columns[index], row)
+            if (doubtful and unlike) or ((doubtful or unlike) and _is_statistic(values, row)):
+                return row
     return None

@@ -1,14 +1,14 @@
 """A table whose columns are read by name, and which keeps account of what was read."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import chain
+from functools import reduce
 
 import numpy as np
 
 from jaxcalib.tables import numerals
 from jaxcalib.tables.body import Body
 from jaxcalib.tables.codes import suspects
+from jaxcalib.tables.decimals import Decimals
 from jaxcalib.tables.headings import heading, match, units_differ
 from jaxcalib.tables.reading import Reading
 from jaxcalib.tables.summaries import find_summary
@@ -16,13 +16,12 @@ from jaxcalib.text import suggestion
 
 # A code that was stored in single precision comes back with other late digits.
 _SAME_CODE = 1e-6
-# The decimal mark of a file that does not show its own, by its separator. Others have points.
-_USUAL_MARK = {";": ","}
 
 
 def _among(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return np.isclose(values[:, None], list(codes), _SAME_CODE, 0).any(axis=1)
+        close = (np.abs(values - code) <= _SAME_CODE * abs(code) for code in codes)
+        return reduce(np.logical_or, close, np.zeros(len(values), bool))
 
 
 class Table:
@@ -32,12 +31,14 @@ class Table:
         self.grid, self.request, self.label = body.grid, body.request, body.grid.label
         self.header, self.left_out = body.header, body.left_out
         self.units = [heading(a).unit or b for a, b in zip(body.header, body.units, strict=True)]
+        self.names = {heading(cell).name for cell in self.header}
         cells = zip(*(row.cells for row in body.rows), strict=True)
         self.columns: list[Sequence[str]] = [*cells] or [()] * len(self.header)
         self.row_numbers = np.array([row.number for row in body.rows], int)
         self.rows = np.arange(len(body.rows))
         self.notes: list[str] = []
         self.used: dict[str, int] = {}
+        self._decimals = Decimals(self.columns, self.grid.separator, self.request.decimal)
         self.look_for(self.request.names)
         self._refuse_summary(body.columns)
 
@@ -63,10 +64,6 @@ class Table:
     def has(self, name: str) -> bool:
         """Whether there is a column of this name."""
         return name in self.matches
-
-    def has_exactly(self, name: str) -> bool:
-        """Whether a heading has this name, in the same letter case."""
-        return any(heading(cell).name == name for cell in self.header)
 
     def lacks(self, name: str) -> ValueError:
         """The error for a column that is not there."""
@@ -108,35 +105,6 @@ class Table:
         """The text of the column at this index."""
         return list(map(self.columns[index].__getitem__, self.rows.tolist()))
 
-    @cached_property
-    def _shown_marks(self) -> set[str]:
-        texts = (column for column in self.columns if "," in "".join(column))
-        commas = numerals.shown_marks(cell for own in texts for cell in own if "," in cell)
-        dotted = (cell for cell in chain(*self.columns) if "." in cell)
-        return commas | (
-            {"."} if any(numerals.shown_marks([c]) == {"."} for c in dotted) else set()
-        )
-
-    def _decimal_mark(self, cells: Sequence[str]) -> str | None:
-        """The mark by which to read cells such as `1.450`, if the column or the file shows it."""
-        if self.request.decimal:
-            return self.request.decimal
-        shown = next(filter(None, (numerals.shown_marks([cell]) for cell in cells)), set())
-        if shown == {"."} and "," not in "".join(cells):
-            return "."
-        doubtful = list(filter(numerals.is_ambiguous, cells))
-        if not doubtful:
-            return "."
-        separator = self.grid.separator if len(self.header) > 1 else ""
-        marks = numerals.shown_marks(cells) or self._shown_marks
-        mark, *others = marks or {_USUAL_MARK.get(separator, ".")}
-        if any(mark not in cell for cell in doubtful):
-            grouped = numerals.grouping_marks(cells) - {mark}
-            return mark if grouped & {".", ","} and not others else None
-        # Whoever writes 950 without decimals does not write 1.450 with a needless zero.
-        unsure = any(cell.endswith("0") for cell in doubtful) or not (marks or separator == ",")
-        return None if others or (not shown and unsure and numerals.has_hundreds(cells)) else mark
-
     def numbers(self, name: str, failures: bool = False) -> np.ndarray:
         """The column's values, with NaN where it has none. Words for `failures` may be NaN too."""
         cells = self.cells(name)
@@ -145,7 +113,7 @@ class Table:
                 f"{self.label} has {name!r} in {self.unit(name)!r}. Units are not converted: "
                 "convert the column, or if the unit is the same, spell it alike."
             )
-        codes, decimal = self.request.missing or (), self._decimal_mark(cells)
+        codes, decimal = self.request.missing or (), self._decimals.mark(cells)
         words = {code.casefold() for code in codes if isinstance(code, str)}
         values = numerals.parse_simple(cells) if decimal == "." and not words else None
         if values is None:
@@ -184,15 +152,27 @@ class Table:
                     "missing = [] if the table has no codes."
                 )
 
+    def refuse_namesake(self, name: str, values: np.ndarray) -> None:
+        """Refuse `T` for the input `t`, if none of its values is in that input's range."""
+        own, wanted = heading(self.header[self.index(name)]).name, heading(name).name
+        other_case = own != wanted and name in self.request.ranges
+        if other_case and len(values) and not self._in_range(name, values).any():
+            raise ValueError(
+                f"{self.label} has no column {name!r}. {own!r} is spelt otherwise and lies outside "
+                f"the range of {name!r}; if it is meant, spell it as the study does."
+            )
+
     def refuse_merged(self, name: str, values: np.ndarray) -> None:
         """Refuse a result in a merged cell, which would count once for each row that it spans."""
-        if self.grid.merged:
-            index, numbers = self.index(name), self.row_numbers[self.rows].tolist()
-            merged = np.array([(number, index) in self.grid.merged for number in numbers], bool)
-            if len(rows := np.flatnonzero(merged & ~np.isnan(values))):
+        index, numbers = self.index(name), self.row_numbers[self.rows]
+        for top, bottom, columns in (own for own in self.grid.merged if index in own.columns):
+            first = top + 1 if index == columns.start else top
+            if len(
+                rows := np.flatnonzero((first <= numbers) & (numbers <= bottom) & ~np.isnan(values))
+            ):
                 raise ValueError(
                     f"{self.where(rows[0], name)} is part of a merged cell, so its value may be of "
-                    "one row or of several. Unmerge it, and fill in the rows that it is of."
+                    "one cell or of several. Unmerge it, and fill in the cells that it is of."
                 )
 
     def leave_out(self, unused: np.ndarray, reason: str) -> None:

@@ -21,13 +21,14 @@ def check_size(path: Path, most: int) -> None:
     if not path.is_file():
         raise ValueError(f"{path} is not a file. Paths in a study start from the study's folder.")
     if (size := path.stat().st_size) > most:
-        raise ValueError(f"{path} has {size / 2**20:.0f} MB, above the limit of {most >> 20} MB.")
+        raise ValueError(f"{path} has {size:,} bytes, above the limit of {most >> 20} MB.")
 
 
 def read_text(path: Path, most: int) -> str:
     """The text of a file in UTF-8, UTF-16 or the Windows encoding."""
     check_size(path, most)
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    data = path.read_bytes() or b"\n"  # An empty file would be logged as undecodable.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
         raise ValueError(f"{path} is not text. Save it as CSV in UTF-8, or as .xlsx.")
     return text

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
-from jaxcalib.tables.grids import MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES, Grid, Row
+from jaxcalib.tables.grids import MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES, Grid, Merge, Row
 from jaxcalib.tables.numerals import spell
 from jaxcalib.tables.text_files import check_size
 
@@ -55,7 +55,7 @@ class _Structure:
     def __init__(self, grid: Grid, xml: bytes, uncalculated: bool) -> None:
         self.grid, self.uncalculated = grid, uncalculated
         self.formulas: dict[int, dict[int, str]] = {}
-        self.merges: dict[int, list[tuple[int, int, int]]] = {}
+        self.merges: dict[int, list[Merge]] = {}
         if _SPECIAL.search(xml):
             for _, element in ElementTree.iterparse(io.BytesIO(xml)):
                 self._note(element)
@@ -66,7 +66,7 @@ class _Structure:
             self._note_formula(element)
         elif tag == "mergeCell":
             left, top, right, bottom = range_boundaries(element.attrib["ref"])
-            self.merges.setdefault(top, []).append((left - 1, right, bottom))
+            self.merges.setdefault(top, []).append(Merge(top, bottom, range(left - 1, right)))
         elif tag == "row":
             if element.get("hidden") in _TRUE:
                 self.grid.hidden_rows.add(int(element.attrib["r"]))
@@ -91,21 +91,21 @@ def _rows(grid: Grid, sheet: Any, archive: ZipFile, part: str, uncalculated: boo
     with _opening(grid.file):
         structure = _Structure(grid, archive.read(part), uncalculated)
         sheet.reset_dimensions()  # Some writers state too few rows.
-        spans: list[tuple[range, int, int, str]] = []
+        spans: dict[Merge, str] = {}
         for number, values in enumerate(islice(sheet.values, _SHEET_ROWS), 1):
             cells = list(map(_text, values))
             for column, formula in structure.formulas.get(number, {}).items():
                 cells[column] = formula
-            spans = [span for span in spans if span[2] >= number]
-            for left, right, bottom in structure.merges.get(number, []):
-                if any(cells[left : left + 1]):
-                    spans.append((range(left, right), number, bottom, cells[left]))
+            spans = {merge: text for merge, text in spans.items() if merge.bottom >= number}
+            for merge in structure.merges.get(number, []):
+                if merge.columns.start < len(cells) and cells[merge.columns.start]:
+                    spans[merge] = cells[merge.columns.start]
+                    grid.merged.append(merge)
             if not any(cells):
                 continue
-            for columns, top, _, text in spans:
+            for (_, _, columns), text in spans.items():
                 cells += [""] * (columns.stop - len(cells))
                 cells[columns.start : columns.stop] = [text] * len(columns)
-                grid.merged |= {(number, own) for own in columns} - {(top, columns.start)}
             while not cells[-1]:
                 cells.pop()
             yield Row(number, cells)

@@ -6,7 +6,7 @@ import pytest
 from tests.tables.kit import assert_field, refusal, runs_of, with_field, with_runs
 
 RNG = np.random.default_rng(0)
-DECAY, EVEN = [2.05, 0.94, 0.52, 0.1], RNG.uniform(0, 1, 710)
+DECAY, EVEN = [2.05, 0.94, 0.52, 0.1], RNG.uniform(0, 1, 355)
 
 
 def table(values):
@@ -16,13 +16,15 @@ def table(values):
 CODED = {
     **{f"one {code}": (DECAY, code, 1) for code in (-9999, -999.25, -99.9, 999, 9999, -32768, -1)},
     **{f"a fill of {code}": (DECAY, code, 1) for code in (1e20, -1e30, 9.969209968386869e36)},
+    "a million": (DECAY, -1e6, 1),
+    "a few among few": ([12.5, 31.2, 58.9, 97.1], -1, 2),
     "nothing else": ([], -9999, 2),
     "the only negative": (5e4 * EVEN, -9999, 1),
     "far below": (101_000 + EVEN, 999, 1),
-    "a pile below": (100 * EVEN, -1, 290),
-    "a pile of huge": (EVEN, -1e10, 290),
-    "a pile within": (4 * EVEN - 2, -1, 290),
-    "a pile among counts": (np.round(30 * EVEN), -1, 290),
+    "a pile below": (100 * EVEN, -1, 145),
+    "a pile of huge": (EVEN, -1e10, 145),
+    "a pile within": (4 * EVEN - 2, -1, 145),
+    "a pile among counts": (np.round(30 * EVEN), -1, 145),
     "a penalty": (EVEN, 5000, 50),
     "zero kelvin": (290 + 20 * EVEN, 0, 50),
 }
@@ -37,6 +39,8 @@ HONEST = {
     "-1 among -2 to 2": np.round(4 * EVEN - 2, 1),
     "-1 in a line": [-1, 0, 1, 2],
     "-1 at the end": [-1, 0.5, 1.5, 2],
+    "whole degrees": np.round(RNG.laplace(-1, 1.5, 700)),
+    "decades": [10, 100, 1000, 10_000],
     "signs": np.sign(EVEN - 0.5),
     "decibels": [-60, -85, -99, -110],
     "huge": [1e9, 2.5e9, 1e10, 2e10],

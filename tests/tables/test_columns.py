@@ -19,6 +19,7 @@ def with_both(folder, runs, field, **sections):
     [
         ("t,k,depth (m)\n1,1,2\n", "t,depth (mm)\n1,2000\n"),
         ("t [s],k,depth\n1,1,2\n", "t (min),depth\n1,2\n"),
+        ("t,k,depth\n,,m\n1,1,2\n", "t,depth\n,cm\n1,200\n"),
         ("t,k,depth\ns,-,m\n1,1,2\n", "t,Depth [cm]\n1,200\n"),
     ],
 )
@@ -104,6 +105,7 @@ def test_outputs_that_look_like_labels_and_labels_that_look_like_outputs(tmp_pat
         ('"t" "k"\n"1" 3 0.5\n"2" 4 0.6\n', '"y"\n"2" 8\n"1" 7\n'),
         ("t,k\n3,0.5\n4,0.6\n", "k,y\n0.6,8\n0.5,7\n"),
         ("t,k,seconds\n3,0.5,0.1\n4,0.6,0.2\n", "y,seconds\n7,81.5\n8,93.1\n"),
+        (f"id,t,k\n{10**18},3,0.5\n{10**18 + 1},4,0.6\n", f"id,y\n{10**18 + 1},8\n{10**18},7\n"),
         ("t,k,y\n3,0.5,7\n", "Y;K;T\n8;0,6;4\n"),
     ],
 )
@@ -119,6 +121,7 @@ def test_files_are_joined_by_what_they_share(tmp_path, inputs, outputs):
         (",t,k\n0,3,0.5\n1,4,0.6\n", ",y\n2,7\n1,8\n", "another order"),
         ("job,t,k\na,3,0.5\nb,4,0.6\n", "case,y\nb,8\na,7\n", "another order"),
         ("t,k\n3,0.5\n4,0.6\n", "job,y\n2,8\n1,7\n", "another order"),
+        ("t,k\n3,0.5\n4,0.6\n", "file,y\nrun_10.out,8\nrun_9.out,7\n", "another order"),
         ("lot,t,k\na,3,1\na,4,1\nb,5,1\n", "lot,y\na,7\nb,8\na,9\n", "different orders"),
         ("job,run,t,k\na,1,3,1\nb,2,4,1\n", "job,run,y\nb,1,8\na,2,7\n", "different orders"),
         ("t,k\n3,0.5\n4,0.6\n", "k,y\n0.5,7\n0.7,8\n", "row 3, column 'k' differs"),
