@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcalib.limits import MAX_CANDIDATES, MAX_ENVIRONMENTS, MAX_OUTPUTS, MAX_RUNS
+from jaxcalib.limits import MAX_CANDIDATES, MAX_ENVIRONMENTS, MAX_OUTPUTS, MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
 from jaxcalib.study.measurements import check_fixed, read_measurements
 from jaxcalib.study.spec import read_spec
@@ -176,7 +176,8 @@ class Contents:
         for table in tables:
             table.look_for([*self.spec.inputs, *self.outputs, *STATUS_NAMES])
         parts = join(tables, tables[0].request.inputs, self.outputs)
-        _check_count(sum(map(len, parts)), MAX_RUNS, "[runs] files", "runs")
+        _check_count(count := sum(map(len, parts)), MAX_RUNS, "[runs] files", "runs")
+        _check_count(count * len(self.outputs), MAX_RUN_NUMBERS, "[runs] files", "results")
         records = [own for part in parts for own in given_runs(part, self.spec, self.outputs)]
         self.account_for(tables)
         return records

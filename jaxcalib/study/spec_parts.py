@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from jaxcalib.limits import MAX_OUTPUTS, MAX_POINTS, MAX_RUNS
+from jaxcalib.limits import MAX_OUTPUTS, MAX_RUNS, MAX_SEARCHED_POINTS
 from jaxcalib.tables.numerals import is_number, parse
 from jaxcalib.tables.text_files import is_workbook
 from jaxcalib.text import suggestion
@@ -207,7 +207,7 @@ class Measurements(TableOptions):
 class Design(TableOptions):
     """The measurements to plan."""
 
-    points: int = Field(default=10, ge=1, le=MAX_POINTS)
+    points: int = Field(default=10, ge=1, le=MAX_SEARCHED_POINTS)
     criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], _Word] = "kl"
     min_distance: Positive | None = None
     candidates: str | None = None

@@ -14,6 +14,7 @@ _MOST_UNIT_ROWS = 2
 # So many first rows show which columns hold numbers.
 _SAMPLE_ROWS = 10
 _RULE = re.compile(r"[-=_+:| ]{3,}")
+_DIGIT = re.compile(r"\d")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|[A-Z]+!|#{2,})")
 # What is meant as a value and is no unit, though it is not a number: `<0.01`, `5 mm`, `n.d.`.
 _VALUE = re.compile(
@@ -38,8 +39,9 @@ class Body:
             self.header = ["", *self.header]
         self.units = [""] * len(self.header)
         self.columns = self._data_columns()
+        self.names = {heading(self.header[index]).loose for index in self.columns} - {""}
         self._check_above(header.above)
-        self._sort_rows()
+        self._sift_rows()
         self._drop_notes()
         if len(self.rows) > MAX_ROWS:
             raise self._too_many("rows", MAX_ROWS)
@@ -84,7 +86,6 @@ class Body:
     def _check_above(self, rows: list[Row]) -> None:
         """Refuse rows above the header that fit it, or fit an earlier header."""
         earlier: list[int] = []
-        names = {heading(self.header[index]).loose for index in self.columns} - {""}
         for row in rows:
             data, filled = [cell for cell in self._data(row) if cell], list(filter(None, row.cells))
             fits = len(data) > 1 and all(map(is_number, data))
@@ -97,10 +98,13 @@ class Body:
                     "with the names on top; or start the row with # if it is no data.",
                 )
             cells = enumerate(as_headings(row.cells, self.grid.separator))
-            earlier = [index for index, cell in cells if heading(cell).loose in names] or earlier
+            earlier = [
+                index for index, cell in cells if heading(cell).loose in self.names
+            ] or earlier
             self._leave_out(row, "above the header")
 
-    def _sort_rows(self) -> None:
+    def _sift_rows(self) -> None:
+        """Keep the rows that may be data, and leave out those that are certainly not."""
         rows, self.rows, first = self.rows, [], self.columns[0]
         numbered = any(is_number(row.cells[0]) for row in rows)
         all_hashed = all(row.cells[0].startswith("#") for row in rows if self._holds_data(row))
@@ -143,13 +147,14 @@ class Body:
         )
         if "\t".join(own).rstrip() == "\t".join(first).rstrip():
             return True
-        names = {heading(cell).loose for cell in own}
+        names, before = ([heading(cell).loose for cell in cells] for cells in (own, first))
         if self.grid.separator == " ":  # Any sentence may mention the names among its words.
-            is_header = names == {heading(cell).loose for cell in first}
+            is_header = set(names) <= set(before) and len(names) >= min(2, len(before))
         else:
-            shared = names & {heading(self.header[index]).loose for index in self.columns}
-            is_header = len(shared) >= min(2, len(self.columns))
-        if is_header and self.rows:
+            is_header = len(self.names.intersection(names)) >= min(2, len(self.columns))
+        # Before the data, a name in its own place is the lower half of a merged heading.
+        moved = any(a != b and a in self.names for a, b in zip(names, before, strict=False))
+        if is_header and (self.rows or moved):
             raise self._refusal(
                 row,
                 "starts a second table, with other column names or units. Put each table in a "
@@ -204,7 +209,7 @@ class Body:
         while self.rows and not any(map(is_number, (row := self.rows[-1]).cells)):
             words = [cell for cell in self._data(row) if not is_missing(cell)]
             sentence = len(self.header) > 1 and set(row.cells) <= {"", row.cells[0]}
-            suspect = _VALUE.match if sentence else re.compile(r"\d|^[<>=#]").search
-            if not words or any(suspect(word) or is_failure(word) for word in words):
+            has_digits = not sentence and any(map(_DIGIT.search, words))
+            if not words or has_digits or any(_VALUE.match(w) or is_failure(w) for w in words):
                 break
             self._leave_out(self.rows.pop(), "a note below the data")

@@ -14,6 +14,8 @@ _SMALL_CODES = np.array([-1, -9, -9.9, -9.99])
 _ROUND, _DWARFS = 10.0 ** np.arange(3, 9), 100
 # Values within this factor of each other are of one size.
 _SAME_SIZE = 3
+# Fewer other values than these show no size or spacing to compare with.
+_FEW_VALUES = 3
 # A pile is a value that occurs at least so often, and so many times as often as is usual.
 _PILE_COUNT, _PILE_RATIO = 3, 5
 # Any pile is suspect beyond so many widths of the other values, if there are enough to tell.
@@ -37,13 +39,13 @@ def _is_suspect(value: float, count: int, rest: np.ndarray, counts: np.ndarray) 
     large, only_negative = _is_large_code(np.array([value]))[0], value < 0 <= rest[0]
     if not large and value not in _SMALL_CODES:
         dwarfs = abs(value) in _ROUND and gap > _DWARFS * np.abs(rest).max() > 0
-        return (piled and gap > _FAR * width) or dwarfs
+        return (piled and gap > _FAR * width) or (dwarfs and len(rest) >= _FEW_VALUES)
     if piled and (only_negative or gap > _NEAR * width or (not gap and value < 0)):
         return True
     if large:
         ratios = rest / value
         return gap > 0 and not ((ratios > 1 / _SAME_SIZE) & (ratios < _SAME_SIZE)).any()
-    if not only_negative or len(rest) < _PILE_COUNT:
+    if not only_negative or len(rest) < _FEW_VALUES:
         return False
     # Among values with more decimals, a round one is unlikely; and more so if it is repeated.
     rounder = np.mean(rest != rest.round(1 if count == 1 else 0)) > 0.5

@@ -22,6 +22,7 @@ class Rank(NamedTuple):
     known_names: int
     numbers_under_names: int
     numbers_beside_row_names: int
+    is_no_title: bool = False
 
 
 class Header(NamedTuple):
@@ -72,7 +73,7 @@ def _head(grid: Grid) -> tuple[list[Row], ValueError | None]:
     return rows, None
 
 
-def _rank(cells: list[str], known: int, sample: list[Row], separator: str) -> Rank:
+def _rank(cells: list[str], known: int, sample: list[Row], separator: str, is_title: bool) -> Rank:
     under = beside = 0
     for _, own in sample:
         numbers = list(map(is_number, own[:_SAMPLE_CELLS]))
@@ -80,7 +81,7 @@ def _rank(cells: list[str], known: int, sample: list[Row], separator: str) -> Ra
             under += sum(number for number, name in zip(numbers, cells, strict=False) if name)
         elif len(own) == len(cells) + 1:
             beside += sum(numbers)
-    return Rank(bool(known and under + beside), known, under, beside)
+    return Rank(bool(known and under + beside), known, under, beside, not is_title)
 
 
 def find_header(grid: Grid, names: Collection[str]) -> Header:
@@ -100,8 +101,13 @@ def find_header(grid: Grid, names: Collection[str]) -> Header:
                 found.append(rows[below])
         return found
 
+    def is_title(index: int) -> bool:
+        """Whether the row is a comment, or has an empty row below it."""
+        spaced = any(row.number > rows[index].number + 1 for row in rows[index + 1 : index + 2])
+        return spaced or rows[index].cells[0].startswith("#")
+
     ranks = {
-        index: _rank(headings[index], known[index], sample(index), grid.separator)
+        index: _rank(headings[index], known[index], sample(index), grid.separator, is_title(index))
         for index in range(len(rows))
         if known[index] or not numeric[index]
     }

@@ -15,7 +15,7 @@ from jaxcalib.tables.summaries import find_summary
 from jaxcalib.text import suggestion
 
 # A code that was stored in single precision comes back with other late digits.
-_SAME_CODE = 1e-6
+_SAME_CODE = 1e-7
 
 
 def _among(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
@@ -167,9 +167,8 @@ class Table:
         index, numbers = self.index(name), self.row_numbers[self.rows]
         for top, bottom, columns in (own for own in self.grid.merged if index in own.columns):
             first = top + 1 if index == columns.start else top
-            if len(
-                rows := np.flatnonzero((first <= numbers) & (numbers <= bottom) & ~np.isnan(values))
-            ):
+            repeats = (first <= numbers) & (numbers <= bottom) & ~np.isnan(values)
+            if len(rows := np.flatnonzero(repeats)):
                 raise ValueError(
                     f"{self.where(rows[0], name)} is part of a merged cell, so its value may be of "
                     "one cell or of several. Unmerge it, and fill in the cells that it is of."
@@ -178,9 +177,8 @@ class Table:
     def leave_out(self, unused: np.ndarray, reason: str) -> None:
         """Take the rows that are marked `unused` out of use."""
         if unused.any():
-            self.left_out.setdefault(reason, []).extend(
-                self.row_numbers[self.rows[unused]].tolist()
-            )
+            numbers = self.row_numbers[self.rows[unused]].tolist()
+            self.left_out.setdefault(reason, []).extend(numbers)
             self.rows = self.rows[~unused]
 
     @property

@@ -14,7 +14,7 @@ from tests.study.kit import edit, run, write
         ("[0.2, 2]", "[2, 0.2]", "must be below"),
         ("[0.2, 2]", '{prior = "logunifrom", low = 1, high = 2}', "did you mean 'loguniform'"),
         ("budget = 20", "budget = 20000", "10000"),
-        ("[runs]", "[design]\npoints = 2001\n[runs]", "2000"),
+        ("[runs]", "[design]\npoints = 2001\n[runs]", "[design] points"),
         pytest.param("0.1", "[" * 2000, "not valid TOML", id="nested"),
         ("workers = 1", 'sheet = "a"', "it belongs in [runs] or [field]"),
         ("{rate}", "{rates}", "did you mean {rate}"),

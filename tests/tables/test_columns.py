@@ -131,6 +131,12 @@ def test_a_doubtful_join_is_refused(tmp_path, inputs, outputs, message):
     assert message in refusal(with_runs(tmp_path, inputs, outputs))
 
 
+def test_a_header_of_outputs_that_are_not_declared(tmp_path):
+    outputs = "Project,Alpha\n\njob,depth\n-,mm\n2,8\n1,7\n"
+    own = with_runs(tmp_path, "job,t,k\n1,3,0.5\n2,4,0.6\n", outputs, simulator="")
+    assert own.outputs == ["depth"] and runs_of(own) == [[3, 0.5, 7], [4, 0.6, 8]]
+
+
 def test_a_file_is_not_counted_twice(tmp_path):
     own = study(tmp_path, {"f.csv": "t,y\n1,2\n"}, field='file = ["f.csv", "./f.csv"]')
     assert "twice" in refusal(own)

@@ -114,6 +114,7 @@ def test_spellings_of_numbers(tmp_path, text, options, y):
         ("t,y\n1,0.9\n\ny,t\n0.5,2\n", "row 4 starts a second table"),
         ("t,y\n1,0.9\n# y,t\n0.5,2\n", "row 3 starts a second table"),
         ("# t y\n1 0.9\n# y t\n0.5 2\n", "row 3 starts a second table"),
+        ("# t,y,y_sd\ny,t,heat\n0.9,1,20\n", "row 2 starts a second table"),
         ("t,y (m)\n1,0.9\nt,y (mm)\n2,500\n", "row 3 starts a second table"),
         ("t,y\ns,m\n1,0.9\nt,y\ns,mm\n2,500\n", "row 5 changes the table's units"),
         ("t,y\n1,0.9\nModel predictions\n2,0.5\n", "row 3"),
