@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxcalib.arrays import labelled, reordered
+from jaxcalib.callables import check_order
 from jaxcalib.keys import seeded
 from jaxcalib.model import AbstractModel
 from jaxcalib.names import Names, positions
@@ -117,4 +118,5 @@ def black_box(fn: Callable[..., Any], *, batched: bool = False) -> BlackBox:
     """
     if not callable(fn):
         raise TypeError(f"black_box takes a function of (x, theta); got {fn!r}.")
+    check_order(fn, "x", "theta")
     return BlackBox(_Caller(fn, batched))

@@ -1,5 +1,6 @@
 """Carry a user's callable through `jit`: its numbers as leaves, the rest as structure."""
 
+import inspect
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -89,6 +90,24 @@ class Carried(eqx.Module):
             ) from error
         except Exception:  # It needs JAX arrays, which the real call gives it.
             return
+
+
+def check_order(fn: Any, *expected: str) -> None:
+    """Refuse a function whose arguments have the `expected` names in other places.
+
+    `x` is let pass, since it is a common name for the parameters too.
+    """
+    try:
+        names = list(inspect.signature(fn).parameters)[: len(expected)]
+    except (TypeError, ValueError):  # Built-in functions may have no signature.
+        return
+    meant = ["theta" if name in ("params", "parameters") else name for name in names]
+    places = (place for place, name in enumerate(meant) if name in expected and name != "x")
+    if any(meant[place] != expected[place] for place in places):
+        raise TypeError(
+            f"The function takes ({', '.join(names)}), but is called with ({', '.join(expected)}). "
+            "Put its arguments in that order."
+        )
 
 
 def renewed(tree: Tree) -> Tree:

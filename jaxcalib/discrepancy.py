@@ -4,6 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -14,12 +15,16 @@ from jaxcalib.arrays import floats, is_traced, table
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
 from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
-from jaxcalib.space.filling import spread_first
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.kernels import ProductMatern52
+from jaxcalib.surrogate.kernels import ProductMatern52, product_matern52
 
-# Along more output coordinates than twice this, the process is carried by so many of them.
-_KNOTS = 16
+# The knots along the outputs leave at most this share of any output's variance to a term of its
+# own: for a known length, and for an unknown one at the short end of its prior.
+_LEFT_OF_KNOWN, _LEFT_OF_UNKNOWN = 1e-4, 1e-2
+# That short end, in latent coordinates: the 10% point.
+_SHORT = -1.28
+# Fewer knots for each coordinate save no time. With more in all, a likelihood takes a second.
+_FEWEST_KNOTS, _MOST_KNOTS = 16, 1000
 
 
 class Yardstick(NamedTuple):
@@ -74,7 +79,7 @@ class Discrepancy(eqx.Module):
         self.coordinates, self.knots, self.lengths = None, (), self.length
         if output_coordinates is not None:
             self.coordinates = table(output_coordinates, "output_coordinates")
-            self.knots = _knots(self.coordinates)
+            self.knots = _knots(self.coordinates, self.length)
 
     def over(self, domain: Box | None) -> "Discrepancy":
         """The discrepancy with a length scale for each control; one for all, without a domain."""
@@ -95,6 +100,10 @@ class Discrepancy(eqx.Module):
             "length": length,
             "output_coordinates": self.coordinates,
         }
+
+    def rank(self, points: int) -> int:
+        """About how many numbers its covariance holds for each measurement at so many `points`."""
+        return points * max(len(self.knots), 2 * _FEWEST_KNOTS)
 
     @property
     def prior(self) -> Prior:
@@ -130,7 +139,8 @@ class Discrepancy(eqx.Module):
         if len(knots) == q:
             return Dense(zero, jnp.outer(sd, sd) * jnp.kron(across, along))
         along = solve_triangular(_root(along[:, np.array(self.knots)]), along, lower=True).T
-        return LowRank(zero, zero, sd.reshape(-1, 1) * jnp.kron(_root(across), along))
+        left = sd**2 * jnp.maximum(1 - (along**2).sum(axis=1), 0.0)[None]
+        return LowRank(zero, left.ravel(), sd.reshape(-1, 1) * jnp.kron(_root(across), along))
 
 
 def _ranges(points: Array) -> Array:
@@ -146,12 +156,34 @@ def _root(correlation: Array) -> Array:
     return cholesky(correlation + 1e-10 * np.eye(len(correlation)))
 
 
-def _knots(coordinates: Array) -> tuple[int, ...]:
-    """Rows that cover the coordinates: each the farthest from those before."""
-    q, count = len(coordinates), _KNOTS * coordinates.shape[1]
-    if q <= 2 * count:
+def _knots(coordinates: Array, length: Prior) -> tuple[int, ...]:
+    """The outputs that carry the process, by a pivoted Cholesky factorisation; or else all."""
+    q, fewest = len(coordinates), _FEWEST_KNOTS * coordinates.shape[1]
+    if q <= 2 * fewest or is_traced((coordinates, length)):
         return tuple(range(q))
-    if is_traced(coordinates):
-        return tuple(np.linspace(0, q - 1, count).astype(int).tolist())
-    points = floats(coordinates) / np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300)
-    return tuple(spread_first(points, count).tolist())
+    with jax.ensure_compile_time_eval():
+        z = np.full(length.dimension, _SHORT)
+        short = float(length.fixed["length"] if length.fixed else _shorter(length, z))
+    tolerance = _LEFT_OF_KNOWN if length.fixed else _LEFT_OF_UNKNOWN
+    points = floats(coordinates) / (short * np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300))
+    most = min(q // 2, _MOST_KNOTS)
+    knots, rows, left = list[int](), np.zeros((most, q)), np.ones(q)
+    for count in range(most):
+        if left.max() < (tolerance if count >= fewest else 1e-8):
+            return tuple(knots)
+        knots.append(pivot := int(left.argmax()))
+        column = product_matern52(points - points[pivot]) - rows[:count, pivot] @ rows[:count]
+        rows[count] = column / np.sqrt(left[pivot])
+        left -= rows[count] ** 2
+    if q > 2 * _MOST_KNOTS:
+        raise ValueError(
+            f"A discrepancy of length {short:.2g} along {q:,} outputs needs over {_MOST_KNOTS:,} "
+            "knots. Give a longer length=, or use fewer outputs."
+        )
+    return tuple(range(q))
+
+
+@jax.jit
+def _shorter(length: Prior, z: Array) -> Array:
+    """The shorter of the lengths at `z` and `-z`, since a transform may turn them round."""
+    return jnp.minimum(length.from_latent(z), length.from_latent(-z))[0]

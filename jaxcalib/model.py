@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import labelled
-from jaxcalib.callables import Carried
+from jaxcalib.callables import Carried, check_order
 from jaxcalib.gaussian import Diagonal, Gaussian
 from jaxcalib.names import Names
 
@@ -92,6 +92,7 @@ class Model(AbstractModel):
     def __init__(self, fn: Callable[..., Any], *, batched: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"A model is a function of (x, theta) or a surrogate; got {fn!r}.")
+        check_order(fn, "x", "theta")
         self.fn, self.batched = Carried(fn), batched
 
     def mean(self, x: Array, theta: Array) -> Array:

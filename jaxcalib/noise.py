@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, leaf
-from jaxcalib.callables import Carried
+from jaxcalib.callables import Carried, check_order
 from jaxcalib.names import Names, columns_of, positions
 from jaxcalib.space.prior import Prior
 
@@ -55,8 +55,11 @@ class Noise(eqx.Module):
             if isinstance(entry, dist.Distribution):
                 unknown[f"{name}[{index}]" if listed else name] = entry
                 entries.append(None)
+            elif callable(entry):
+                check_order(entry, "x", "mean", "theta")
+                entries.append(Carried(entry))
             else:
-                entries.append(Carried(entry) if callable(entry) else _known(entry, name))
+                entries.append(_known(entry, name))
         self.entries, self.prior = tuple(entries), Prior(unknown)
         least = self.prior.box().low if unknown else np.zeros(0)
         if not is_traced(least) and (np.asarray(least) < 0).any():

@@ -150,7 +150,7 @@ class Problem(eqx.Module):
         size = self.size(x)
         if self.discrepancy is None:
             return self.model.gaussian_cost(len(x), size)
-        return len(x) * self.model.cost + size * min(size, 32 * len(x))
+        return len(x) * self.model.cost + size * min(size, self.discrepancy.rank(len(x)))
 
     def check(self, data: Observations) -> Observations:
         """`data` with its columns in the model's order, unless this problem cannot describe it."""

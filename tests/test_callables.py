@@ -167,3 +167,14 @@ def test_a_criterion_that_was_made_earlier_reads_the_new_value():
 
 def test_complex_numbers_are_carried_whole():
     assert Carried(jax.tree_util.Partial(jnp.abs, np.array(3 + 4j)))() == 5
+
+
+def test_arguments_in_another_order_are_refused():
+    for attempt in (
+        lambda: jc.Problem(lambda theta, x: x, PRIOR),
+        lambda: jc.black_box(lambda params, t: t),
+        lambda: jc.Problem(lambda t, x: x, PRIOR, lambda mean, x, theta: mean),
+        lambda: jc.robust.survey(KEY, lambda u, k: u, PRIOR, PRIOR),
+    ):
+        with pytest.raises(TypeError, match="Put its arguments in that order"):
+            attempt()

@@ -11,15 +11,14 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import stdtrit
 
-from jaxcalib.arrays import check_count, is_traced, table
-from jaxcalib.callables import Carried
+from jaxcalib.arrays import check_count, is_traced, labelled, table
+from jaxcalib.callables import Carried, renewed
 from jaxcalib.keys import quick
 from jaxcalib.limits import MAX_SAMPLES
 from jaxcalib.mapping import blocked
-from jaxcalib.model import AbstractModel
+from jaxcalib.model import AbstractModel, Model
 from jaxcalib.names import repeated
 from jaxcalib.problem import Problem, check_names
-from jaxcalib.space.blocks import Normal, Uniform
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.record import Record, as_record
@@ -75,11 +74,7 @@ def _groups(space: Space) -> list[tuple[str, ...]]:
         return [space.labels]
     groups: list[tuple[str, ...]] = []
     for block in space.blocks:
-        base = block.base
-        joint = not isinstance(base, Uniform) and (
-            base.scale.ndim == 2 if isinstance(base, Normal) else base.distribution().event_shape
-        )
-        groups += [block.names] if joint else [(name,) for name in block.names]
+        groups += [block.names] if block.joint else [(name,) for name in block.names]
     return sorted(groups, key=lambda group: space.names.index(group[0]))
 
 
@@ -101,7 +96,7 @@ def _draw(key: PRNGKeyArray, spaces: tuple[Space, ...], count: int) -> Float[Arr
 
 def _call(model: Carried | AbstractModel, *inputs: Array) -> Array:
     if isinstance(model, Carried):
-        return jnp.asarray(model(*inputs), float).ravel()
+        return jnp.ravel(labelled(model(*inputs), "The model's output")[0])
     return model.mean(inputs[0][None], inputs[1]).ravel()
 
 
@@ -117,7 +112,7 @@ def _indices(
     groups = [group for space in spaces for group in _groups(space)]
     swapped = np.array([[False] * len(names), [True] * len(names)])
     swapped = np.concatenate([swapped, [np.isin(names, group) for group in groups]])
-    edges = np.cumsum([len(_names(space)) for space in spaces])[:-1]
+    edges = np.cumsum([len(space) for space in spaces])[:-1]
 
     def scramble(key: PRNGKeyArray) -> tuple[Array, ...]:
         """Saltelli's estimator of first-order effects, and Jansen's of total ones."""
@@ -204,11 +199,12 @@ def sobol_indices(
     if fitted is not None:
         varied = (space.free if isinstance(space, Prior) else _names(space) for space in checked)
         refuse_constant(fitted.table, fitted.input_names, sum(varied, ()))
+    model = renewed(model) if isinstance(model, Model) else model
     called = model if isinstance(model, AbstractModel) else Carried(model)
-    shapes = {f"argument {i + 1}": (len(_names(space)),) for i, space in enumerate(checked)}
+    shapes = {f"argument {i + 1}": (len(space),) for i, space in enumerate(checked)}
     if isinstance(called, Carried):
         called.check_indexing("model", **shapes)
-    work, width = weigh(_call, called, *map(np.ones, shapes.values()))[:2]
+    work, width = weigh(_call, called, *checked)[:2]
     if fitted is not None:
         work, width = 8 * fitted.cost * len(names), fitted.cost
     if samples is None:

@@ -41,7 +41,12 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if name := _NAMES.get(type(value)):
         return {"kind": name, "fields": fields(KINDS[name].fields(value))}
     if foreign := describe(value):
-        return {"library": foreign[0], "fields": fields(foreign[1])}
+        node = {"library": foreign[0], "fields": fields(foreign[1])}
+        try:
+            _decode(node, arrays, {})
+        except (TypeError, ValueError, AssertionError) as error:
+            raise _NotStorable(f"A {foreign[0]} cannot be rebuilt from a file: {error}") from error
+        return node
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -76,7 +81,7 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray], code: Mapping[str, Any]
 
     match node:
         case {"code": role, "optional": optional}:
-            return _absent(role, optional) if code[role] is None else code[role]
+            return _absent(role, optional) if code.get(role) is None else code[role]
         case {"kind": name, "fields": fields}:
             return KINDS[name].build(**{key: inner(part) for key, part in fields.items()})
         case {"library": name, "fields": fields}:
@@ -121,14 +126,16 @@ def load(
     path: str | PathLike[str],
     *,
     model: Any = None,
+    prior: Any = None,
     noise_sd: Any = None,
     kernel: Any = None,
     trend: Any = None,
 ) -> Any:
     """Read what `save` wrote.
 
-    Files hold no code, so pass again any of your own functions that the object was made with. A
-    posterior's draws and summary need neither its `model` nor its `noise_sd`; predictions do.
+    Files hold no code, so pass again any of your own functions or classes that the object was made
+    with. A posterior's draws and summary need neither its `model` nor its `noise_sd`; predictions
+    do.
 
     >>> jc.save(folder / "data.npz", data)
     >>> jc.load(folder / "data.npz")
@@ -147,5 +154,5 @@ def load(
             f"{path} has format version {version}, and this jaxcalib reads up to "
             f"{FORMAT_VERSION}. Upgrade jaxcalib."
         )
-    code = {"model": model, "noise_sd": noise_sd, "kernel": kernel, "trend": trend}
+    code = {"model": model, "prior": prior, "noise_sd": noise_sd, "kernel": kernel, "trend": trend}
     return _decode(manifest["value"], arrays, code)

@@ -1,6 +1,6 @@
 """Describe NumPyro distributions and tinygp kernels by their constructors' arguments.
 
-Only classes that those libraries export can be named, so that loading a file runs no other code.
+Only classes of those libraries can be named, so that loading a file runs no other code.
 """
 
 import inspect
@@ -8,19 +8,21 @@ from typing import Any
 
 import numpyro.distributions as dist
 import tinygp
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 from tinygp.kernels import Distance, Kernel
 
 _HOMES = {
     "numpyro.distributions": dist,
     "numpyro.transforms": dist.transforms,
+    "numpyro.constraints": dist.constraints,
     "tinygp.kernels": tinygp.kernels,
     "tinygp.transforms": tinygp.transforms,
 }
-_FAMILIES = dist.Distribution, Transform, Kernel, Distance
-_ATTRIBUTES = {"base_distribution": "base_dist"}
+_FAMILIES = dist.Distribution, Transform, Constraint, Kernel, Distance
+_ATTRIBUTES = {"base_distribution": "base_dist", "transform": "_inv"}
 # Arguments that change nothing here, or that repeat another one.
-_UNUSED = "validate_args", "domain", "covariance_matrix", "precision_matrix"
+_UNUSED = "validate_args", "domain", "correlation_matrix", "covariance_matrix", "precision_matrix"
 
 
 def find_class(name: str) -> type:

@@ -93,9 +93,23 @@ def _of_data(cls: Any, *names: str) -> Kind:
     return Kind(cls, _attributes(*names, "columns"), build)
 
 
-def _frame(runs: Runs, distributions: Any, *choices: Any) -> Frame:
-    frame = frame_for(*choices, runs.columns.y)
+def _frame(
+    runs: Runs, distributions: Any, domain: Box, parameters: Box, kernel: Any, trend: Any
+) -> Frame:
+    if not isinstance(distributions, tuple):
+        declared = distributions is None and _declared(domain) and _declared(parameters)
+        distributions = (None, None) if declared else None
+    frame = frame_for(domain, parameters, kernel, trend, runs.columns.y)
     return replace(frame, distributions=distributions)
+
+
+def _declared(box: Box) -> bool:
+    """Whether a box has ends that were typed, and not the extremes of a distribution's draws.
+
+    Format 1 kept only a prior's box, which is the whole of a uniform or log-uniform one.
+    """
+    ends = np.append(box.low, box.high)
+    return np.allclose([float(f"{end:.8g}") for end in ends], ends, rtol=1e-14, atol=0)
 
 
 def _box_fields(box: Box) -> dict[str, Any]:
@@ -106,16 +120,26 @@ def _box_fields(box: Box) -> dict[str, Any]:
     }
 
 
+def _kernel_units(frame: Frame) -> tuple[Any, Any]:
+    """A file holds the inverse length scales and the nugget in the units of the user's kernel."""
+    if frame.kernel is None:
+        return 1.0, 1.0
+    return np.asarray(frame.kernel.lengths), np.asarray(frame.kernel.height)
+
+
 def _surrogate_fields(surrogate: GlobalSurrogate) -> dict[str, Any]:
     frame, outputs, process = surrogate.frame, surrogate.outputs, surrogate.process
+    lengths, height = _kernel_units(frame)
     return {
         **_attributes("runs", "domain", "parameters")(surrogate),
-        **_attributes("spread", "projection", "distributions")(frame),
+        **_attributes("spread", "projection")(frame),
+        "distributions": Code("distributions", frame.distributions, True),
         **_attributes("centre", "scale")(outputs),
         # A shared kernel's axes follow from the runs.
         **({"axes": outputs.axes} if isinstance(outputs, Components) else {}),
-        **_attributes("rates", "nugget")(process),
-        "kernel": Code("kernel", frame.kernel and frame.kernel.tree),
+        "rates": np.asarray(process.rates) * lengths,
+        "nugget": np.asarray(process.nugget) * height,
+        "kernel": Code("kernel", frame.kernel and frame.kernel.given.tree),
         "trend": Code(
             "trend", frame.basis.tree if isinstance(frame.basis, Carried) else frame.trend
         ),
@@ -144,7 +168,9 @@ def _surrogate(
     else:
         outputs = SharedKernel.of(own["centre"], own["scale"])
     table, scalar = Table.of(runs, capacity), runs.y.ndim == 1
-    return condition(frame, outputs, table, own["rates"], own["nugget"], scalar).failing(failures)
+    lengths, height = _kernel_units(frame)
+    rates, nugget = leaf(arrays["rates"] / lengths), leaf(arrays["nugget"] / height)
+    return condition(frame, outputs, table, rates, nugget, scalar).failing(failures)
 
 
 def _problem_fields(problem: Problem) -> dict[str, Any]:
@@ -152,8 +178,16 @@ def _problem_fields(problem: Problem) -> dict[str, Any]:
     return {
         "model": Code("model", model, True) if isinstance(model, Model | BlackBox) else model,
         "noise_sd": noise and Code("noise_sd", noise.given, not noise.prior.names),
-        **_attributes("prior", "domain", "discrepancy")(problem),
+        "prior": Code("prior", problem.prior),
+        **_attributes("domain", "discrepancy")(problem),
     }
+
+
+def _problem(model: Any, prior: Prior, **fields: Any) -> Problem:
+    """A surrogate whose file did not hold its prior takes that of its problem."""
+    if isinstance(model, GlobalSurrogate) and model.frame.distributions is None:
+        model = replace(model, frame=replace(model.frame, distributions=(None, prior)))
+    return Problem(model, prior, **fields)
 
 
 def _part_fields(part: Part) -> dict[str, Any]:
@@ -164,7 +198,9 @@ def _part_fields(part: Part) -> dict[str, Any]:
 def _local_fields(surrogate: LocalSurrogate) -> dict[str, Any]:
     parts = {name: _part_fields(getattr(surrogate, name)) for name in ("local", "whole")}
     own = _attributes("runs", "domain", "parameters", "trusted", "failures")(surrogate)
-    return parts | own | _attributes("distributions")(surrogate.frame)
+    return (
+        parts | own | {"distributions": Code("distributions", surrogate.frame.distributions, True)}
+    )
 
 
 def _local(
@@ -261,7 +297,7 @@ KINDS = {
     "surrogate mean": _plain(SurrogateMean, "surrogate"),
     "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
     "grouped noise": _plain(Grouped, "entries", "places"),
-    "problem": Kind(Problem, _problem_fields, Problem),
+    "problem": Kind(Problem, _problem_fields, _problem),
     "examination": Kind(Examination, _attributes(*_EXAMINATION), _examination),
     "pattern": _plain(Pattern, "z", "along", "correlation", "widening"),
     "posterior": Kind(

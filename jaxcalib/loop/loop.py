@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.arrays import check_count
 from jaxcalib.black_box_model import OutputReader
+from jaxcalib.callables import check_order
 from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
@@ -57,6 +58,7 @@ class Loop:
         callback: Callback | None = None,
     ) -> "Loop":
         """The loop that a user's arguments ask for."""
+        check_order(simulator, "x", "theta")
         budget = check_count(budget, "budget", 2, MAX_RUNS)
         initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
         pool = None if executor is None else pool_for(executor)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced
-from jaxcalib.callables import Carried
+from jaxcalib.arrays import floats, is_traced
+from jaxcalib.callables import Carried, check_order
 from jaxcalib.problem import check_names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
@@ -76,7 +76,7 @@ def as_ranges(box: Box | Prior) -> Box:
 def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
     """Check a user's cost against the parameters and the environment, and weigh it."""
     box = as_ranges(box)
-    d = len(source) if isinstance(source, Prior) else source.u.shape[1]
+    d = len(source)
     if (fitted := surrogate_of(cost)) is not None:
         check_names("parameters", fitted.parameters.names, box.names)
         check_names("environment", fitted.domain.names, source.names or fitted.domain.names)
@@ -90,8 +90,9 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
         return Cost(cost, box, 8 * fitted.cost * (len(box) + d), fitted.cost)
     if not callable(cost):
         raise TypeError(f"A cost is a function of (theta, u), or a surrogate; got {cost!r}.")
+    check_order(cost, "theta", "u")
     carried = Carried(cost)
-    work, width, shape = weigh(_call, carried, np.ones(len(box)), np.ones(d))
+    work, width, shape = weigh(_call, carried, box, source)
     if np.prod(shape) != 1:
         raise ValueError(
             f"The cost returned shape {shape}; it must return one number. For a model's outputs, "
@@ -114,4 +115,4 @@ def check_spread(cost: Cost, source: Prior | Record) -> None:
 
 def _call(cost: Carried, theta: Array, u: Array) -> Array:
     cost.check_indexing("cost", theta=theta.shape, u=u.shape)
-    return jnp.asarray(cost(theta, u), float)
+    return jnp.asarray(floats(cost(theta, u)))

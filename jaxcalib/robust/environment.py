@@ -98,7 +98,7 @@ def _drawn(key: PRNGKeyArray, prior: Prior, count: int, extreme: bool) -> Enviro
     if not extreme:
         u = prior.sample(key, count)
         return Environments(u, u.min(axis=0), u.max(axis=0), False)
-    ends = jax.vmap(prior.theta)(jnp.full((2, prior.dimension), 1e6).at[0].set(-1e6))
+    ends = jax.vmap(prior.theta)(jnp.full((2, prior.dimension), 1e100).at[0].set(-1e100))
     box = Environments(ends, ends.min(axis=0), ends.max(axis=0), False)
     u = jax.vmap(box.from_unit)(to_the_ends(key, count, len(prior)))
     return Environments(u, box.low, box.high, False)

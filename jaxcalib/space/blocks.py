@@ -1,222 +1,29 @@
-"""The independent pieces of a prior, each seen through latent coordinates.
+"""The independent pieces of a prior: each a base, then transforms."""
 
-Latent coordinates are unbounded and of unit scale. In them uniform, normal and transformed normal
-priors are exactly standard normal, and any other is roughly so, with its exact density known.
-"""
-
-from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.distributions import constraints
+from jaxtyping import Array
 
 from jaxcalib.arrays import is_traced, leaf
-from jaxcalib.gaussian import standard_log_prob
-from jaxcalib.keys import seeded
+from jaxcalib.space.bases import Base, Normal, Uniform, all_or_none, sampled_base
+from jaxcalib.space.box import check_range
+from jaxcalib.space.scalar import scalar_base, without_far_ends
 
-
-class Base(eqx.Module):
-    """A distribution over a few values, before any transform."""
-
-    # How far out in latent coordinates the declared range ends; 0 where there is none.
-    reach: ClassVar[float] = 0.0
-
-    @property
-    @abstractmethod
-    def dimension(self) -> int:
-        """The number of latent coordinates."""
-
-    @abstractmethod
-    def from_latent(self, z: Array) -> Array:
-        """The values at latent coordinates `z`."""
-
-    @abstractmethod
-    def to_latent(self, values: Array) -> Array:
-        """The latent coordinates of `values`."""
-
-    @abstractmethod
-    def log_prob(self, values: Array) -> Array:
-        """The log density of `values`, minus infinity outside the support."""
-
-    @abstractmethod
-    def distribution(self) -> dist.Distribution:
-        """The same distribution as a NumPyro object."""
-
-    def latent_log_prob(self, z: Array) -> Array:
-        """Terms, one for each coordinate, that sum to the log density of `z`."""
-        return standard_log_prob(z)
-
-    def draw(self, key: PRNGKeyArray, normal: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
-        """Latent draws that keep the even spread of the standard normal points given."""
-        return normal
-
-    def directions(self, moving: np.ndarray) -> Array:
-        """Orthonormal latent directions, as columns, that change only the `moving` values."""
-        return jnp.eye(self.dimension)[:, moving]
-
-
-class Uniform(Base):
-    """Independent uniform values."""
-
-    reach: ClassVar[float] = 40.0
-    low: Array
-    high: Array
-
-    @property
-    def dimension(self) -> int:
-        return len(self.low)
-
-    def from_latent(self, z: Array) -> Array:
-        # Measured from the nearer end, so that no precision is lost next to it.
-        gap = (self.high - self.low) * ndtr(jnp.where(z < 0, z, -z))
-        return jnp.where(z < 0, self.low + gap, self.high - gap)
-
-    def to_latent(self, values: Array) -> Array:
-        return ndtri(jnp.clip((values - self.low) / (self.high - self.low), 1e-16, 1 - 1e-16))
-
-    def log_prob(self, values: Array) -> Array:
-        inside = jnp.all((self.low <= values) & (values <= self.high))
-        return jnp.where(inside, -jnp.log(self.high - self.low).sum(), -jnp.inf)
-
-    def distribution(self) -> dist.Distribution:
-        return dist.Uniform(self.low, self.high)
-
-
-class Normal(Base):
-    """Jointly normal values; `scale` is a vector of sds or a lower Cholesky factor."""
-
-    loc: Array
-    scale: Array
-
-    @property
-    def dimension(self) -> int:
-        return len(self.loc)
-
-    def from_latent(self, z: Array) -> Array:
-        return self.loc + (self.scale * z if self.scale.ndim == 1 else jnp.tril(self.scale) @ z)
-
-    def to_latent(self, values: Array) -> Array:
-        if self.scale.ndim == 1:
-            return (values - self.loc) / self.scale
-        return solve_triangular(self.scale, values - self.loc, lower=True)
-
-    def log_prob(self, values: Array) -> Array:
-        diagonal = self.scale if self.scale.ndim == 1 else jnp.diag(self.scale)
-        return (standard_log_prob(self.to_latent(values)) - jnp.log(diagonal)).sum()
-
-    def distribution(self) -> dist.Distribution:
-        if self.scale.ndim == 1:
-            return dist.Normal(self.loc, self.scale)
-        return dist.MultivariateNormal(self.loc, scale_tril=self.scale)
-
-    def directions(self, moving: np.ndarray) -> Array:
-        if self.scale.ndim == 1 or moving.all() or not moving.any():
-            return super().directions(moving)
-        return jnp.linalg.qr(solve_triangular(self.scale, super().directions(moving), lower=True))[
-            0
-        ]
-
-
-class General(Base):
-    """Any other continuous distribution, known only by its density, support and sampler."""
-
-    source: Any
-    size: int = eqx.field(static=True)
-    centre: Array
-    spread: Array
-
-    @property
-    def dimension(self) -> int:
-        return len(self.centre)
-
-    def from_latent(self, z: Array) -> Array:
-        return _constrain(self.source, self.centre + self.spread * z)[0]
-
-    def to_latent(self, values: Array) -> Array:
-        return (_unconstrain(self.source, values) - self.centre) / self.spread
-
-    def _log_terms(self, values: Array) -> Array:
-        with jax.numpy_rank_promotion("allow"):  # Some of NumPyro's own densities rely on it.
-            terms = self.source.log_prob(values)
-        return jnp.where(self.source.support(values) & jnp.isfinite(terms), terms, -jnp.inf)
-
-    def log_prob(self, values: Array) -> Array:
-        return self._log_terms(values).sum()
-
-    def latent_log_prob(self, z: Array) -> Array:
-        values, log_slope = _constrain(self.source, self.centre + self.spread * z)
-        if self.source.event_shape:
-            total = self._log_terms(values) + log_slope.sum() + jnp.log(self.spread).sum()
-            return jnp.full(z.shape, total / len(z))
-        return self._log_terms(values) + log_slope + jnp.log(self.spread)
-
-    def distribution(self) -> dist.Distribution:
-        return self.source if self.source.event_shape else self.source.expand((self.size,))
-
-    def draw(self, key: PRNGKeyArray, normal: Array) -> Array:
-        if self.source.event_shape or hasattr(self.source, "mixing_distribution"):
-            return jax.vmap(self.to_latent)(self.distribution().sample(key, (len(normal),)))
-        # Many distributions lack a quantile function, so integrate the density. The grid is dense
-        # in the bulk and reaches a million spreads out, for heavy tails.
-        grid = np.linspace(-14.0, 14.0, 8193)
-        middles = (grid[1:] + grid[:-1]) / 2
-        log_density = jax.vmap(self.latent_log_prob)
-        # Where there is no mass the density may overflow, which would spoil its gradient.
-        z = jnp.tile(np.sinh(middles)[:, None], self.size)
-        holds = jax.lax.stop_gradient(log_density(z)) > -200
-        density = jnp.where(holds, jnp.exp(log_density(jnp.where(holds, z, 0.0))), 0.0)
-        mass = density * np.cosh(middles)[:, None]
-        below = jnp.cumsum(jnp.pad(mass, [(1, 0), (0, 0)]), axis=0)
-        quantile = jax.vmap(lambda u, cdf: jnp.interp(u * cdf[-1], cdf, grid), 1, 1)
-        return jnp.sinh(quantile(ndtr(normal), below))
-
-    def directions(self, moving: np.ndarray) -> Array:
-        if not self.source.event_shape:
-            return super().directions(moving)
-        if moving.any() and not moving.all():
-            raise ValueError(
-                f"parameters= splits a {type(self.source).__name__} prior, whose conditional "
-                "distributions are not known. Name all of its parameters or none."
-            )
-        return jnp.eye(self.dimension)[:, : self.dimension * int(moving.all())]
-
-
-def _is_interval(source: Any) -> bool:
-    return isinstance(source.support, constraints.interval)
-
-
-def _constrain(source: Any, free: Array) -> tuple[Array, Array]:
-    """The values at unbounded coordinates `free`, and the log slope of that map."""
-    if _is_interval(source):
-        low, high = source.support.lower_bound, source.support.upper_bound
-        share = jnp.clip(ndtr(free), 1e-300, 1 - 2**-53)
-        return low + (high - low) * share, jnp.log(high - low) + standard_log_prob(free)
-    transform = dist.biject_to(source.support)
-    values = transform(free)
-    return values, transform.log_abs_det_jacobian(free, values)
-
-
-def _unconstrain(source: Any, values: Array) -> Array:
-    if _is_interval(source):
-        low, high = source.support.lower_bound, source.support.upper_bound
-        return ndtri(jnp.clip((values - low) / (high - low), 1e-300, 1 - 2**-53))
-    return jnp.clip(dist.biject_to(source.support).inv(values), -1e300, 1e300)
-
-
-@eqx.filter_jit
-def _general(source: Any, size: int) -> General:
-    """Centre and scale the latent coordinates by a fixed sample. Any choice would be exact."""
-    whole = source if source.event_shape else source.expand((size,))
-    sample = whole.sample(seeded(0), (128,))
-    free = jnp.sort(jax.vmap(lambda values: _unconstrain(source, values))(sample), axis=0)
-    return General(source, size, free[64], (free[107] - free[20]) / 2)
+# A density whose integral is further from 1 is improper, or beyond double precision.
+_MASS_ERROR = 0.01
+_WRAPPERS = (
+    dist.Independent
+    | dist.ExpandedDistribution
+    | dist.MaskedDistribution
+    | dist.TransformedDistribution
+)
+# The commonest transforms need no check, which would take a compilation.
+_ONE_TO_ONE = dist.transforms.ExpTransform | dist.transforms.AffineTransform
 
 
 class Block(eqx.Module):
@@ -234,10 +41,22 @@ class Block(eqx.Module):
     @property
     def finite(self) -> bool:
         """Whether each value has two finite ends."""
-        base = self.base
-        return isinstance(base, Uniform) or (
-            isinstance(base, General) and _is_interval(base.source)
-        )
+        return self.base.finite
+
+    @property
+    def _mixes(self) -> bool:
+        return any(transform.codomain.event_dim for transform in self.transforms)
+
+    @property
+    def joint(self) -> bool:
+        """Whether the values depend on each other."""
+        return self.base.joint or self._mixes
+
+    def directions(self, moving: np.ndarray) -> Array:
+        """Orthonormal latent directions, as columns, that change only the `moving` values."""
+        if self._mixes:
+            return all_or_none(self.base.dimension, moving)
+        return self.base.directions(moving)
 
     @property
     def plain(self) -> bool:
@@ -257,7 +76,7 @@ class Block(eqx.Module):
         log_slope = jnp.zeros(())
         for transform in reversed(self.transforms):
             values, after = transform.inv(values), values
-            log_slope += transform.log_abs_det_jacobian(values, after).sum()
+            log_slope += _log_slope(transform, values, after).sum()
         return values, log_slope
 
     def to_latent(self, values: Array) -> Array:
@@ -276,38 +95,98 @@ class Block(eqx.Module):
         )
 
 
-def block_of(names: tuple[str, ...], source: Any) -> Block:
-    """Take a NumPyro distribution apart into a base and its transforms."""
-    label, size = ", ".join(map(repr, names)), len(names)
-    if source.is_discrete:
-        raise ValueError(f"The prior of {label} is discrete; use a continuous distribution.")
-    if source.shape() != (size,) and (source.shape(), size) != ((), 1):
-        raise ValueError(
-            f"The prior of {label} has shape {source.shape()} for {size} name(s). "
-            'Give a tuple with one name for each value, as in {("a", "b"): distribution}.'
-        )
-    transforms: list[Any] = []
-    while isinstance(
-        source, dist.Independent | dist.ExpandedDistribution | dist.TransformedDistribution
-    ):
-        if isinstance(source, dist.FoldedDistribution):
-            break
-        transforms[:0] = getattr(source, "transforms", [])
-        source = source.base_dist
-    if isinstance(source, dist.ImproperUniform):
-        raise ValueError(f"The prior of {label} is improper; give a wide range (low, high).")
-    source, transforms = jax.tree.map(leaf, (source, transforms))
+def _log_slope(transform: Any, before: Array, after: Array) -> Array:
+    if isinstance(transform, dist.transforms.PowerTransform):  # NumPyro's own formula overflows.
+        return jnp.log(jnp.abs(transform.exponent * after)) - jnp.log(jnp.abs(before))
+    return transform.log_abs_det_jacobian(before, after)
 
+
+def _taken_apart(source: Any) -> tuple[Any, list[Any]]:
+    """The distribution inside `source`, and the transforms that keep its shape."""
+    transforms: list[Any] = []
+    while isinstance(source, _WRAPPERS) and not isinstance(source, dist.FoldedDistribution):
+        own = getattr(source, "transforms", [])
+        if isinstance(source, dist.MaskedDistribution) and not np.all(source._mask):
+            break
+        if own and source.base_dist.shape() != source.shape():
+            break
+        source, transforms = source.base_dist, [*own, *transforms]
+    return source, transforms
+
+
+def _base_of(source: Any, size: int, label: str) -> Base:
     def vector(value: Array) -> Array:
         return leaf(value + np.zeros(size) if is_traced(value) else np.broadcast_to(value, size))
 
-    base: Base
+    source = without_far_ends(source)
     if type(source) is dist.Uniform:
-        base = Uniform(vector(source.low), vector(source.high))
-    elif type(source) is dist.Normal:
+        low, high = vector(source.low), vector(source.high)
+        for ends in () if is_traced(source) else np.column_stack([low, high]).tolist():
+            check_range(label, tuple(ends))
+        return Uniform(low, high)
+    base: Base
+    if type(source) is dist.Normal:
         base = Normal(vector(source.loc), vector(source.scale))
     elif isinstance(source, dist.MultivariateNormal | dist.LowRankMultivariateNormal):
-        base = Normal(vector(source.loc), source.scale_tril)
+        base = Normal(vector(source.loc), leaf(source.scale_tril))
+    elif source.event_shape or hasattr(source, "mixing_distribution"):
+        base = sampled_base(jax.tree.map(leaf, source), size)
     else:
-        base = _general(source, size)
-    return Block(names, base, tuple(transforms))
+        base, log_mass = scalar_base(source, size)
+        if is_traced(log_mass) or (np.abs(np.asarray(log_mass)) < _MASS_ERROR).all():
+            return base
+        raise _unusable(label, "its density does not integrate to 1")
+    own = (base.loc, base.scale) if isinstance(base, Normal) else (base.centre, base.spread)
+    if not is_traced(own) and not all(np.isfinite(np.asarray(part)).all() for part in own):
+        raise _unusable(label, "its draws are not finite")
+    return base
+
+
+def _unusable(label: str, reason: str) -> ValueError:
+    return ValueError(
+        f"The prior of {label!r} cannot be used: {reason}. Check its numbers, or give a range "
+        "(low, high), or one number to fix the parameter."
+    )
+
+
+@jax.jit
+def _is_one_to_one(block: Block) -> Array:
+    """Whether the transforms can be undone over the bulk of the base."""
+
+    def undone(z: Array) -> Array:
+        values = block.base.from_latent(jnp.full(block.base.dimension, z))
+        after = block.transformed(values)
+        return jnp.allclose(block._undo(after)[0], values, 1e-4, 0.0) & ~jnp.isnan(after).any()
+
+    return jax.vmap(undone)(jnp.array([-2.1, -0.7, 0.3, 2.1])).all()
+
+
+def _check_transforms(block: Block, label: str) -> None:
+    if is_traced(block) or all(isinstance(each, _ONE_TO_ONE) for each in block.transforms):
+        return
+    try:
+        sound = _is_one_to_one(block)
+    except NotImplementedError:
+        sound = np.False_
+    if not is_traced(sound) and not sound:
+        raise _unusable(
+            label, "its transforms are not one to one (for |x|, use FoldedDistribution)"
+        )
+
+
+def block_of(names: tuple[str, ...], source: Any) -> Block:
+    """Take a NumPyro distribution apart into a base and its transforms."""
+    label, size = ", ".join(names), len(names)
+    if source.is_discrete:
+        raise ValueError(f"The prior of {label!r} is discrete; use a continuous distribution.")
+    if source.shape() != (size,) and (source.shape(), size) != ((), 1):
+        raise ValueError(
+            f"The prior of {label!r} has shape {source.shape()} for {size} name(s). "
+            'Give a tuple with one name for each value, as in {("a", "b"): distribution}.'
+        )
+    source, transforms = _taken_apart(source)
+    if isinstance(source, dist.ImproperUniform):
+        raise ValueError(f"The prior of {label!r} is improper; give a wide range (low, high).")
+    block = Block(names, _base_of(source, size, label), jax.tree.map(leaf, tuple(transforms)))
+    _check_transforms(block, label)
+    return block

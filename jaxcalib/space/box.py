@@ -20,7 +20,7 @@ def check_range(name: Any, pair: Any) -> Any:
         ends = None
     if ends is None or ends.shape != (2,):
         raise ValueError(f"The range of {name!r} must be a pair (low, high); got {pair!r}.")
-    if not is_traced(ends) and not (np.isfinite(ends).all() and ends[0] < ends[1]):
+    if not is_traced(ends) and not (0 < float(ends[1]) - float(ends[0]) < np.inf):
         raise ValueError(f"The range of {name!r} is {pair!r}; it needs finite ends, low < high.")
     return ends
 

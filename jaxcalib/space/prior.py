@@ -16,7 +16,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcalib.arrays import floats, in_order, is_traced, leaf
 from jaxcalib.keys import quick, seeded
 from jaxcalib.names import repeated
-from jaxcalib.space.blocks import Block, Uniform, block_of
+from jaxcalib.space.bases import Uniform
+from jaxcalib.space.blocks import Block, block_of
 from jaxcalib.space.box import Box, check_range
 from jaxcalib.space.sobol import normal_points
 
@@ -202,7 +203,7 @@ class Prior(eqx.Module):
     def directions(self, held: Sequence[str]) -> Float[Array, "latent r"]:
         """Orthonormal latent directions, as columns, along which the `held` parameters stay put."""
         moving = [np.array([name not in held for name in block.names]) for block in self.blocks]
-        return block_diag(*(b.base.directions(m) for b, m in zip(self.blocks, moving, strict=True)))
+        return block_diag(*(b.directions(m) for b, m in zip(self.blocks, moving, strict=True)))
 
     def box(self) -> Box:
         """The declared ranges; where there is none, one that holds about 99.8% of the mass."""
@@ -222,7 +223,8 @@ def _extent(prior: Prior) -> Float[Array, "2 p"]:
     ):
         z = jnp.concatenate([prior.latent_sample(seeded(0), 512), z])
     theta = jax.vmap(prior.theta)(z)
-    low, high = theta.min(axis=0), theta.max(axis=0)
+    theta = jnp.where(jnp.isfinite(theta), theta, jnp.nan)
+    low, high = jnp.nanmin(theta, axis=0), jnp.nanmax(theta, axis=0)
     margin = jnp.where(low < high, 0.0, jnp.where(low == 0, 1.0, jnp.abs(low)) / 2)
     return jnp.stack([low - margin, high + margin])
 

@@ -19,10 +19,14 @@ class Record(eqx.Module):
     u: Float[Array, "N d"]
     names: Names | None = eqx.field(static=True)
 
+    def __len__(self) -> int:
+        """The number of variables, as for a `Box` or a `Prior`."""
+        return self.u.shape[1]
+
     @property
     def labels(self) -> Names:
         """The columns' names, made up if none were given."""
-        return self.names or tuple(f"u{i + 1}" for i in range(self.u.shape[1]))
+        return self.names or tuple(f"u{i + 1}" for i in range(len(self)))
 
     def box(self) -> Box:
         """The ranges that the record covers."""

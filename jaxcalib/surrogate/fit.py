@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib.arrays import check_count, is_traced, table, warn
-from jaxcalib.callables import Carried
+from jaxcalib.callables import Carried, check_order
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick, seeded
 from jaxcalib.limits import MAX_RUNS
@@ -19,7 +19,7 @@ from jaxcalib.space.record import Record, as_record
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.frame import TRENDS, Frame
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS
-from jaxcalib.surrogate.kernels import checked_kernel
+from jaxcalib.surrogate.kernels import UnitKernel
 from jaxcalib.surrogate.search import STARTS, search
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -32,6 +32,8 @@ def frame_for(
     """Check the choices that shape a surrogate, and gather them."""
     if not callable(trend) and trend not in TRENDS:
         raise ValueError(f"trend= takes {TRENDS} or a function (x, theta) -> terms; got {trend!r}.")
+    if callable(trend):
+        check_order(trend, "x", "theta")
     domain = domain if isinstance(domain, Box | Prior) else as_record(domain)
     controls = domain.box() if isinstance(domain, Record) else as_box(domain)
     parameters = as_box(prior)
@@ -40,7 +42,7 @@ def frame_for(
     return Frame(
         controls,
         parameters,
-        None if kernel is None else Carried(checked_kernel(kernel)),
+        None if kernel is None else UnitKernel(kernel, len(controls) + len(parameters)),
         Carried(trend) if callable(trend) else None,
         "function" if callable(trend) else trend,
         distributions=(_unless_uniform(domain), _unless_uniform(prior)),
@@ -74,9 +76,10 @@ def fit_surrogate(
     Args:
         domain, prior: The inputs' ranges or distributions, which the surrogate keeps. For a cost,
             `domain` is the environment, and may be samples.
-        kernel: Any tinygp kernel over the scaled inputs. A length scale for each input and the
-            variance are fitted; the kernel's own numbers are held. The default, a product of
-            Matérn 5/2 kernels, is also the fastest.
+        kernel: Any tinygp kernel, for its shape. A length scale for each input and the variance
+            are fitted, and replace the kernel's own; in a sum or a product, those of the longest
+            part, with the others in proportion. The default, a product of Matérn 5/2 kernels, is
+            also the fastest.
         trend: `"constant"`, `"linear"`, `"none"`, or a function `(x, theta) -> terms`.
         starts: How many starts the search for length scales takes.
 

@@ -12,7 +12,7 @@ from jaxcalib.names import Names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.record import Record
-from jaxcalib.surrogate.kernels import ProductMatern52
+from jaxcalib.surrogate.kernels import ProductMatern52, UnitKernel
 
 TRENDS = ("constant", "linear", "none")
 # A spread below this share of an input's range is rounding.
@@ -34,7 +34,7 @@ class Frame(eqx.Module):
 
     domain: Box
     parameters: Box
-    kernel: Carried | None
+    kernel: UnitKernel | None
     basis: Carried | None
     trend: str = eqx.field(static=True)
     spread: Float[Array, " D"] | None = None
@@ -82,11 +82,11 @@ class Frame(eqx.Module):
 
     def between(self, a: Float[Array, "n D"], b: Float[Array, "m D"]) -> Float[Array, "n m"]:
         """The kernel between rows that are already divided by their length scales."""
-        return (ProductMatern52() if self.kernel is None else self.kernel.tree)(a, b)
+        return (ProductMatern52() if self.kernel is None else self.kernel)(a, b)
 
     def diagonal(self, a: Float[Array, "n D"]) -> Float[Array, " n"]:
         """The kernel between each row and itself."""
-        return jnp.ones(len(a)) if self.kernel is None else self.kernel.tree(a)
+        return jnp.ones(len(a)) if self.kernel is None else self.kernel(a)
 
     def at_one_theta(
         self, a: Float[Array, "n d"], b: Float[Array, "m d"], theta: Float[Array, " p"]

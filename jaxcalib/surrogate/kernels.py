@@ -1,4 +1,4 @@
-"""The default kernel, and the repair of tinygp kernels that are not valid in several dimensions."""
+"""The default kernel, and what makes a tinygp kernel fit to take its place."""
 
 from typing import Any
 
@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from tinygp import kernels
+from tinygp import kernels, transforms
+
+from jaxcalib.callables import Carried
+
+_SCALED = kernels.Stationary | kernels.Polynomial
 
 
 class ProductMatern52(kernels.Kernel):
@@ -26,6 +30,12 @@ class ProductMatern52(kernels.Kernel):
         return jnp.minimum(product, 1e300) * jnp.exp(-total)
 
 
+def product_matern52(offsets: Float[np.ndarray, "M D"]) -> Float[np.ndarray, " M"]:
+    """`ProductMatern52` on the host, for rows of `a − b`."""
+    r = np.sqrt(5) * np.abs(offsets)
+    return ((1 + r * (1 + r / 3)) * np.exp(-r)).prod(axis=1)
+
+
 def matern_slopes(scaled: Float[Array, "M D"], weighted: Float[Array, "M M"]) -> Float[Array, " D"]:
     """The slope of `Σ wᵢⱼ kᵢⱼ` in the log of each input's scale factor, given `wᵢⱼ kᵢⱼ`.
 
@@ -37,6 +47,52 @@ def matern_slopes(scaled: Float[Array, "M D"], weighted: Float[Array, "M M"]) ->
         return -(weighted * r * r * (1 + r) / (3 + r * (3 + r))).sum(axis=0).sum()
 
     return jax.lax.map(slope, np.sqrt(5) * scaled.T)
+
+
+def _own_lengths(kernel: Any, inputs: int) -> Float[Array, " D"]:
+    """The longest length scale that `kernel` has along each input; 0 where it has none."""
+    if isinstance(kernel, kernels.Sum | kernels.Product):
+        return jnp.maximum(*(_own_lengths(k, inputs) for k in (kernel.kernel1, kernel.kernel2)))
+    if isinstance(kernel, transforms.Linear | transforms.Cholesky | transforms.Subspace):
+        if isinstance(kernel, transforms.Subspace):
+            steps = jnp.eye(inputs)[:, np.atleast_1d(kernel.axis)]
+        elif isinstance(kernel, transforms.Linear):
+            steps = _matrix(kernel.scale, inputs).T
+        else:
+            steps = jnp.linalg.inv(_matrix(kernel.factor, inputs)).T
+        rates = jnp.linalg.norm(steps, axis=1)
+        return jnp.where(rates > 0, _own_lengths(kernel.kernel, steps.shape[1]).max() / rates, 0.0)
+    return jnp.full(inputs, kernel.scale if isinstance(kernel, _SCALED) else 0.0, float)
+
+
+def _matrix(factor: Any, inputs: int) -> Array:
+    return jnp.diag(factor * jnp.ones(inputs)) if jnp.ndim(factor) < 2 else factor
+
+
+class UnitKernel(eqx.Module):
+    """A user's kernel with its own `lengths` and variance, its `height`, divided out.
+
+    So the fitted length scales are those in use, and the units of a kernel's numbers do not matter.
+    """
+
+    given: Carried
+    lengths: Float[Array, " D"]
+    height: Float[Array, ""]
+
+    def __init__(self, kernel: Any, inputs: int) -> None:
+        self.given = Carried(checked_kernel(kernel))
+        self.lengths, self.height = _sizes(self.given, inputs)
+
+    def __call__(self, *rows: Float[Array, "n D"]) -> Array:
+        """The kernel between two sets of rows, or between each row of one set and itself."""
+        return self.given(*(own * self.lengths[None] for own in rows)) / self.height
+
+
+@jax.jit(static_argnames="inputs")
+def _sizes(kernel: Carried, inputs: int) -> tuple[Array, Array]:
+    lengths = _own_lengths(kernel.tree, inputs)
+    lengths = jnp.where(lengths > 0, lengths, 1.0)
+    return lengths, kernel(lengths[None] / 2)[0]
 
 
 def checked_kernel(kernel: Any) -> kernels.Kernel:

@@ -92,8 +92,8 @@ class Surrogate(Jittable, AbstractModel):
         """The domain, or the environment, and the prior that it was fitted with."""
         if self.frame.distributions is None:
             raise ValueError(
-                "This surrogate was saved by jaxcalib 0.1, which did not store its prior. Give "
-                "the spaces too, as in jc.sobol_indices(key, surrogate, domain, prior)."
+                "This surrogate's file did not hold its prior. Give the spaces too, "
+                "as in jc.sobol_indices(key, surrogate, domain, prior)."
             )
         domain, prior = self.frame.distributions
         return (

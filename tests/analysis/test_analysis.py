@@ -1,8 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxcalib as jc
 from tests.cases import KEY, line
@@ -45,3 +47,42 @@ def test_history_matching_keeps_a_strip():
     assert_allclose(found.implausibility, np.abs(found.theta.sum(axis=1) - 1) / 0.05, atol=1e-9)
     assert abs(found.share - (1 - 0.85**2)) < 0.005
     assert "ruled out" in repr(jc.history_match(KEY, problem, jc.Observations([1.0], [9.0])))
+
+
+def test_a_surrogate_keeps_its_prior(tmp_path):
+    prior = jc.Prior({"a": dist.Normal(0, 1), "b": (-np.sqrt(3), np.sqrt(3))})
+    theta = np.random.default_rng(0).uniform(-1, 1, (24, 2)) * [3, np.sqrt(3)]
+    runs = jc.Runs(None, theta, theta.sum(axis=1))
+    fitted = jc.fit_surrogate(KEY, runs[:20], jc.Box({}), prior).update(runs[20:])
+    jc.save(tmp_path / "stored", fitted)
+    for surrogate in fitted, jc.load(tmp_path / "stored").mean_only():
+        assert_allclose(jc.sobol_indices(KEY, surrogate, samples=4096).total, 0.5, atol=0.01)
+
+
+@pytest.mark.slow
+def test_the_surrogates_of_calibrations_keep_their_priors(tmp_path):
+    normal = jc.Prior({"a": dist.Normal(0, 1)})
+    box, record = (
+        jc.Box({"b": (-np.sqrt(3), np.sqrt(3))}),
+        {"u": stats.norm.ppf(np.arange(1, 400) / 400)},
+    )
+
+    def total(first, second):
+        return first[0] + second[0]
+
+    results = [
+        jc.calibrate(KEY, total, box, normal, jc.Observations([0, 1], [0, 1]), 1.0, budget=20),
+        jc.robust.calibrate(KEY, total, box, normal, jc.robust.Mean(), budget=20),
+        jc.robust.calibrate(KEY, total, box, record, jc.robust.Mean(), budget=20),
+    ]
+    jc.save(tmp_path / "stored", results)
+    for result in jc.load(tmp_path / "stored"):
+        assert_allclose(jc.sobol_indices(KEY, result.surrogate).total, 0.5, atol=0.02)
+
+
+def test_inputs_that_a_transform_mixes_count_as_one():
+    ordered = dist.TransformedDistribution(
+        dist.Normal(np.zeros(2), 1).to_event(), dist.transforms.OrderedTransform()
+    )
+    prior = jc.Prior({("low", "high"): ordered, "c": (0, 1)})
+    assert jax.eval_shape(lambda: jc.sobol_indices(KEY, jnp.sum, prior)).names == ("low, high", "c")

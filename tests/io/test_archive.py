@@ -59,6 +59,25 @@ def test_priors_of_every_kind(round_trip):
     assert_allclose(loaded.log_prob(values), prior.log_prob(values))
 
 
+def test_priors_with_inverse_transforms_and_supports(round_trip):
+    logit = dist.TransformedDistribution(dist.Uniform(), dist.transforms.SigmoidTransform().inv)
+    parts, support = [dist.Uniform(0, 1), dist.Uniform(2, 4)], dist.constraints.interval(0, 4)
+    mixture = dist.MixtureGeneral(dist.Categorical(np.full(2, 0.5)), parts, support=support)
+    loaded = round_trip(jc.Prior({"a": logit, "b": mixture}))
+    assert_allclose(loaded.log_prob([0.0, 3.0]), np.log(1 / 4 * 1 / 4))
+
+
+def test_a_prior_of_ones_own_class_is_asked_for(round_trip):
+    class Own(dist.Normal):
+        pass
+
+    prior = jc.Prior({"theta": Own(10.0, 1.0)})
+    problem = jc.Problem(line, prior, 0.1)
+    with pytest.raises(TypeError, match="prior="):
+        round_trip(problem)
+    assert round_trip(problem, prior=prior).prior is prior
+
+
 def test_a_posterior_needs_its_model_only_to_predict(round_trip):
     problem = jc.Problem(line, jc.Prior({"a": (0, 1), "b": (0, 1)}), dist.HalfNormal(1))
     posterior = jc.sample_posterior(KEY, problem, jc.Observations(FIVE, np.sin(FIVE)))
@@ -78,6 +97,7 @@ def test_a_file_of_format_one_opens_whole():
     assert_allclose(result.surrogate.predict(FIVE, [12.0]).mean, stored["mean"], atol=1e-6)
     assert_allclose(result.posterior.summary()["theta"]["mean"], 12, atol=0.2)
     assert [run.error for run in result.failures] == ["returned nan"]
+    assert result.surrogate.spaces[1].names == ("theta",)
     assert stored["design"].x.tolist() == stored["relaxation"].x.tolist() == [[0], [1]]
     assert stored["curve"].best == 3 and stored["curve"].designs[2].score.value == pytest.approx(
         0, abs=1e-9

@@ -49,6 +49,56 @@ def test_draws_and_densities_match_scipy(name):
     assert_allclose(round_trip, 0, atol=1e-6)
 
 
+def truncated(loc, scale, low, high):
+    ends = (low - loc) / scale, (high - loc) / scale
+    return dist.TruncatedNormal(loc, scale, low=low, high=high), stats.truncnorm(*ends, loc, scale)
+
+
+def transformed(base, *transforms):
+    return dist.TransformedDistribution(base, list(transforms))
+
+
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("entry", "reference"),
+    [
+        truncated(0, 1, 0, np.inf),
+        truncated(1, 0.1, -1e20, 2),
+        truncated(0, 1, 50, np.inf),
+        truncated(1e-20, 1e-21, 0, 1),
+        (dist.InverseGamma(0.001, 0.001), stats.invgamma(0.001, scale=0.001)),
+        (dist.InverseGamma(1e8, 1), stats.invgamma(1e8)),
+        *slow(
+            truncated(1, 0.1, -np.inf, np.inf),
+            truncated(0, 1, 10, 11),
+            (dist.TruncatedCauchy(low=0, high=np.inf), stats.halfcauchy()),
+            (dist.Beta(0.01, 0.02), stats.beta(0.01, 0.02)),
+            (dist.Beta(1, 1e9), stats.beta(1, 1e9)),
+            (dist.StudentT(0.3), stats.t(0.3)),
+            (dist.Pareto(2, 0.02), stats.pareto(0.02, scale=2)),
+            (dist.Levy(1.0, 2.0), stats.levy(1, 2)),
+            (transformed(dist.Gamma(2), dist.transforms.ExpTransform().inv), stats.loggamma(2)),
+        ),
+    ],
+)
+def test_extreme_priors_match_scipy_also_once_saved(entry, reference, tmp_path):
+    jc.save(tmp_path / "prior", jc.Prior({"a": entry}))
+    prior = jc.load(tmp_path / "prior")
+    values = np.sort(prior.sample(KEY, 512)[:, 0])
+    assert np.isfinite(values).all()
+    # Values that double precision cannot tell from an end are held just inside it.
+    free = (values > values[0]) & (values < values[-1])
+    assert free.mean() > 0.4
+    assert_allclose(reference.cdf(values[free]), (np.arange(512)[free] + 0.5) / 512, atol=3e-3)
+    some = values[free][::100]
+    assert_allclose(
+        jax.jit(jax.vmap(prior.log_prob))(some[:, None]), reference.logpdf(some), 1e-5, 1e-5
+    )
+
+
 def test_joint_entries_keep_the_declared_order():
     covariance = np.array([[1.0, 0.9], [0.9, 2.0]])
     entries = {
@@ -83,6 +133,10 @@ def test_the_box_holds_declared_ranges_and_log_scales():
     ("entries", "message"),
     [
         ({"a": (3, 1)}, "low < high"),
+        ({"a": dist.Uniform(0, np.inf)}, "finite ends"),
+        ({"a": dist.Normal(0, np.inf)}, "not finite"),
+        ({"a": dist.TruncatedNormal(low=2, high=1)}, "does not integrate to 1"),
+        ({"a": transformed(dist.Normal(), dist.transforms.PowerTransform(2))}, "one to one"),
         ({"a": "wide"}, "pair"),
         ({"a": dist.Poisson(3)}, "discrete"),
         ({"a": dist.Normal(jnp.zeros(2), 1)}, "one name for each"),
