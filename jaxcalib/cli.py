@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxcalib.limits import MAX_BATCH, MAX_POINTS, MAX_RUNS
+from jaxcalib.limits import MAX_RUNS, MAX_SEARCHED_POINTS
 from jaxcalib.study.answer import Answer, say
 
 if TYPE_CHECKING:
@@ -120,7 +120,9 @@ def design(
     file: File,
     points: Annotated[
         int | None,
-        typer.Option("--points", "--n", "-n", help="How many measurements.", min=1, max=MAX_POINTS),
+        typer.Option(
+            "--points", "--n", "-n", help="How many measurements.", min=1, max=MAX_SEARCHED_POINTS
+        ),
     ] = None,
     seed: Seed = None,
     budget: Budget = None,
@@ -186,7 +188,7 @@ def robust(
 def ask(
     file: File,
     count: Annotated[
-        int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=MAX_BATCH)
+        int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=MAX_RUNS)
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new CSV file.")] = None,
     robust: Annotated[bool, typer.Option("--robust", help="Ask for robust's runs.")] = False,

@@ -14,7 +14,7 @@ from jaxcalib.callables import check_order
 from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_RUNS
+from jaxcalib.limits import MAX_BATCH, MAX_RUNS
 from jaxcalib.loop.executors import pool_for
 from jaxcalib.loop.goal import Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
@@ -152,7 +152,10 @@ class Loop:
         room = self._stage.room
         if (missing := min(self._unfilled(least), room)) > 0:
             return self._fill(missing)
-        count, short = min(count, room), max(least, self.initial // 2) - len(ledger.finished)
+        count, short = (
+            min(count, room, MAX_BATCH),
+            max(least, self.initial // 2) - len(ledger.finished),
+        )
         if self.converged or count <= 0:
             return []
         if ledger.open and short > 0:

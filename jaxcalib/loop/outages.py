@@ -11,7 +11,8 @@ _OUTSIDE = re.compile(
     r"licen[cs]e.{0,40}\b(down|unavailable|not available|denied|expired|fail|error|unreachable)"
     r"|\b(no|cannot|could not|unable to|failed to)\b.{0,40}licen[cs]e"
     r"|no space left|quota exceeded|stale file handle|connection ?(refused|reset)"
-    r"|^exited with status 75\b|^could not start|KilledWorker|lost every Dask worker",
+    r"|^exited with status 75\b|^could not start|KilledWorker|lost every Dask worker"
+    r"|signal: Terminated|Signals\.SIG(TERM|INT|HUP)",
     re.IGNORECASE,
 )
 # If this many runs fail before any finishes, the simulator is taken to be broken.

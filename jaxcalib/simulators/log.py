@@ -138,11 +138,14 @@ class Log:
         number, start, end = mention
         line = self.lines[number]
         spelt = line[start:end]
-        if (members := self._object(number)) is not None:
-            return Statement(json_text(members[spelt])) if spelt in members else None
+        members = self._object(number)
+        if members and spelt in members:
+            return Statement(json_text(members[spelt]))
         if spelt in (table := self._table(number)):
             return Statement(table[spelt])
-        return statement(line[max(0, start - _CONTEXT) : start], line[end : end + _CONTEXT])
+        said = statement(line[max(0, start - _CONTEXT) : start], line[end : end + _CONTEXT])
+        # Deeper in a JSON object, the name may be that of an error or a setting.
+        return said._replace(certain=False) if said and members else said
 
     def _spelling(self, mention: Mention) -> str:
         return self.lines[mention.line][mention.start : mention.end]

@@ -12,7 +12,8 @@ _SAME = re.compile(
 )
 _OTHER = re.compile(
     r"max|maximum|min|minimum|mean|average|avg|initial|previous|old|delta|change|error|residual"
-    r"|tolerance|tol|sd|std|variance|norm|target|measured|observed|expected|elapsed|unit|units"
+    r"|tolerance|tol|sd|std|variance|norm|target|measured|observed|expected|unit|units"
+    r"|elapsed|cpu|wall"
 )
 _TROUBLE = re.compile(r"\b(?:nan|inf|not|cannot|fail|undefined|diverge|overflow|invalid)|\*\*\*")
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -52,29 +53,37 @@ def _begins_with_numeral(text: str) -> bool:
     return bool(NUMBER.match(text) or NOT_FINITE.match(text))
 
 
+def _is_plain(text: str) -> bool:
+    return all(map(_SAME.fullmatch, _WORD.findall(text.lower())))
+
+
+def _prose(before: str, label: str, after: str) -> Statement | None:
+    """A sentence about the name may yet give its value, or withdraw it."""
+    if not after.strip(".!"):
+        telling = bool(_TROUBLE.search(label.lower()))
+    elif not after.startswith((" ", "(", "[")):
+        telling = False
+    elif _TROUBLE.search(after.lower()):
+        telling = _is_plain(label)
+    else:
+        telling = _is_plain(before) and bool(re.search("[0-9]", after))
+    return Statement(after.strip(), certain=False) if telling else None
+
+
 def statement(before: str, after: str) -> Statement | None:
     """What is said of a name that has `before` and `after` it on its line, if anything."""
     if _GLUED.search(before) or re.match(r"[-+*/^._]\w", after):
         return None
-    label = _BREAK.split(before)[-1]
-    assignment, listing = _ASSIGNMENT.match(after), _LISTING.match(after)
-    if listing and _begins_with_numeral(after[listing.end() :]):
-        link = listing
-    elif assignment:
-        link = assignment
-    else:
-        # Prose that begins with the name may yet give its value, or withdraw it.
-        telling = re.search("[0-9]", after) or _TROUBLE.search(after.lower())
-        leads = all(map(_SAME.fullmatch, _WORD.findall(before.lower())))
-        about = telling and leads and after.startswith((" ", "(", "["))
-        return Statement(after.strip(), certain=False) if about else None
-    words = _WORD.findall(f"{label} {link['words']}".lower())
-    if any(map(_OTHER.fullmatch, words)):
+    label, listing = _BREAK.split(before)[-1], _LISTING.match(after)
+    listed = listing and _begins_with_numeral(after[listing.end() :])
+    if not (link := listing if listed else _ASSIGNMENT.match(after)):
+        return _prose(before, label, after)
+    words, value = f"{label} {link['words']}", after[link.end() :]
+    if any(map(_OTHER.fullmatch, _WORD.findall(words.lower()))) and not NOT_FINITE.match(value):
         return None
-    plain = all(map(_SAME.fullmatch, words))
-    if not plain and link is listing and label.strip() and link["words"]:
+    if listed and label.strip() and link["words"] and not _is_plain(words):
         return None  # The name is only a word in a sentence.
     # A comment, an argument and the end of a formula all look like statements.
     aside = "#" in before or before.count("(") > before.count(")")
     formula = re.search(r"[\w)] +[-+*/] +$", label)
-    return Statement(_number(after[link.end() :]), plain and not aside and not formula)
+    return Statement(_number(value), _is_plain(words) and not aside and not formula)

@@ -10,6 +10,7 @@ from jaxcalib.data import Observations
 from jaxcalib.design import criteria
 from jaxcalib.design.optimize import optimize_design
 from jaxcalib.design.search.region import region_for
+from jaxcalib.design.sizes import DesignSize
 from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.keys import seeded
@@ -49,6 +50,8 @@ def _current(study: Study, known: dict[str, Any]) -> dict[str, Any]:
 def _finish(study: Study, results: dict[str, Any], figures: dict[str, Any], text: str) -> Answer:
     study.export_runs()
     results = _current(study, results)
+    if "design" not in results and kept.was_kept(study, "design"):
+        study.notes.append("The report leaves out the last design, which is outdated or damaged.")
     with study.files.writing("report.html") as path:
         write_report(study, results)
     if failed := sum(own.failed for own in study.store.records()):
@@ -86,7 +89,8 @@ def robust(study: Study) -> Answer:
 def _check_candidates(study: Study, domain: Box) -> None:
     """Refuse a candidate that no run would come near."""
     if study.candidates is not None:
-        outside = np.argwhere((study.candidates < domain.low) | (study.candidates > domain.high))
+        low, high = np.asarray(domain.low), np.asarray(domain.high)
+        outside = np.argwhere((study.candidates < low) | (study.candidates > high))
         if len(outside):
             row, column = outside[0]
             raise ValueError(
@@ -100,31 +104,33 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     own, key = study.spec.design, seeded(study.seed)
     if not study.varying("controls") or study.spec.field.noise_sd is None:
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
-    view = questions.surrogate_view(study)
+    view, criterion = questions.surrogate_view(study), _CRITERIA[own.criterion]
     domain, prior = view.goal.frame.domain, view.goal.spaces[1]
     given = questions.observations(study) if study.measured else None
     limits: dict[str, Any] = {"candidates": study.candidates, "min_distance": own.min_distance}
 
     def problem(model: Any, y: Any) -> Problem:
         noise_sd = questions.noise_sd(study, y if given is None else given.y)
-        return Problem(
-            model, prior, noise_sd, domain=domain, discrepancy=questions.discrepancy(study)
-        )
+        discrepancy = questions.discrepancy(study)
+        return Problem(model, prior, noise_sd, domain=domain, discrepancy=discrepancy)
 
     # What cannot be done is refused before any run is paid for.
+    measured = 0 if given is None else len(np.unique(np.asarray(given.x), axis=0))
+    biased = study.spec.field.discrepancy
+    size = DesignSize(points, len(view.outputs), measured, surrogate=True, discrepancy=biased)
+    size.check_search(criterion)
     _check_candidates(study, domain)
     region_for(key, domain, **limits).feasible_design(key, points)
     trial = Observations(np.asarray(domain.low)[None], np.ones((1, len(view.outputs))))
-    stand_in_problem = problem(stand_in(trial), np.asarray(trial.y))
-    jax.eval_shape(
-        partial(log_posterior, stand_in_problem, trial), np.zeros(len(stand_in_problem.names))
-    )
+    modelless = problem(stand_in(trial), np.asarray(trial.y))
+    jax.eval_shape(partial(log_posterior, modelless, trial), np.zeros(len(modelless.names)))
 
-    surrogate, criterion = drive(study, view), _CRITERIA[own.criterion]
-    found = optimize_design(
-        key, problem(surrogate, surrogate.runs.y), domain, points, criterion, given=given, **limits
-    )
-    return {"design": found, "surrogate": surrogate}
+    surrogate = drive(study, view)
+    question = problem(surrogate, surrogate.runs.y), domain, points, criterion
+    return {
+        "design": optimize_design(key, *question, given=given, **limits),
+        "surrogate": surrogate,
+    }
 
 
 def design(study: Study, points: int | None) -> Answer:

@@ -14,11 +14,13 @@ from typing import Any
 from jaxcalib.simulators.jobs import Job
 from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED
 from jaxcalib.study.slots import Slots
-from jaxcalib.study.sources import is_code, module_files, reached, words_in
-from jaxcalib.study.spec import Spec
+from jaxcalib.study.sources import companions, is_code, module_files, reached, words_in
+from jaxcalib.study.spec import PATH_NAMES, Spec
 from jaxcalib.tables.text_files import check_size
 
 _MOST_TEMPLATE_BYTES = 50 * 2**20
+# A run's copies of the data files in its command lie in this folder of its own.
+_COPIED = "copied"
 # In a definition, these begin the keys of a file that the study names, and of one that it reaches.
 NAMED, REACHED = "file ", "uses "
 
@@ -91,17 +93,14 @@ class Program:
 
     @cached_property
     def _copies(self) -> dict[str, Path]:
-        """The data files in the command, with those that they include."""
+        """The data files in the command, those that they include, and those that share a stem."""
         named = [
-            path
-            for own in self._arguments
-            if self._is_copied(own) and (path := self._own_file(own))
+            Path(os.path.normpath(self.home / a)) for a in self._arguments if self._is_copied(a)
         ]
         paths = reached(named, set(), self.home, self.results)
-        names = {os.path.relpath(path, self.home): path for path in paths}
-        return {
-            n: path for n, path in names.items() if not (n.startswith("../") or self.is_run_file(n))
-        }
+        paths |= {own for path in named for own in companions(path)}
+        inside = (path for path in paths if path.is_relative_to(self.home))
+        return {f"{_COPIED}/{path.relative_to(self.home)}": path for path in inside}
 
     @cached_property
     def _template(self) -> str:
@@ -124,17 +123,24 @@ class Program:
         """An input's value as the program reads it."""
         return value if self._reads_json else self._slots.rounded(name, value)
 
-    @cached_property
-    def _command(self) -> list[str]:
+    def _command(self, folder: Path, values: Mapping[str, Any]) -> list[str]:
         spec = self.spec
         if spec.simulator.python:
             roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
             names = json.dumps({role: list(own) for role, own in roles.items()})
             return [str(self.home), self._target, names]
         return [
-            own if self._is_copied(own) else str(self._own_file(own) or own)
+            str(folder / place)
+            if (place := self._places.get(own))
+            else self._slots.fill(own, values)
             for own in self._arguments
         ]
+
+    @cached_property
+    def _places(self) -> dict[str, Path]:
+        """Where a run finds the files beside the study that arguments name, from its own folder."""
+        found = {own: path for own in self._arguments if (path := self._own_file(own))}
+        return {a: Path(_COPIED, a) if self._is_copied(a) else path for a, path in found.items()}
 
     @property
     def _target(self) -> str:
@@ -153,11 +159,10 @@ class Program:
             )
         # A cluster's workers may have programs that this machine lacks.
         if own.command and not own.dask:
-            values = dict.fromkeys(self.spec.inputs, 0) | {"study": self.home}
-            program = self._slots.fill(self._command[0], values | {"input": "", "output": ""})
-            if not shutil.which(program):
+            values = dict.fromkeys([*self.spec.inputs, *PATH_NAMES], 0) | {"study": self.home}
+            if not shutil.which(program := self._command(self.home, values)[0]):
                 raise ValueError(
-                    f"[simulator] command: {self._command[0]!r} is not a program that can be run. "
+                    f"[simulator] command: {program!r} is not a program that can be run. "
                     "Check its path, and that it is executable."
                 )
 
@@ -198,8 +203,9 @@ class Program:
     def _watched(self) -> dict[str, str]:
         """Where a run finds each file that it may turn out to write."""
         places = {NAMED + own: own.replace("{study}", str(self.home)) for own in self._arguments}
-        places |= {key: str(path) for key, path in self._files.items() if key not in places}
-        places |= {REACHED + name: name for name in self._copies}
+        places |= {key: str(path) for key, path in self._files.items()}
+        places |= {REACHED + name.partition("/")[2]: name for name in self._copies}
+        places |= {NAMED + own: str(place) for own, place in self._places.items()}
         return {key: at for key, at in places.items() if not self.is_input(key.partition(" ")[2])}
 
     def job(self, number: int, inputs: Mapping[str, float], origin: Mapping[str, Any]) -> Job:
@@ -207,13 +213,13 @@ class Program:
         own = self.spec.simulator
         folder = self.results / "runs" / f"{number:05}-{digest([inputs, origin])[:8]}"
         paths = {"input": folder / self._input_file, "output": folder / self._output_file}
-        values, fill = {**inputs, **paths, "study": self.home}, self._slots.fill
+        values = {**inputs, **paths, "study": self.home}
         files = {"input.json": json.dumps(inputs)}
         if own.template:
-            files[self._input_file] = fill(self._template, values)
+            files[self._input_file] = self._slots.fill(self._template, values)
         return Job(
             folder,
-            command=self._command if own.python else [fill(a, values) for a in self._command],
+            command=self._command(folder, values),
             function=bool(own.python),
             files=files,
             copies=self._copies,

@@ -1,6 +1,7 @@
 """The user's files that a simulator rests on: those that it imports or names, and so on down."""
 
 import ast
+import glob
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ _CODE = re.compile(
 )
 # Files that programs write, and people read. They are followed only where the study names them.
 _PRODUCT = re.compile(r"\.(log|out|err|lst|md|html|png|pdf|svg)", re.IGNORECASE)
+# Given a bare name, these use a file in the run's own folder, whatever lies beside the study.
+_OPENS = re.compile(r"open|.*\.(savetxt|savez?|to_csv|loadtxt|read_csv)")
 # A larger file is data, and is not searched for the names of others. The search ends at so many.
 _MOST_BYTES, _MOST_FILES = 2**20, 2000
 
@@ -29,6 +32,12 @@ def is_code(path: Path) -> bool:
         return file.read(4).startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe"))
 
 
+def companions(path: Path) -> list[Path]:
+    """The files that differ in their suffix alone, such as a data file's index."""
+    others = path.parent.glob(f"{glob.escape(path.stem)}.*")
+    return [own for own in others if own.is_file() and not _PRODUCT.fullmatch(own.suffix)]
+
+
 def module_files(module: str) -> list[str]:
     """The files that importing a module may read, from the folder that it is found in."""
     parts = module.split(".")
@@ -39,6 +48,8 @@ def module_files(module: str) -> list[str]:
 def words_in(text: str) -> set[str]:
     """What may be paths or modules, in a text of any language. Lines of comment are skipped."""
     words = set(re.findall(r"[\w./+-]+", re.sub(r"(?m)^[ \t]*+#.*", "", text)))
+    # A bare name that is written to lies in the run's own folder.
+    words -= set(re.findall(r">\s*+([\w.+-]++)(?!/)", text))
     return words | {
         file for word in re.findall(r"-m\s+([\w.]+)", text) for file in module_files(word)
     }
@@ -48,7 +59,11 @@ def _python_words(source: bytes) -> Iterator[str]:
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(source)
     nodes = list(ast.walk(tree))
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    skipped = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    if b"chdir" not in source:
+        calls = (node for node in nodes if isinstance(node, ast.Call) and node.args)
+        opened = (own.args[0] for own in calls if _OPENS.fullmatch(ast.unparse(own.func)))
+        skipped |= {own for own in opened if "/" not in str(getattr(own, "value", "/"))}
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (file for own in node.names for file in module_files(own.name))
@@ -57,7 +72,7 @@ def _python_words(source: bytes) -> Iterator[str]:
                 module = ".".join(filter(None, [node.module, own.name]))
                 yield from ("../" * (node.level - 1) + file for file in module_files(module))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if node not in docstrings:
+            if node not in skipped:
                 yield from (node.value, *words_in(node.value))
             if re.fullmatch(r"\w[\w.]*", node.value):
                 yield from module_files(node.value)

@@ -9,13 +9,14 @@ from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from jaxcalib.limits import MAX_BATCH
 from jaxcalib.simulators.jobs import Job, Result, alone, attend
 from jaxcalib.study.store import Record
 from jaxcalib.study.study import Study
 
 # The runs at once on this machine, unless the study says. Simulators often take several cores.
 _USUAL_WORKERS = 4
+# Each run on a cluster is waited for by a thread here, and so many threads are cheap.
+_MOST_WORKERS = 1000
 # Dask gives up on a task that has lost a few workers, as happens when their jobs expire together.
 _RESUBMISSIONS = 3
 
@@ -98,7 +99,9 @@ def workers_for(study: Study) -> Iterator[Workers]:
 
     with ExitStack() as stack:
         cluster = _Cluster(own.dask, stack) if own.dask else None
-        most = own.workers or (MAX_BATCH if cluster else min(os.cpu_count() or 1, _USUAL_WORKERS))
+        most = own.workers or (
+            _MOST_WORKERS if cluster else min(os.cpu_count() or 1, _USUAL_WORKERS)
+        )
         for number in signal.SIGINT, signal.SIGTERM:
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
         pool = ThreadPoolExecutor(most)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from tests.study.kit import add_job, edit, with_command, with_function, write
 def make_runs(study, count=2):
     for number in range(count):
         job = add_job(study, rate=1 + number / 10)
-        assert (result := attend(job)).status == "done", result
+        result = attend(job)
+        assert result.status == "done", result
         Study(study).store.update({int(job.folder.name[:5]): result})
     return job, result.outputs["amount"]
 
@@ -62,13 +64,14 @@ def test_a_mended_helper_is_noticed(tmp_path, source, files):
         (["sh", "run.sh"], {"run.sh": '. "$(dirname "$0")/lib.sh"', "lib.sh": "echo 2"}),
         (["sh", "-c", ". {study}/lib.sh"], {"lib.sh": "echo 2"}),
         (["cat", "deck.in"], {"deck.in": "2"}),
-        (["xargs", "-a", "deck.in", "cat"], {"deck.in": "parts/k.inc", "parts/k.inc": "2"}),
+        (["sh", "-c", 'cp "$0" . && cat deck.in', "deck.in"], {"deck.in": "2"}),
+        (["sh", "-c", 'cd "${0%/*}"; cat $(cat "$0")', "deck.in"], {"deck.in": "a/k", "a/k": "2"}),
     ],
 )
 def test_a_changed_input_of_a_program_is_noticed(tmp_path, command, files):
     lay(tmp_path, files)
     job, amount = make_runs(study := with_command(tmp_path, *command))
-    assert amount == 2 and not (job.folder / "deck.in").exists()
+    assert amount == 2 and not (job.folder / "copied" / "deck.in").exists()
     edit(tmp_path / list(files)[-1], "2", "3")
     assert Study(study).store.changes() == [f"file {list(files)[-1]}"]
 
@@ -93,6 +96,15 @@ def test_files_that_runs_write_are_their_own(tmp_path, there_at_first, options):
         assert path.read_text() == text if there_at_first else not path.exists()
         path.write_text("again by hand")
     assert not Study(study).store.changes()
+
+
+def test_a_scripts_own_scratch_files_are_no_change(tmp_path):
+    python = "open('b.csv', 'w').write('2')\nprint(open('b.csv').read())"
+    shell = f'{sys.executable} "${{0%/*}}/part.py" > a.txt; cat a.txt'
+    lay(tmp_path, {"run.sh": shell, "part.py": python, "a.txt": "", "b.csv": ""})
+    make_runs(study := with_command(tmp_path, "sh", "run.sh"), 1)
+    lay(tmp_path, {"a.txt": "by hand", "b.csv": "by hand", "part.py": "print(3)"})
+    assert Study(study).store.changes() == ["file part.py"]
 
 
 def test_a_log_that_all_runs_share_is_no_change(tmp_path):

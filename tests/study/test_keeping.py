@@ -174,7 +174,7 @@ def test_an_impossible_design_is_refused_before_any_run(tmp_path, old, new, mess
 
 def test_too_many_points_are_refused_at_once(tmp_path):
     done = CliRunner().invoke(app, ["design", str(write(tmp_path)), "--points", "2001"])
-    assert done.exit_code == 2 and "2000" in done.output and not calls(tmp_path, "start")
+    assert done.exit_code == 2 and "--points" in done.output and not calls(tmp_path, "start")
 
 
 def test_a_studys_runs_are_collected_as_they_end(tmp_path):
