@@ -15,9 +15,10 @@ _USUAL_SIZE = 4
 
 
 def _use_float64() -> "_Float64":
-    os.environ.setdefault("JAX_ENABLE_X64", "1")
     if jax := sys.modules.get("jax"):
         jax.config.update("jax_enable_x64", True)
+    else:
+        os.environ["JAX_ENABLE_X64"] = "1"
     return _Float64()
 
 

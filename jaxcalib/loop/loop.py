@@ -14,7 +14,7 @@ from jaxcalib.callables import check_order
 from jaxcalib.compiling import one_blas_thread
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_BATCH, MAX_RUNS
+from jaxcalib.limits import MAX_BATCH, MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib.loop.executors import pool_for
 from jaxcalib.loop.goal import Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
@@ -24,6 +24,11 @@ from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import check_runs
 
 Callback = Callable[[Progress], object]
+
+
+def check_size(budget: int, goal: Goal) -> None:
+    """Refuse a budget whose outputs would be too many to hold."""
+    check_count(budget * goal.outputs, "The budget × the outputs", 0, MAX_RUN_NUMBERS)
 
 
 @dataclass(eq=False)
@@ -60,6 +65,7 @@ class Loop:
         """The loop that a user's arguments ask for."""
         check_order(simulator, "x", "theta")
         budget = check_count(budget, "budget", 2, MAX_RUNS)
+        check_size(budget, goal)
         initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
         pool = None if executor is None else pool_for(executor)
         at_once = check_count(workers or 1, "workers")

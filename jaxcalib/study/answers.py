@@ -75,8 +75,12 @@ def robust(study: Study) -> Answer:
     """Make runs, and find the robust parameters."""
     result = _solve(study, "robust")
     found = result.estimate
-    figures = {"theta": dict(zip(found.names, found.theta.tolist(), strict=True))}
-    figures |= {"objective": repr(found.objective), "verdict": [found.verdict]}  # type: ignore[dict-item]
+    figures = {
+        "theta": dict(zip(found.names, found.theta.tolist(), strict=True)),
+        "objective": repr(found.objective),
+        "reliable": found.reliable,
+        "verdict": [finding.text for finding in found.findings],
+    }
     for name in "value", "interval", "alpha", "beta", "probability", "modes", "shares":
         if (own := getattr(found, name)) is not None:
             figures[name] = own.tolist()

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from jaxcalib.keys import seeded
-from jaxcalib.loop.loop import Loop
+from jaxcalib.loop.loop import Loop, check_size
 from jaxcalib.loop.outages import PATIENCE, RunsFail, is_outside
 from jaxcalib.loop.progress import progress_bar
 from jaxcalib.study.store import Record
@@ -20,6 +20,7 @@ def _budget(study: Study, view: View) -> int:
 
 def _check_budget(study: Study, view: View) -> None:
     each, least = len(view.points), view.goal.inputs + 2
+    check_size(_budget(study, view), view.goal)
     if each > 1 and _budget(study, view) < least:
         raise ValueError(
             f"One cost takes {each} runs, one for each field point, so a budget of {study.budget} "
