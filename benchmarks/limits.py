@@ -148,6 +148,13 @@ def points_study(points):
 
 
 @case(limits.MAX_POINTS)
+def covariance(points):
+    data = measured(points, points)
+    data = jc.Observations(data.x, data.y, cov=SD**2 * np.eye(points))
+    return judged(jc.sample_posterior(KEY, exact_problem(), data))
+
+
+@case(limits.MAX_POINTS)
 def discrepancy_line(points):
     return studied(table(200), measured(points, points), "discrepancy = true")
 

@@ -13,6 +13,7 @@ from tinygp.kernels import Matern52
 
 import jaxcalib as jc
 from jaxcalib import limits, mapping
+from jaxcalib.design.experiment import Experiment
 from jaxcalib.surrogate import search
 from tests.cases import KEY
 
@@ -86,6 +87,10 @@ CALLS = {
         lambda n: calibrate(measured(n), discrepancy=jc.Discrepancy()),
     ),
     "dense points with a discrepancy": (512, biased_plane),
+    "a covariance": (
+        limits.MAX_POINTS,
+        lambda n: calibrate(jc.Observations(grid(n), grid(n), cov=np.eye(n))),
+    ),
     "scored points": (limits.MAX_POINTS, lambda n: jc.score_design(KEY, exact(), grid(n))),
     "Fisher points": (limits.MAX_POINTS, lambda n: search_by(FISHER, exact(), n)),
     "searched points": (limits.MAX_SEARCHED_POINTS, lambda n: search_by(KL, exact(), n)),
@@ -186,6 +191,18 @@ def test_a_discrepancy_along_many_points_has_its_dense_likelihood():
     covariance = 0.3**2 * Matern52(0.02)(x, x) + 0.1**2 * np.eye(300)
     right = stats.multivariate_normal(2 * x, covariance).logpdf(y) - np.log(2)
     assert_allclose(jc.log_posterior(problem, jc.Observations(x, y), [2.0]), right)
+
+
+def test_a_held_covariance_serves_given_replicates_with_a_discrepancy():
+    problem = jc.Problem(fitted().model, PRIOR, 0.1, discrepancy=jc.Discrepancy(0.1, 0.5))
+    given = jc.Observations(np.resize([0.8, 0.3], 16), np.resize([1.6, 0.6], 16))
+    planned, z = Experiment(problem, jnp.array([[0.5]]), None, given), jnp.array([0.2])
+
+    def both(own):
+        held = own.held_at(z).knowing(own.model_mean(z))
+        return [each.forecast(z)[1].log_prob(jnp.ones(1)) for each in (own, held)]
+
+    assert_allclose(*jax.jit(both)(planned))
 
 
 def test_a_few_outputs_share_a_kernel_where_their_own_would_not_fit(monkeypatch):

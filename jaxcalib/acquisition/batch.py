@@ -24,6 +24,8 @@ _CANDIDATES, _POINTS = 640, 40
 _NEAR = 0.05
 # One space-filling run in so many stays off the field points, for predictions between them.
 _OFF_FIELD = 4
+# At most so many are assigned to field points at once, since that takes time of their cube.
+_ASSIGNED = 1024
 # After so many runs for each input, a process is poor if its squared error is above this share of
 # the best run's squared residuals. Runs then go this share of the way from that run to a draw.
 _PATIENCE, _POOR, _BESIDE = 5, 0.5, 0.2
@@ -58,11 +60,11 @@ def at_field_points(setting: Setting, x: np.ndarray) -> np.ndarray:
     """Space-filling controls `x`, most of them moved to field points, each used about equally."""
     if not setting.controls:
         return x
-    moved = np.flatnonzero(np.arange(1, len(x) + 1) % _OFF_FIELD)
-    offered = np.tile(setting.measured, -(-len(moved) // len(setting.measured)))
-    gaps = cdist(setting.domain.to_unit(x[moved]), setting.field.unit[offered], "sqeuclidean")
-    x = x.copy()
-    x[moved] = setting.field.x[offered[linear_sum_assignment(gaps)[1]]]
+    moved, x = np.flatnonzero(np.arange(1, len(x) + 1) % _OFF_FIELD), x.copy()
+    for some in np.array_split(moved, len(moved) // _ASSIGNED + 1):
+        offered = np.tile(setting.measured, -(-len(some) // len(setting.measured)))
+        gaps = cdist(setting.domain.to_unit(x[some]), setting.field.unit[offered], "sqeuclidean")
+        x[some] = setting.field.x[offered[linear_sum_assignment(gaps)[1]]]
     return x
 
 

@@ -49,6 +49,11 @@ def check_measurements(data: Observations) -> None:
 
 def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.0) -> int:
     """The operations that correlated errors take, unless over `allowance` times the limit."""
+    if data.cov is not None and len(data.cov) > MAX_POINTS:
+        raise ValueError(
+            f"cov covers {len(data.cov):,} measurements, above the limit of {MAX_POINTS:,}. "
+            "Average neighbouring ones, or give sd= if their errors are independent."
+        )
     if problem.independent:
         return 0
     model, points = problem.model, _points(data)
