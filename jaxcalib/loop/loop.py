@@ -158,10 +158,8 @@ class Loop:
         room = self._stage.room
         if (missing := min(self._unfilled(least), room)) > 0:
             return self._fill(missing)
-        count, short = (
-            min(count, room, MAX_BATCH),
-            max(least, self.initial // 2) - len(ledger.finished),
-        )
+        count = min(count, room, MAX_BATCH)
+        short = max(least, self.initial // 2) - len(ledger.finished)
         if self.converged or count <= 0:
             return []
         if ledger.open and short > 0:

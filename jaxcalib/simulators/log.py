@@ -14,6 +14,7 @@ from jaxcalib.simulators.statements import Statement, statement
 # So many characters on each side of a name are read, and so many of its last mentions. This keeps
 # the time in proportion to the text.
 _CONTEXT, _MENTIONS = 160, 2000
+SEVERAL_ROWS = "a column of several rows"
 _TOKEN = re.compile(r"\w+|\S")
 # A JSON object that is spread over indented lines.
 _OBJECT = re.compile(r"^\{ *+\n(?:[ \t].*+\n)++\}", re.MULTILINE)
@@ -119,8 +120,12 @@ class Log:
         rows = list(islice(self._rows(number, len(headings)), 2))
         if not rows:
             return {}
-        if len(rows) > 1 or self._is_next_page(number, len(headings)):
-            rows = [["a column of several rows"] * len(headings)]
+        several = len(rows) > 1 or self._is_next_page(number, len(headings))
+        # Headings of several words are told apart by wider gaps.
+        if len(spaced := re.split(r"\s{2,}", self.lines[number].strip("# "))) == len(rows[0]) > 1:
+            headings = headings if len(headings) == len(spaced) else spaced
+        if several:
+            rows = [[SEVERAL_ROWS] * len(headings)]
         elif len(rows[0]) != len(headings):
             rows = [["a row that does not match its headings"] * len(headings)]
         table: dict[str, str] = {}
@@ -141,8 +146,8 @@ class Log:
         members = self._object(number)
         if members and spelt in members:
             return Statement(json_text(members[spelt]))
-        if spelt in (table := self._table(number)):
-            return Statement(table[spelt])
+        if table := self._table(number):
+            return Statement(table.get(spelt, ""), certain=spelt in table)
         said = statement(line[max(0, start - _CONTEXT) : start], line[end : end + _CONTEXT])
         # Deeper in a JSON object, the name may be that of an error or a setting.
         return said._replace(certain=False) if said and members else said

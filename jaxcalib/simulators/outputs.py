@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from jaxcalib.simulators.log import Log, json_text, json_value
+from jaxcalib.simulators.log import SEVERAL_ROWS, Log, json_text, json_value
 from jaxcalib.simulators.numerals import is_numeral, value_of
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+[A-Za-z]")
@@ -24,6 +24,8 @@ def _in_order(text: str) -> list[str] | None:
 def _by_name(text: str, names: Sequence[str], inputs: Sequence[str]) -> list[str | None]:
     whole = json_value(text)
     whole = whole[0] if isinstance(whole, list) and len(whole) == 1 else whole
+    if isinstance(whole, list) and whole:
+        return [SEVERAL_ROWS] * len(names)
     if not isinstance(whole, dict):
         log = Log(text, [*names, *inputs])
         return [log.last(name) for name in names]

@@ -34,11 +34,15 @@ class Results:
         self.notes: list[str] = []
         self._digests = folder / ".written.json"
 
+    def is_untouched(self, name: str) -> bool:
+        """Whether the file is absent, or just as it was written."""
+        path = self.folder / name
+        return not path.exists() or read_record(self._digests).get(name) == contents(path)
+
     def _may_replace(self, path: Path) -> bool:
-        if not path.exists():
-            return True
-        ours = read_record(self._digests).get(path.name) == contents(path)
-        return ours and path.resolve() not in self.in_use
+        return self.is_untouched(path.name) and not (
+            path.exists() and path.resolve() in self.in_use
+        )
 
     @contextmanager
     def writing(self, name: str, form: bool = False) -> Iterator[Path]:

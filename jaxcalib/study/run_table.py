@@ -28,10 +28,10 @@ def write(path: Path, records: Iterable[Record], names: list[str]) -> None:
     write_csv(path, ["run", *names, *_LAST_COLUMNS], rows)
 
 
-def last_number(results: Path) -> int:
-    """The highest number of a run of which the table, or a folder of its own, shows a trace."""
+def last_number(results: Path, table: bool = True) -> int:
+    """The highest number of a run of which its own folder, or the `table`, shows a trace."""
     numbers = [folder.name.partition("-")[0] for folder in results.glob("runs/*-*")]
-    if (results / NAME).is_file():
+    if table and (results / NAME).is_file():
         with (results / NAME).open(errors="replace") as lines:
             numbers += [line.partition(",")[0] for line in lines if "," in line]
     return max((int(own) for own in numbers if own.isdecimal()), default=0)

@@ -129,12 +129,8 @@ class Program:
             roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
             names = json.dumps({role: list(own) for role, own in roles.items()})
             return [str(self.home), self._target, names]
-        return [
-            str(folder / place)
-            if (place := self._places.get(own))
-            else self._slots.fill(own, values)
-            for own in self._arguments
-        ]
+        files = {own: str(folder / place) for own, place in self._places.items()}
+        return [files.get(own) or self._slots.fill(own, values) for own in self._arguments]
 
     @cached_property
     def _places(self) -> dict[str, Path]:
@@ -183,7 +179,7 @@ class Program:
             if not path.is_dir():
                 check_size(path, 2**40)
         files = {path for path in paths.values() if path.is_file()}
-        words = words_in(" ".join(self._arguments)) | set(modules)
+        words = words_in(" ".join(self._arguments), shell=True) | set(modules)
         others = reached(files, words, self.home, self.results) - files - {self.path}
         names = {os.path.relpath(path, self.home): path for path in sorted(others)}
         return {NAMED + name: path for name, path in paths.items()} | {

@@ -45,14 +45,17 @@ def module_files(module: str) -> list[str]:
     return [f"{stem}{ending}" for stem in stems for ending in (".py", "/__init__.py")]
 
 
-def words_in(text: str) -> set[str]:
+def words_in(text: str, shell: bool = False) -> set[str]:
     """What may be paths or modules, in a text of any language. Lines of comment are skipped."""
-    words = set(re.findall(r"[\w./+-]+", re.sub(r"(?m)^[ \t]*+#.*", "", text)))
-    # A bare name that is written to lies in the run's own folder.
+    text = re.sub(r"(?m)^[ \t]*+#.*", "", text)
+    words = set(re.findall(r"[\w./+-]+", text))
+    # A bare name that is written to lies in the run's own folder. To a shell every bare name
+    # does, unless it changes folder or builds paths.
     words -= set(re.findall(r">\s*+([\w.+-]++)(?!/)", text))
-    return words | {
-        file for word in re.findall(r"-m\s+([\w.]+)", text) for file in module_files(word)
-    }
+    if shell and not re.search(r"\b(cd|pushd)\b|PATH|/[\"']?\$", text):
+        words = {word for word in words if "/" in word.removeprefix("./")}
+    modules = re.findall(r"-m\s+([\w.]+)", text)
+    return words | {file for module in modules for file in module_files(module)}
 
 
 def _python_words(source: bytes) -> Iterator[str]:
@@ -88,7 +91,8 @@ def _words(path: Path) -> set[str]:
             return set(_python_words(source))
         except (SyntaxError, RecursionError):
             return set()
-    words = words_in(source.decode("utf-8", "replace"))
+    shell = path.suffix in (".sh", ".bash") or bool(re.match(rb"#!.*sh\b", source))
+    words = words_in(source.decode("utf-8", "replace"), shell)
     # MATLAB and Octave find a function in the file of its name.
     return words | {f"{word}.m" for word in words if path.suffix == ".m"}
 

@@ -1,49 +1,16 @@
-"""The run store: one SQLite file, in which every change is one transaction."""
+"""The run store: every run of a study, with the simulator that it belongs to."""
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxcalib.simulators.jobs import Result
+from jaxcalib.study import database
 from jaxcalib.study.changes import changes_since, widened
 from jaxcalib.study.simulator import Program
-
-VERSION = 2
-_SIMULATORS = """CREATE TABLE {name} (
-    id INTEGER PRIMARY KEY,
-    definition TEXT NOT NULL,
-    origin TEXT NOT NULL,  -- the definition at first, which names the runs' folders
-    after INTEGER NOT NULL DEFAULT 0,  -- its runs' numbers are above this
-    set_aside INTEGER NOT NULL DEFAULT 0
-)"""
-# What brings a file of each older format up to date. An empty file has the version 0.
-_UPGRADES = {
-    0: [
-        """CREATE TABLE runs (
-            id INTEGER PRIMARY KEY,
-            simulator INTEGER NOT NULL REFERENCES simulators,
-            purpose TEXT NOT NULL,
-            kind TEXT NOT NULL,
-            inputs TEXT NOT NULL,
-            status TEXT NOT NULL,
-            outputs TEXT,
-            reason TEXT NOT NULL DEFAULT '',
-            seconds REAL
-        )""",
-        _SIMULATORS.format(name="simulators"),
-    ],
-    1: [
-        _SIMULATORS.format(name="upgraded"),
-        "INSERT INTO upgraded SELECT id, definition, definition, 0, 0 FROM simulators",
-        "DROP TABLE simulators",
-        "ALTER TABLE upgraded RENAME TO simulators",
-    ],
-}
-# Seconds to wait for another process's transaction.
-_PATIENCE = 60
 
 
 class Record(NamedTuple):
@@ -70,10 +37,6 @@ class Record(NamedTuple):
         return self.status in ("failed", "timed out")
 
 
-class Damaged(OSError):
-    """The file is no run store, or no longer one."""
-
-
 class _Simulator(NamedTuple):
     id: int
     definition: dict[str, Any]
@@ -97,46 +60,9 @@ class Store:
         self.path, self.program, self.definition = path, program, program.definition
         self._own: _Simulator | None = None
 
-    @contextmanager
-    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+    def transaction(self, write: bool = True) -> AbstractContextManager[sqlite3.Connection]:
         """A connection of the calling thread's own. Its changes are kept together or not at all."""
-        # Reading creates no file.
-        target = self.path if write or self.path.exists() else ":memory:"
-        try:
-            opened = sqlite3.connect(target, timeout=_PATIENCE, isolation_level=None)
-            with closing(opened) as connection:
-                if not write and self._version(connection) < VERSION:
-                    # Nor does it change one: an older file is upgraded in a copy.
-                    with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
-                        connection.backup(copy)
-                        self._upgrade(copy)
-                        yield copy
-                    return
-                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                self._upgrade(connection)
-                yield connection
-                connection.execute("COMMIT")
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode & 255 in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise Damaged(f"The run store {self.path} is damaged: {error}.") from error
-            raise OSError(
-                f"The run store {self.path} failed: {error}. Check the disk and the file, then run "
-                "again: results in the runs' own folders are picked up."
-            ) from error
-
-    def _version(self, connection: sqlite3.Connection) -> int:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise ValueError(
-                f"{self.path} has format version {version}, and this jaxcalib reads up to "
-                f"{VERSION}. Upgrade jaxcalib."
-            )
-        return version
-
-    def _upgrade(self, connection: sqlite3.Connection) -> None:
-        if (version := self._version(connection)) < VERSION:
-            for statement in [*_UPGRADES[version], f"PRAGMA user_version = {VERSION}"]:
-                connection.execute(statement)
+        return database.transaction(self.path, write)
 
     def _find(self, connection: sqlite3.Connection) -> _Simulator | None:
         if self._own is None:

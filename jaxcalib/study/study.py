@@ -12,9 +12,10 @@ from jaxcalib.simulators.locks import owning
 from jaxcalib.study import run_table
 from jaxcalib.study.changes import changes_since
 from jaxcalib.study.contents import Contents
+from jaxcalib.study.database import Damaged
 from jaxcalib.study.results import Results
 from jaxcalib.study.simulator import Program
-from jaxcalib.study.store import Damaged, Record, Store
+from jaxcalib.study.store import Record, Store
 
 # What the runs have led to, and so goes with them when they are set aside.
 _PRODUCTS = (
@@ -63,13 +64,16 @@ class Study(Contents):
 
     def check_store(self) -> None:
         """Refuse to go on with a store that has lost runs, whose other traces would be replaced."""
+        # The traces are read first, since a command at work stores a run before it leaves any.
         traced = run_table.last_number(self.results)
+        certain = run_table.last_number(self.results, self.files.is_untouched(run_table.NAME))
         try:
             stored = self.store.last_number()
             self.store.records()
         except Damaged as error:
             raise Damaged(f"{error} {_RESTORE}") from error
-        if stored < traced:
+        # A user may have typed rows into the table, which matter only if nothing else is left.
+        if stored < (certain if stored else traced):
             raise Damaged(
                 f"The run store {self.store.path} has lost runs: it ends at run {stored}, and its "
                 f"folder has traces of run {traced}. {_RESTORE}"

@@ -134,9 +134,10 @@ class StoredLedger(Ledger):
     def start(self, runs: list[Run]) -> None:
         if not runs:
             return
-        for run in runs:
-            values = map(self._as_given, self.view.names, np.append(run.x, run.theta).tolist())
-            run.x, run.theta = np.split(np.array(list(values)), [self.sizes[0]])
+        if self.submit:
+            for run in runs:
+                values = map(self._as_given, self.view.names, np.append(run.x, run.theta).tolist())
+                run.x, run.theta = np.split(np.array(list(values)), [self.sizes[0]])
         order, each = list(self.study.spec.inputs), len(self.view.points)
         rows = [
             (run.kind, {n: own[n] for n in order}) for run in runs for own in self.view.inputs(run)

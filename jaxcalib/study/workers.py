@@ -1,11 +1,12 @@
 """Make a study's runs, here or on a Dask cluster, and store each as it ends."""
 
 import logging
+import math
 import os
 import signal
-import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ _USUAL_WORKERS = 4
 _MOST_WORKERS = 1000
 # Dask gives up on a task that has lost a few workers, as happens when their jobs expire together.
 _RESUBMISSIONS = 3
+# Seconds between looks at the cluster's size, and at whether to stop.
+_POLL = 0.5
 
 
 class Workers(NamedTuple):
@@ -36,35 +39,41 @@ class _Cluster:
             from distributed import Client
         except ImportError:
             raise RuntimeError('[simulator] dask needs the extra: pip install ".[dask]"') from None
-        self.address, self._said = address, threading.Lock()
+        self.address, self._count, self._counted = address, -1, -math.inf
         self.client = stack.enter_context(Client(address, set_as_default=False))
 
     def size(self) -> int:
         """The threads that there are now. The user is told whenever there are none left."""
-        count = sum(self.client.nthreads().values())
-        if count:
-            with suppress(RuntimeError):
-                self._said.release()
-        elif self._said.acquire(blocking=False):
-            logging.getLogger(__name__).warning(
-                f"Waiting for Dask workers: the scheduler at {self.address} has none."
-            )
-        return max(count, 1)
+        if time.monotonic() > self._counted + _POLL:
+            self._counted, before = time.monotonic(), self._count
+            self._count = sum(self.client.nthreads().values())
+            if before and not self._count:
+                logging.getLogger(__name__).warning(
+                    f"Waiting for Dask workers: the scheduler at {self.address} has none."
+                )
+        return max(self._count, 1)
 
     def attend(self, job: Job) -> Result | None:
         """As `attend`, on some worker."""
         from distributed import KilledWorker
 
         for _ in range(_RESUBMISSIONS):
-            with suppress(KilledWorker):
+            try:
                 return self._attend_once(job)
+            except KilledWorker:
+                continue
+            except (ImportError, RuntimeError, CancelledError) as error:
+                raise RuntimeError(
+                    f"The Dask cluster at {self.address} could not make a run: {error!r}. "
+                    "Check that it is up, and that its scheduler and workers have this jaxcalib."
+                ) from error
         return Result("failed", None, "lost every Dask worker that tried it")
 
     def _attend_once(self, job: Job) -> Result | None:
         future = self.client.submit(attend, job, pure=False)
         while not job.stop.exists():
             with suppress(TimeoutError):
-                return future.result(timeout=1)
+                return future.result(timeout=_POLL)
             self.size()
         future.cancel()
         with alone(job):

@@ -100,7 +100,7 @@ def test_files_that_runs_write_are_their_own(tmp_path, there_at_first, options):
 
 def test_a_scripts_own_scratch_files_are_no_change(tmp_path):
     python = "open('b.csv', 'w').write('2')\nprint(open('b.csv').read())"
-    shell = f'{sys.executable} "${{0%/*}}/part.py" > a.txt; cat a.txt'
+    shell = f'{sys.executable} "${{0%/*}}/part.py" | tee a.txt'
     lay(tmp_path, {"run.sh": shell, "part.py": python, "a.txt": "", "b.csv": ""})
     make_runs(study := with_command(tmp_path, "sh", "run.sh"), 1)
     lay(tmp_path, {"a.txt": "by hand", "b.csv": "by hand", "part.py": "print(3)"})

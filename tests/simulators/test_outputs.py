@@ -45,6 +45,7 @@ LAST_LINES = [
     '{\n  "y": [\n    5.3\n  ],\n  "error": {\n    "y": 0.1\n  }\n}\nbye',
     "{'z': 1, 'y': np.float64(5.3)}",
     "z,y\n7,5.3",
+    "peak flow   y\n7   5.3",
     "#  z (s)  y (m)\n------  -----\n 7  5.3\nDone in 3 s.",
     "y = 5.3\nsteps:\n400",
     "y = 5.3\nmax y = 9\ny_max = 9\ndy = 9\nx-y = 9\nerror in y = 9\nY = 9",
@@ -75,6 +76,7 @@ FAILING_LINES = [
     "t y\n0 1.5\nwarning: step halved\n1 2.5",
     "t y\n0 1.5\n1 2.5\nt y\n2 3.5",
     "t y\n0 ********",
+    "final y,z\n2.5,7",
     "y,y\n1.5,2.5",
     '{"y": null}',
     '{"y": true}',
@@ -125,6 +127,7 @@ def test_forms_of_output(text):
         "index diameter\n" + "".join(f"{row} 3.2\n" for row in range(1524)),
         "".join(f"{row / 10}\n" for row in range(1524)),
         "Diameter = 3",
+        '[{"diameter": 1}, {"diameter": 2}]',
     ],
     ids=lambda text: text[:20],
 )

@@ -34,7 +34,7 @@ def assert_each_made_once(study):
     folder, records = study.parent, Study(study).records()
     started, ended = calls(folder, "start"), calls(folder, "end")
     done = [tuple(own.inputs.values()) for own in records if own.status == "done"]
-    assert len(set(started)) == len(started) == len(records)
+    assert sorted(started) == sorted(tuple(own.inputs.values()) for own in records)
     assert sorted(ended) == sorted(done)
     for own in records:
         truth = 2 * math.exp(-own.inputs["time"] * own.inputs["rate"])
@@ -185,7 +185,8 @@ def test_a_templated_program_goes_through_design_and_robust(tmp_path):
     assert "<h2>Parameters" in Path(run("report", study)["report"]).read_text()
     # The slope in the rate, 2t·exp(-rate·t), peaks at t = 1/rate.
     assert 0.8 < run("design", study, "-n", 1)["design"][0]["time"] < 2
-    assert run("robust", study, "--budget", 96)["theta"]["rate"] == pytest.approx(0.7, abs=0.02)
+    found = run("robust", study, "--budget", 96)
+    assert found["reliable"] and found["theta"]["rate"] == pytest.approx(0.7, abs=0.02)
     page = (tmp_path / "study-results" / "report.html").read_text()
     assert all(f"<h2>{title}" in page for title in ("Parameters", "Robust", "Where to", "What to"))
 

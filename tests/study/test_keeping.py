@@ -177,23 +177,37 @@ def test_too_many_points_are_refused_at_once(tmp_path):
     assert done.exit_code == 2 and "--points" in done.output and not calls(tmp_path, "start")
 
 
-def test_a_studys_runs_are_collected_as_they_end(tmp_path):
+def started_loop(path):
+    """A loop whose first runs are with three workers, and their records and futures by number."""
     futures = {}
 
     def submit(record):
         return futures.setdefault(record.id, (record, Future()))[1]
 
-    with (study := Study(write(tmp_path))).driving():
+    with (study := Study(path)).driving():
         loop = loop_for(study, questions.surrogate_view(study), Workers(lambda: 3, submit))
         loop.ledger.start(loop.plan(3))
+    return loop, futures
+
+
+def test_a_studys_runs_are_collected_as_they_end(tmp_path):
+    loop, futures = started_loop(write(tmp_path))
     record, future = futures[3]
     future.set_result(record._replace(outputs={"amount": 1.0}))
     assert list(loop.ledger.collect()) == [loop.ledger.entries[2]]
 
 
-def test_the_stored_input_is_the_one_that_the_program_read(tmp_path):
+def test_the_stored_input_is_the_one_that_the_program_reads(tmp_path):
     edit(path := write(tmp_path), '"{rate}"', '"{rate:.2f}"')
-    assert all(own["rate"] == round(own["rate"], 2) for own in run("ask", path)["runs"])
+    rates = [run.theta[0] for run in started_loop(path)[0].ledger.entries]
+    assert rates == [round(own.inputs["rate"], 2) for own in Study(path).records()]
+
+
+def test_rows_typed_into_the_table_of_runs_are_no_sign_of_a_lost_store(tmp_path):
+    ask_and_tell(study := write(tmp_path))
+    with (tmp_path / "study-results" / "runs.csv").open("a") as file:
+        file.write("99,1,1,0.5\n")
+    assert "runs-earlier.csv" in run("tell", study, tmp_path / "told.csv")["notes"][0]
 
 
 def test_dask_without_workers_says_what_it_waits_for(tmp_path, caplog):
