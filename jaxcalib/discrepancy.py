@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, table
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
+from jaxcalib.markov import Markov
 from jaxcalib.noise import Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
@@ -25,6 +26,8 @@ _LEFT_OF_KNOWN, _LEFT_OF_UNKNOWN = 1e-4, 1e-2
 _SHORT = -1.28
 # Fewer knots for each coordinate save no time. With more in all, a likelihood takes a second.
 _FEWEST_KNOTS, _MOST_KNOTS = 16, 1000
+# Up to so many points, a dense covariance is as quick as a Kalman filter.
+_MOST_DENSE = 128
 
 
 class Yardstick(NamedTuple):
@@ -110,6 +113,10 @@ class Discrepancy(eqx.Module):
         """The prior of what is unknown: the size, then the length scales."""
         return self.size.join(self.lengths)
 
+    def is_markov(self, x: Float[Array, "n d"]) -> bool:
+        """Whether the points are many and along one control, so that a filter is quickest."""
+        return x.shape[1] == 1 and len(x) > _MOST_DENSE and self.coordinates is None
+
     def gaussian(
         self,
         x: Float[Array, "n d"],
@@ -126,6 +133,8 @@ class Discrepancy(eqx.Module):
             sd = self.sd.sd(x, mean, theta, values[:split]).reshape(n, q)
         lengths, zero = self.lengths.complete(values[split:]), jnp.zeros(n * q)
         own = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
+        if self.is_markov(x):
+            return Markov(zero, zero, sd.ravel(), yardstick.scaled(x)[:, 0] / lengths[0])
         across = _correlation(yardstick.scaled(x), yardstick.scaled(x), lengths[:own])
         if self.coordinates is None:
             matrices = jnp.einsum("ia,ij,ja->aij", sd, across, sd)

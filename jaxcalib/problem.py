@@ -150,6 +150,8 @@ class Problem(eqx.Module):
         size = self.size(x)
         if self.discrepancy is None:
             return self.model.gaussian_cost(len(x), size)
+        if self.model.exact and self.discrepancy.is_markov(x):
+            return len(x) * self.model.cost + 16 * size
         return len(x) * self.model.cost + size * min(size, self.discrepancy.rank(len(x)))
 
     def check(self, data: Observations) -> Observations:
