@@ -20,13 +20,24 @@ def _swallows_rows(cell: str, separator: str) -> bool:
     return several and any(len(parts) > 1 and any(map(is_number, parts)) for parts in lines)
 
 
+def _has_row_name(line: str, count: int, indented: str) -> bool:
+    """Whether a line of `count` cells begins with a row name, as R and pandas set those off.
+
+    The name is in quotes while other cells are not; or it is printed to the left of an `indented`
+    header, which ends where the line does.
+    """
+    if line.startswith('"'):
+        return line.count('"') < 2 * count
+    return not line.startswith(" ") and len(line) == len(indented)
+
+
 def _rows(grid: Grid, data: bytes) -> Iterator[Row]:
-    separator, taken = grid.separator, list[str]()
+    separator, taken, indented = grid.separator, list[str](), ""
 
     def lines() -> Iterator[str]:
         for line in io.TextIOWrapper(io.BytesIO(data), "utf-8"):
-            taken.append(line.replace("\t", " ").strip() + "\n" if separator == " " else line)
-            yield taken[-1]
+            taken.append(line)
+            yield line.replace("\t", " ").strip() + "\n" if separator == " " else line
 
     # Strict mode would refuse a note such as `"big" sample`, and still let two lone quotes
     # swallow the rows between them. So the cells of several lines are checked instead.
@@ -35,7 +46,9 @@ def _rows(grid: Grid, data: bytes) -> Iterator[Row]:
         for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=True):
             if len(taken) > 1 and any(_swallows_rows(cell, separator) for cell in cells):
                 raise csv.Error("it takes in the rows below")
-            if taken[0].startswith('"') and taken[0].count('"') < 2 * len(cells):
+            if separator == " " and taken[0].startswith(" "):
+                indented = taken[0]
+            if _has_row_name(taken[0], len(cells), indented):
                 grid.named_rows.add(number)
             if any(cells := list(map(str.strip, cells))):
                 yield Row(number, cells)

@@ -62,6 +62,12 @@ def _only_sheet(grids: list[Grid], request: Request, taken: Collection[str | Non
     )
 
 
+def _fit(header: Header) -> tuple:
+    """How well a separator fits. The words of a heading may be names without being columns."""
+    splits_numbers = header.has_numbers and len(header.cells) > 1
+    return header.rank.is_named_and_fits, splits_numbers, header.rank, not header.error
+
+
 def _table(header: Header, request: Request) -> Table:
     if header.error:
         raise header.error
@@ -85,7 +91,7 @@ def read_table(
         raise ValueError(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
     if not is_workbook(file):
         headers = [find_header(grid, request.names) for grid in split_text(path, file)]
-        return _table(max(headers, key=lambda own: (own.rank, not own.error)), request)
+        return _table(max(headers, key=_fit), request)
 
     from jaxcalib.tables.workbooks import open_sheets  # Slow to import; most studies need none.
 

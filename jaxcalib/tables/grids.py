@@ -30,7 +30,7 @@ class Grid:
     What follows is filled in as the rows are read.
 
     Attributes:
-        named_rows: Rows whose first cell is in quotes while others are not, as R writes row names.
+        named_rows: Rows whose first cell is set off from the others, as a row name is.
         hidden_rows: Rows that a spreadsheet program does not show.
         merged: The merged ranges, whose cells each repeat the first.
         totals: Cells whose formula sums up a range of their own column, by row number and column.

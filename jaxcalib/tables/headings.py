@@ -58,10 +58,11 @@ class Heading(NamedTuple):
 
 @lru_cache(maxsize=2**16)
 def heading(cell: str) -> Heading:
-    """Split `depth (m)` into its name and its unit."""
+    """Split `depth (m)` or `depth / m` into its name and its unit."""
     text = " ".join(unicodedata.normalize("NFKC", cell).lstrip("#'\ufeff ").split())
     if not (found := _UNIT.search(text)) or not found.start():
-        return Heading(text, text, "")
+        name, _, unit = text.partition(" / ")
+        return Heading(text, name, unit)
     name, unit = text[: found.start()].rstrip(), (found[1] or found[2]).strip()
     if unit.casefold() == "sd":
         return Heading(text, f"{name}_sd", "")
