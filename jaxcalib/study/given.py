@@ -30,7 +30,7 @@ def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
             for index, (cell, column) in enumerate(zip(table.header, table.columns, strict=True))
             if index not in taken
             and any(map(is_quantity, column))
-            and not (heading(cell).is_row_number and not heading(cell).text.isalpha())
+            and not heading(cell).is_unnamed
             and not are_labels(table, index)
         )
     sds = {heading(f"{name}_sd").loose for name in [*inputs, *found]}

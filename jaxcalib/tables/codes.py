@@ -34,7 +34,9 @@ def _is_suspect(value: float, count: int, rest: np.ndarray, counts: np.ndarray) 
     """Judge a value by the `rest`, which are sorted and distinct, and occur `counts` times."""
     gap, width = max(rest[0] - value, value - rest[-1], 0), rest[-1] - rest[0]
     place = np.searchsorted(rest, value)
-    usual = np.median(counts) if gap else counts[place - 1 : place + 1].max()
+    usual = np.median(counts)
+    if not gap:  # Among rounded values, the middle ones repeat most.
+        usual = max(np.quantile(counts, 0.9), *counts[place - 1 : place + 1])
     piled = count >= max(_PILE_COUNT, _PILE_RATIO * usual) and len(rest) >= _ENOUGH_VALUES
     large, only_negative = _is_large_code(np.array([value]))[0], value < 0 <= rest[0]
     if not large and value not in _SMALL_CODES:
@@ -45,7 +47,7 @@ def _is_suspect(value: float, count: int, rest: np.ndarray, counts: np.ndarray) 
     if large:
         ratios = rest / value
         return gap > 0 and not ((ratios > 1 / _SAME_SIZE) & (ratios < _SAME_SIZE)).any()
-    if not only_negative or len(rest) < _FEW_VALUES:
+    if not only_negative or len(rest) < _FEW_VALUES or rest[-1] == -value:
         return False
     # Among values with more decimals, a round one is unlikely; and more so if it is repeated.
     rounder = np.mean(rest != rest.round(1 if count == 1 else 0)) > 0.5

@@ -25,12 +25,12 @@ _SYNONYMS = {
 _SYMBOLS = {word: symbol for symbol, words in _SYNONYMS.items() for word in words.split()}
 _COUNTED = (
     "run|job|case|sample|specimen|trial|test|experiment|sim|simulation|member|reali[sz]ation|task"
-    "|row|point|obs|observation|record|rep|replicate|seed|eval"
+    "|row|rep|replicate|seed|eval"
 )
 _NUMBER = r"id|no\.?|nr\.?|num|number|index|idx|#"
 _LABEL = re.compile(rf"({_COUNTED}) ?({_NUMBER}|name)?|{_NUMBER}|.* id|name|label")
-# What pandas and R call a column of row numbers that had no heading.
-_ROW_NUMBERS = re.compile(r"|unnamed: ?[\d.]+|\.\.\.\d+|level \d|index|row\.?names")
+# What pandas and R call a column that had no heading.
+_UNNAMED = re.compile(r"|unnamed: ?[\d.]+|\.\.\.\d+|level \d|row\.?names")
 
 
 class Heading(NamedTuple):
@@ -46,9 +46,14 @@ class Heading(NamedTuple):
         return " ".join(self.name.casefold().replace("_", " ").split())
 
     @property
+    def is_unnamed(self) -> bool:
+        """Whether it is empty, or is what an export puts in place of an empty one."""
+        return bool(_UNNAMED.fullmatch(self.loose))
+
+    @property
     def is_row_number(self) -> bool:
         """Whether it is what an export puts over the numbers of its rows."""
-        return bool(_ROW_NUMBERS.fullmatch(self.loose))
+        return self.is_unnamed or self.loose == "index"
 
     @property
     def is_label(self) -> bool:

@@ -36,9 +36,12 @@ def are_labels(table: Table, index: int) -> bool:
 
 
 def _indices(table: Table) -> dict[str, int]:
-    """The columns by their names in the study, or else by their own. Row numbers have `""`."""
+    """The columns by their names in the study, or else by their own. Row numbers have `""`.
+
+    Of several columns of row numbers, the last is kept: each export puts a new one in front.
+    """
     own = {}
-    for index, cell in reversed(list(enumerate(table.header))):
+    for index, cell in enumerate(table.header):
         if cell or not index:
             own["" if heading(cell).is_row_number else heading(cell).loose] = index
     known = {indices[0]: name for name, indices in table.matches.items()}
@@ -80,14 +83,11 @@ def _check_same_order(first: Table, other: Table, shared: Collection[str]) -> No
                 )
 
 
-def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
-    """Put the rows of `other` in the order of `first`, by the columns that the two share."""
+def _shared_keys(
+    first: Table, other: Table, outputs: Collection[str]
+) -> dict[str, tuple[Keys, Keys]]:
+    """The columns that hold the same cells in both tables, in whatever order."""
     both = f"{first.label} and {other.label}"
-    if len(first) != len(other):
-        raise ValueError(
-            f"{first.label} has {len(first)} rows and {other.label} has {len(other)}, so they "
-            "cannot be joined. Write NaN, not an empty row, where a run has no result."
-        )
     mine, theirs = _indices(first), _indices(other)
     shared: dict[str, tuple[Keys, Keys]] = {}
     for name in sorted(mine.keys() & theirs.keys() - set(outputs)):
@@ -100,12 +100,23 @@ def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
                 f"Column {first.header[mine[name]]!r} must hold the same labels in {both}. If it "
                 "does not pair their rows, rename it in one of them."
             )
+    return shared
+
+
+def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
+    """Put the rows of `other` in the order of `first`, by the columns that the two share."""
+    if len(first) != len(other):
+        raise ValueError(
+            f"{first.label} has {len(first)} rows and {other.label} has {len(other)}, so they "
+            "cannot be joined. Write NaN, not an empty row, where a run has no result."
+        )
+    shared = _shared_keys(first, other, outputs)
     agreed = set(shared)
     # Each export numbers its rows afresh, so equal row numbers say nothing about the pairs.
     if "" in shared and shared[""][0] == shared[""][1]:
         del shared[""]
     a_rows, b_rows = (list(zip(*(own[i] for own in shared.values()), strict=True)) for i in (0, 1))
-    names = ", ".join(repr(first.header[mine[name]]) for name in shared)
+    names = ", ".join(repr(name) if name else "row numbers" for name in shared)
     if shared and len(set(a_rows)) == len(first) and set(a_rows) == set(b_rows):
         places = {key: row for row, key in enumerate(b_rows)}
         other.rows = other.rows[[places[key] for key in a_rows]]
@@ -115,8 +126,8 @@ def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
         other.notes.append(f"joined with {first.label} by row")
     else:
         raise ValueError(
-            f"{both} have {names} in different orders, and that does not pair their rows. Give "
-            "both a column `run` with each label once, and no other column in common."
+            f"{first.label} and {other.label} have {names} in different orders, and that does not "
+            "pair their rows. Give both a column `run`, and no other column in common."
         )
 
 

@@ -41,6 +41,7 @@ HONEST = {
     "-1 at the end": [-1, 0.5, 1.5, 2],
     "whole degrees": np.round(RNG.laplace(-1, 1.5, 700)),
     "decades": [10, 100, 1000, 10_000],
+    "a correlation": [-1, 0.62, 0.87, 0.95, 1],
     "signs": np.sign(EVEN - 0.5),
     "decibels": [-60, -85, -99, -110],
     "huge": [1e9, 2.5e9, 1e10, 2e10],

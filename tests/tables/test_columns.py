@@ -101,6 +101,7 @@ def test_outputs_that_look_like_labels_and_labels_that_look_like_outputs(tmp_pat
         ("folder,t,k\na,3,0.5\nb,4,0.6\n", "y,folder\n8,b\n7,a\n"),
         ("job,t,k\n#1,3,0.5\n#2,4,0.6\n", "job,y\n#2,8\n#1,7\n"),
         (",t,k\n0,3,0.5\n1,4,0.6\n", "Unnamed: 0,y\n1,8\n0,7\n"),
+        (",index,t,k\n0,0,3,0.5\n1,1,4,0.6\n", ",index,y\n0,1,8\n1,0,7\n"),
         (",job,t,k\n0,11,3,0.5\n1,12,4,0.6\n", ",job,y\n0,12,8\n1,11,7\n"),
         ('"t" "k"\n"1" 3 0.5\n"2" 4 0.6\n', '"y"\n"2" 8\n"1" 7\n'),
         ("t,k\n3,0.5\n4,0.6\n", "k,y\n0.6,8\n0.5,7\n"),

@@ -1,4 +1,4 @@
-"""Study files and simulators' outputs, as people really write them."""
+"""Mistakes in a study file are named."""
 
 import pytest
 
