@@ -14,9 +14,9 @@ MAX_MEASUREMENTS = 100_000
 MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS = 20_000, 4_000_000
 # The arithmetic of one likelihood with correlated errors: a dense covariance of 512 numbers.
 MAX_OPERATIONS = 512**3
-# The numbers in a dense sum of two covariances, as a prediction with a discrepancy forms.
+# The numbers in a dense covariance that is formed once a draw, as by a prediction.
 MAX_DENSE = 4096
-# The points of a design or of a dense covariance, and the candidates that a design is chosen from.
+# The points of a design or with correlated errors, and the candidates of a design.
 MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
 # The points of a design that is searched for, unless the model is exact and the criterion Fisher's.
 MAX_SEARCHED_POINTS = 300

@@ -63,7 +63,9 @@ class Markov(Gaussian):
         places, scale = np.sqrt(5) * jnp.sort(self.places), self._sorted(self.scale)
         transitions = jax.vmap(_transition)(jnp.diff(places, prepend=places[:1]))
 
-        def step(explained: Array, point: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def step(
+            explained: Array, point: tuple[Array, Array, Array]
+        ) -> tuple[Array, tuple[Array, Array]]:
             transition, scale, diagonal = point
             explained = _moved(transition, _moved(transition, explained).swapaxes(0, 1))
             link = scale[None] * (_STATIONARY[:, None] - explained[0])

@@ -27,7 +27,7 @@ _LEAST_SCATTER = 1e-100
 class _Groups(NamedTuple):
     """For each point and output: how many measurements, and their weighted statistics."""
 
-    count: Float[np.ndarray, "n q"]
+    size: Float[np.ndarray, "n q"]
     weight: Float[np.ndarray, "n q"]
     mean: Float[np.ndarray, "n q"]
     squares: Float[np.ndarray, "n q"]
@@ -70,29 +70,29 @@ class Pooled(Observations):
         weight = np.where(np.isnan(y + sd), 0.0, sd**-2)
         known = _Groups.of(places, y, weight)
         unknown = _Groups.of(places, y, 1.0 * (np.isnan(sd) & ~np.isnan(y)))
-        freedom = np.maximum(unknown.count - 1, 0)
+        freedom = np.maximum(unknown.size - 1, 0)
         scatter = np.maximum(np.sqrt(unknown.squares / np.maximum(freedom, 1)), _LEAST_SCATTER)
 
         # Three rows for each point, if they hold anything: the mean of the measurements whose sd is
         # known, the mean of the others, and gaps for the deviance residuals of those.
-        kept = np.concatenate([known.count, unknown.count, freedom]).any(axis=1)
+        kept = np.concatenate([known.size, unknown.size, freedom]).any(axis=1)
         gaps, ones = np.full(freedom.shape, np.nan), np.ones(freedom.shape)
 
         def rows(*parts: np.ndarray) -> np.ndarray:
             return np.concatenate(parts)[kept].reshape(-1, *data.y.shape[1:])
 
-        precision = np.where(known.count > 0, known.weight, 1.0)
+        precision = np.where(known.size > 0, known.weight, 1.0)
         super().__init__(
             np.tile(x, (3, 1))[kept],
             rows(known.mean, unknown.mean, gaps),
             sd=rows(precision**-0.5, gaps, gaps),
         )
-        count = np.maximum(unknown.count, 1)
+        count = np.maximum(unknown.size, 1)
         self.count = leaf(rows(ones, count, ones).ravel())
         self.freedom = leaf(rows(0 * ones, 0 * ones, freedom).ravel())
         self.scatter = leaf(rows(ones, ones, scatter).ravel())
         self.every_y, self.columns = leaf(y), data.columns
-        dropped = np.maximum(known.count - 1, 0).sum() + freedom.sum()
+        dropped = np.maximum(known.size - 1, 0).sum() + freedom.sum()
         self.log_constant = leaf(
             (np.log(weight[weight > 0]).sum() - np.log(precision * count).sum()) / 2
             - (known.squares / 2 + freedom * (np.log(scatter) + 0.5)).sum()

@@ -166,7 +166,7 @@ def test_one_past_a_limit_is_refused(name):
         call(limit + 1)
 
 
-def _the_manual_states_every_limit():
+def test_the_manual_states_every_limit():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
     stated = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     assert not [name for name, value in stated.items() if f"{value:,}" not in page]
@@ -233,3 +233,18 @@ def test_a_gradient_in_blocks_sized_for_a_gpu_keeps_within_half_a_gigabyte(monke
     compiled = jax.jit(jax.grad(objective)).lower(jc.sobol(KEY, example.domain, 20)).compile()
     jax.clear_caches()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**29
+
+
+@pytest.mark.slow
+def test_a_plot_of_very_many_outputs_has_bands_beside_some_of_them():
+    y = np.linspace(1, 2, 5000)
+    problem = jc.Problem(
+        lambda x, theta: theta[0] * y, PRIOR, 0.1, discrepancy=jc.Discrepancy(1, 1)
+    )
+    draws = np.random.default_rng(0).normal(2, 0.01, (4, 100, 1))
+    posterior = jc.Posterior(problem, jc.Observations(None, 2 * y), draws, "smc", 0, 0, 0)
+    axes = jc.plot.predictive(KEY, posterior).axes[0]
+    bars = axes.containers[1]
+    assert len(bars) <= 300 and bars.get_label().endswith("without the discrepancy")
+    numbers, middles = np.transpose([bar.get_center() for bar in bars])
+    assert_allclose(middles, 2 * y[np.round(numbers).astype(int) - 1], rtol=0.002)

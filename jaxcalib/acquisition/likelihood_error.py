@@ -30,7 +30,7 @@ class LikelihoodError(NamedTuple):
     @classmethod
     def at(cls, focus: Focus, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
         """The error of `focus` over the posterior that these `draws` follow."""
-        process, (points, places), count = focus.process, focus.setting.bins, len(draws)
+        process, (_, points, places), count = focus.process, focus.setting.bins, len(draws)
         outputs = focus.outputs(draws)
         gradient = focus.target.likelihood.evaluate(outputs, draws).gradient
         slope = process.transform.slope(outputs.reshape(count, len(places), -1))

@@ -36,7 +36,7 @@ _POWER = 0.5
 # A run that would reveal fewer nats than this all but repeats those under way.
 _LEAST_GAIN = 1e-3
 # So many of a proposal's populations take about as long as one posterior.
-_POPULATIONS = 4
+_POPULATIONS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -153,12 +153,12 @@ def propose_runs(
     elif rule.needs_data:
         raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
     count = check_count(count, "count", most=MAX_BATCH)
-    problem = eqx.tree_at(lambda own: own.model, problem, as_global(problem.model))
-    if data is not None:
-        _check_size(problem, data, count)
     pending, failed = (
         inputs_of(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
     )
+    problem = eqx.tree_at(lambda own: own.model, problem, as_global(problem.model))
+    if data is not None:
+        _check_size(problem, data, count)
     return propose(quick(key), problem, data, count, rule, pending, failed)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
+from jaxcalib.arrays import leaf
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
-from jaxcalib.limits import MAX_POINTS
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 
 # Bands are drawn at so many points along a curve, or beside at most so many numbered measurements.
@@ -18,6 +18,10 @@ _CURVE, _BARS = 120, 300
 _OPERATIONS, _FEWEST_DRAWS = 2e11, 200
 # The arithmetic that one predicted number counts as, and how many are held at once.
 _PER_NUMBER, _AT_ONCE = 5000, 2**23
+# A band leaves out a discrepancy that would take more arithmetic than this for each draw.
+_MOST_CONDITIONING = 4e9
+# A surrogate's error adds up to about this rank to the covariance at each point.
+_SURROGATE_RANK = 128
 
 
 def pairs(
@@ -82,6 +86,17 @@ def trace(posterior: Posterior) -> Figure:
     return figure
 
 
+def _conditioning(posterior: Posterior, points: int) -> float:
+    """About the arithmetic for each draw to predict the discrepancy at so many `points`."""
+    data, bias = posterior.data, posterior.problem.discrepancy
+    measured, outputs = len(np.unique(data.x, axis=0)), data.y.size // len(data)
+    if bias is None:
+        return 0.0
+    group = min(points, max(measured, 8))
+    rank = outputs if bias.coordinates is None else min(outputs, len(bias.knots) + _SURROGATE_RANK)
+    return points / group * (measured + group) ** 3 * outputs * rank**2 / 3
+
+
 def _band(
     key: PRNGKeyArray,
     posterior: Posterior,
@@ -93,14 +108,14 @@ def _band(
     """The two ends of the 95% band, for those `columns` of the outputs at each point."""
     data, values = posterior.data, posterior.pooled
     outputs = data.y.size // len(data)
-    rows = len(x) + (len(np.unique(data.x, axis=0)) if bias else 0)
-    each = rows * (posterior.problem.model.covariance_operations + _PER_NUMBER * outputs)
-    each += (rows * outputs) ** 3 if bias and rows > 2 else 0
+    each = len(x) * (posterior.problem.model.covariance_operations + _PER_NUMBER * outputs)
+    each += int(_conditioning(posterior, len(x))) if bias else 0
     values = values[:: max(len(values) // max(int(_OPERATIONS / each), _FEWEST_DRAWS), 1)]
-    thinned, ends = replace(posterior, values=values[None]), []
+    thinned, ends = replace(posterior, values=leaf(values[None])), []
     for some in np.array_split(x, min(len(x), -(-len(values) * len(x) * outputs // _AT_ONCE))):
         samples = np.asarray(thinned.predict(key, some, noise=noise, discrepancy=bias).samples)
-        ends.append(Predictive(samples.reshape(len(values), len(some), -1)[..., columns]).band())
+        chosen = samples.reshape(len(values), len(some), -1)[..., columns]
+        ends.append(Predictive(leaf(chosen)).band())
     return np.concatenate(ends, axis=1).reshape(2, -1)
 
 
@@ -130,11 +145,7 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
     else:
         points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
     bands = {"a new measurement, 95%": (True, 0.15), "the model, 95%": (False, 0.45)}
-    # Conditioning a discrepancy takes a dense covariance of the measurements at different points.
-    distinct, outputs = len(np.unique(x, axis=0)), posterior.data.y.size // len(x)
-    bias = posterior.problem.discrepancy is not None
-    if bias and distinct > 1 and max(distinct, 8) * outputs > MAX_POINTS:
-        bias = False
+    if not (bias := _conditioning(posterior, len(points)) <= _MOST_CONDITIONING):
         bands = {f"{label}, without the discrepancy": style for label, style in bands.items()}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
         for label, (noise, alpha) in list(bands.items())[posterior.problem.noise is None :]:

@@ -121,7 +121,7 @@ def _target(
 ) -> LocalTarget:
     """The posterior with the covariance averaged over the `nodes`, and linearised at `values`."""
     outputs = mean(setting.unit(values[None]))[0]
-    factor = error_factor(process, setting.field, nodes, outputs)
+    factor = error_factor(process, setting.bins, nodes, outputs)
     likelihood = setting.exact.with_error(factor, outputs, values)
     return LocalTarget(likelihood, mean, setting.parameters, np.float64(radius))
 

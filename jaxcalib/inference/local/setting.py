@@ -19,7 +19,7 @@ from jaxcalib.space.filling import spread_first
 # A likelihood takes a weight for each run held and each measured number. Among many measurements a
 # process holds fewer runs, between these bounds, so that there are at most so many weights.
 _MOST_WEIGHTS, _RUNS_HELD = 2**23, (256, 2048)
-# The surrogate's error is weighed at no more than so many field points, at a cost of their square.
+# The surrogate's error is worked out at no more than so many field points.
 _BINS = 1024
 
 
@@ -66,13 +66,13 @@ class Setting:
         return int(np.clip(_MOST_WEIGHTS // self.data.y.size, *_RUNS_HELD))
 
     @cached_property
-    def bins(self) -> tuple[Float[np.ndarray, "B d"], np.ndarray]:
-        """Scaled field points that stand for all of them, and the nearest to each row of data."""
-        unit = self.field.unit
+    def bins(self) -> FieldPoints:
+        """The field points; or if they are many, some that stand for those nearest to them."""
+        x, unit, rows = self.field
         if len(unit) <= _BINS:
-            return unit, self.field.rows
-        centres = unit[spread_first(unit, _BINS)]
-        return centres, KDTree(centres).query(unit)[1][self.field.rows]
+            return self.field
+        kept = spread_first(unit, _BINS)
+        return FieldPoints(x[kept], unit[kept], KDTree(unit[kept]).query(unit)[1][rows])
 
     @cached_property
     def prior_draws(self) -> Float[np.ndarray, "K unknowns"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxcalib.arrays import padded
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
-from jaxcalib.limits import MAX_POINTS
+from jaxcalib.limits import MAX_DENSE
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table, capacity_for
@@ -154,10 +154,10 @@ class LocalSurrogate(Surrogate):
         return self._shaped(mean), self._shaped(local + whole)
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
-        if len(x) > MAX_POINTS:
+        if len(x) > MAX_DENSE:
             raise ValueError(
                 f"This surrogate's covariance at {len(x):,} points is above the limit of "
-                f"{MAX_POINTS:,}. Take its mean as exact, with surrogate.mean_only()."
+                f"{MAX_DENSE:,}. Take its mean as exact, with surrogate.mean_only()."
             )
         found, mean = self._predictions(x := self._scaled(x), theta)
         error = independent_sum(*(own.error(x) for own in found))
