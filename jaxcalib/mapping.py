@@ -66,14 +66,15 @@ def _in_blocks(fn: Callable[[Any], Any], rows: Any, most: int) -> Any:
     return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], stacked)
 
 
-def blocked(fn: Callable[[Any], Any], rows: Any, cost: int) -> Any:
+def blocked(fn: Callable[[Any], Any], rows: Any, cost: int, shared: int = 0) -> Any:
     """Map `fn` over the leading axis of `rows`, a block at a time.
 
-    `cost` is how many numbers the largest intermediate of one row holds. The gradient recomputes
-    each block instead of storing it.
+    `cost` is how many numbers the largest intermediate of one row holds. If each block reads so
+    many `shared` numbers, it may hold as many itself. The gradient recomputes each block instead
+    of storing it.
     """
     room = _CPU_ROOM if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM
-    return _in_blocks(fn, rows, max(1, room // max(cost, 1)))
+    return _in_blocks(fn, rows, max(1, max(room, shared) // max(cost, 1)))
 
 
 def one_by_one(fn: Callable[[Any], Any], rows: Any) -> Any:

@@ -133,7 +133,8 @@ class _Bridge(NamedTuple):
             return or_impossible(jnp.where(fails, -jnp.inf, log_density))
 
         reference = self.reference.log_prob(z)
-        return jnp.stack([reference, blocked(log_density, z, target.cost) - reference], axis=1)
+        found = blocked(log_density, z, target.cost, shared=target.mean.weights.size)
+        return jnp.stack([reference, found - reference], axis=1)
 
 
 @host_jit
