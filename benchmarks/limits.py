@@ -301,6 +301,16 @@ def posterior_draws(count):
     return judged(jc.sample_posterior(KEY, exact_problem(), measured(10, 10), draws=count // 4))
 
 
+@case(limits.MAX_PREDICTED // 4000)
+def prediction(points):
+    posterior, t = (
+        jc.sample_posterior(KEY, exact_problem(), measured(10, 10)),
+        np.linspace(0, 4, points),
+    )
+    low, high = posterior.predict(KEY, t).band()
+    return f"the band holds {((low < decay(t, TRUTH)) & (decay(t, TRUTH) < high)).mean():.0%}"
+
+
 @case(limits.MAX_BATCH)
 def proposal(count):
     found = jc.propose_runs(KEY, surrogate_problem(), measured(10, 10), count)
