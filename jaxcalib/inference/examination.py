@@ -49,6 +49,8 @@ class Examination(NamedTuple):
         surrogate_share: For each parameter, the share of its posterior sd that exact knowledge of
             the simulator would remove, to first order.
         surrogate_variance: The surrogate's share of the error variance at the measured points.
+        divergence: The nats expected between this posterior and the simulator's own, to first
+            order, if the surrogate's error is as it says.
     """
 
     residuals: np.ndarray
@@ -61,6 +63,7 @@ class Examination(NamedTuple):
     pull: np.ndarray
     surrogate_share: np.ndarray
     surrogate_variance: float
+    divergence: float
 
     @property
     def too_large(self) -> bool:
@@ -164,6 +167,13 @@ def _widths(information: Float[np.ndarray, "K p p"]) -> np.ndarray:
     return np.sqrt((axes**2 / (1 + np.maximum(strength, 0))[:, None, :]).sum(axis=2).mean(axis=0))
 
 
+def _divergence(information: Float[np.ndarray, "K p p"], exact: np.ndarray) -> float:
+    """`½ tr(C⁻¹ C') − p/2`, for the covariance `C` with an exact model and `C'` without."""
+    prior = np.eye(information.shape[1])
+    covariance = np.linalg.pinv(information + prior, 1e-13, hermitian=True)
+    return max(float(np.median(((exact - information) * covariance).sum(axis=(1, 2)))) / 2, 0.0)
+
+
 def examine(
     problem: Problem,
     data: Observations,
@@ -203,4 +213,5 @@ def examine(
         pull,
         np.clip(1 - _widths(exact) / _widths(information), 0, 1),
         float(np.nanmean(found.surrogate_variance)),
+        _divergence(information, exact),
     )

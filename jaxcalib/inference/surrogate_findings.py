@@ -15,8 +15,10 @@ USABLE = 0.1
 _FAR_OFF = 1.0
 # Scatter or roughness below this share of the noise sd is not worth a sentence.
 NOTABLE_SCATTER = 0.1
-# A global surrogate's error matters above these shares of a parameter's width, and of the variance.
-_OF_WIDTH, _OF_VARIANCE = 0.2, 0.5
+# No run has tested a global surrogate at the posterior, so its divergence counts this many times.
+_UNTESTED = 1.5
+# A surrogate is far off if its error is this share of the error variance.
+_OF_VARIANCE = 0.5
 # A surrogate's real error is often up to three times what it states, so its variance this many.
 _OVERCONFIDENCE = 9.0
 
@@ -63,7 +65,7 @@ def may_cause_misfit(seen: Examination, check: SurrogateCheck | None) -> bool:
 def of_global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Finding]:
     """The findings on a surrogate that was fitted without regard to the posterior."""
     share = seen.surrogate_share.max()
-    if share <= _OF_WIDTH and seen.surrogate_variance <= _OF_VARIANCE:
+    if _UNTESTED * seen.divergence <= USABLE and seen.surrogate_variance <= _OF_VARIANCE:
         text = f"The surrogate's error makes up at most {max(share, 0.01):.0%} of any width."
         yield Finding(Cause.NOTE, text)
         return
@@ -79,7 +81,8 @@ def of_global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Fin
         yield Finding(
             Cause.RUNS,
             f"The surrogate's error makes up {seen.surrogate_variance:.0%} of the error variance "
-            f"and up to {share:.0%} of a parameter's width: more simulator runs would help.",
+            f"and up to {share:.0%} of a parameter's width, and moves the posterior by about "
+            f"{_UNTESTED * seen.divergence:.2g} nats: more simulator runs would help.",
         )
 
 

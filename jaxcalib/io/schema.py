@@ -237,6 +237,7 @@ def _examination(pattern_z: float | None = None, **fields: Any) -> Examination:
             "pattern": Pattern(pattern_z, "the controls", correlation, widening),
             "groups": np.where(loose > 0.9, np.arange(len(loose)) + 1, 0),
             "pull": np.zeros(len(loose)),
+            "divergence": float(((1 - fields["surrogate_share"].max() + 1e-9) ** -2 - 1) / 2),
         }
     return Examination(**fields)
 
@@ -280,7 +281,7 @@ _FAILURES = "offset", "slope", "inverse_lengths", "centres", "weights"
 _CHECK = "divergence", "checks", "check_error", "roughness", "random", "failing", "unexplored"
 _EXAMINATION = (
     "residuals", "misfit_p", "misfit_size", "pattern", "width_ratio", "unidentified", "groups",
-    "pull", "surrogate_share", "surrogate_variance",
+    "pull", "surrogate_share", "surrogate_variance", "divergence",
 )  # fmt: skip
 
 KINDS = {
