@@ -51,7 +51,8 @@ def floats(value: Any) -> Any:
     if is_traced(value):
         value = jnp.asarray(value)
     elif hasattr(value, "iloc"):
-        value = np.ma.array(value.to_numpy(), mask=value.isna().to_numpy())
+        numbers = value.to_numpy()
+        value = np.ma.array(numbers, mask=value.isna()) if numbers.dtype.hasobject else numbers
     elif isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
         value = np.array([floats(part) for part in value])
     elif not np.ma.isMaskedArray(value):
@@ -95,18 +96,19 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
 
 
 def _side_by_side(columns: list[Any], names: Names | None, what: str) -> Any:
-    check_row_labels(**{f"{what}[{n!r}]": c for n, c in zip(names or (), columns, strict=False)})
+    labels = [f"{what}[{name!r}]" for name in names or range(len(columns))]
+    check_row_labels(**dict(zip(labels, columns, strict=True)))
     parts = []
-    for name, column in zip(names or range(len(columns)), columns, strict=True):
+    for label, column in zip(labels, columns, strict=True):
         try:
             parts.append(floats(column))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{what}[{name!r}] does not hold numbers: {error}") from error
+            raise ValueError(f"{label} does not hold numbers: {error}") from error
     if len({part.shape for part in parts} - {()}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts[:8])
         raise ValueError(f"The columns of {what} have shapes {shapes}; they need one length.")
     xp: Any = jnp if is_traced(parts) else np
-    return xp.stack(xp.broadcast_arrays(*parts), axis=-1) if parts else np.zeros(0)
+    return xp.stack(xp.broadcast_arrays(*parts), axis=-1)
 
 
 def reordered(array: Any, order: list[int] | None) -> Any:
@@ -147,12 +149,9 @@ def table(value: Any, name: str, columns: Names | int | None = None) -> Float[Ar
     return leaf(value)
 
 
-def one_or_many(value: Any, names: Names | int, what: str = "theta") -> tuple[Any, bool]:
+def one_or_many(value: Any, names: Names, what: str = "theta") -> tuple[Any, bool]:
     """`value` with a single point made into one row, and whether it was a single point."""
-    if isinstance(names, int):
-        value, columns = floats(value), names
-    else:
-        value, columns = in_order(value, names, what), len(names)
+    value, columns = in_order(value, names, what), len(names)
     single = value.shape == (columns,) or (value.shape, columns) == ((), 1)
     return value.reshape(1, columns) if single else value, single
 

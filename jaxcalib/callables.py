@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcalib.arrays import leaf
-from jaxcalib.snapshots import Same, Watch
+from jaxcalib.snapshots import Same, Watch, is_library
 
 Tree = TypeVar("Tree")
 
@@ -110,8 +110,22 @@ def check_order(fn: Any, *expected: str) -> None:
         )
 
 
+def notice_changes(strategy: Any) -> None:
+    """Drop all compiled code if a criterion, rule or objective of a user's class has changed.
+
+    Such an object reaches `jit` as it is, with no version to tell the old code from the new.
+    """
+    cls: Any = type(strategy)
+    if not is_library(cls.__module__):
+        watch = _watch(None, (cls,))
+        if watch.last is not watch.version(cls):
+            jax.clear_caches()
+
+
 def renewed(tree: Tree) -> Tree:
     """`tree` with each function in it carried again, so that it reads today's values."""
+
+    notice_changes(tree)
 
     def is_carried(part: Any) -> bool:
         return isinstance(part, Carried)

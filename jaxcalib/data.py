@@ -1,7 +1,6 @@
 """The two kinds of data: runs of the simulator, and measurements of the real thing."""
 
-import copy
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,73 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, labelled, leaf, reordered, table
+from jaxcalib.columns import Columns, arranged, read_columns, with_columns
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.names import Names, check_row_labels, is_series, positions, without_affix
-
-Data = TypeVar("Data", "Runs", "Observations")
-
-
-class Columns(NamedTuple):
-    """The names that the columns of some data came with.
-
-    Attributes:
-        titles: The names of `x` and `theta` themselves, where they are Series. They need not match.
-        pinned: Whether some rows came without names, so that the columns cannot be reordered.
-    """
-
-    x: Names | None = None
-    theta: Names | None = None
-    y: Names | None = None
-    titles: tuple[str | None, str | None] = (None, None)
-    pinned: bool = False
-
-
-def _read(**parts: Any) -> tuple[dict[str, Any], Columns]:
-    """Each part as floats, and their names. A Series is a column, unless there is one row."""
-    read = {name: labelled(part, name, series_is_row=False) for name, part in parts.items()}
-    if any(
-        array.shape[:1] == (1,) or (names and array.ndim == 1) for array, names in read.values()
-    ):
-        read = {name: labelled(part, name, _is_row(part)) for name, part in parts.items()}
-    else:
-        check_row_labels(**parts)
-    arrays = {name: a[None] if names and a.ndim == 1 else a for name, (a, names) in read.items()}
-    x, theta = (_title(parts.get(name)) for name in ("x", "theta"))
-    return arrays, Columns(**{name: names for name, (_, names) in read.items()}, titles=(x, theta))
-
-
-def _title(part: Any) -> str | None:
-    return part.name if is_series(part) and isinstance(part.name, str) else None
-
-
-def _is_row(part: Any) -> bool:
-    """Whether a Series that makes up one row of data has the names in its index."""
-    return is_series(part) and (len(part) > 1 or _title(part) is None)
-
-
-def with_columns(data: Data, columns: Columns, **parts: Any) -> Data:
-    """`data` with these names for its columns, and some of its `parts` replaced."""
-    own = copy.copy(data)
-    for name, part in (parts | {"columns": columns}).items():
-        object.__setattr__(own, name, part)
-    return own
-
-
-def _arranged(data: Data, what: str, wanted: Columns) -> Data:
-    """`data` with each part that has names in the `wanted` order."""
-    columns, parts = data.columns, {}
-    for part in "x", "theta", "y":
-        names = getattr(wanted, part)
-        if (order := positions(getattr(columns, part), names, f"{what}.{part}")) is None:
-            continue
-        if columns.pinned:
-            raise ValueError(
-                f"Runs without names were joined to runs whose {part} is not in the order "
-                f"{names}. Put the named columns in that order before you join them."
-            )
-        parts[part] = leaf(reordered(getattr(data, part), order))
-        columns = columns._replace(**{part: tuple(getattr(columns, part)[i] for i in order)})
-    return with_columns(data, columns, **parts) if parts else data
 
 
 def _check_rows(y: Any, **inputs: Array) -> None:
@@ -104,7 +39,7 @@ class Runs(eqx.Module):
     columns: Columns = eqx.field(static=True)
 
     def __init__(self, x: Any, theta: Any, y: Any) -> None:
-        parts, self.columns = _read(**({} if x is None else {"x": x}), theta=theta, y=y)
+        parts, self.columns = read_columns(**({} if x is None else {"x": x}), theta=theta, y=y)
         self.theta, self.y = table(parts["theta"], "theta"), leaf(parts["y"])
         self.x = table(parts.get("x", np.zeros((len(self.theta), 0))), "x")
         _check_rows(self.y, x=self.x, theta=self.theta)
@@ -144,7 +79,7 @@ class Runs(eqx.Module):
                 f"The runs have {x!r} as x and {theta!r} as theta, but the controls are {controls} "
                 f"and the parameters {parameters}. The order is jc.Runs(x, theta, y)."
             )
-        return _arranged(self, "runs", Columns(controls, parameters, outputs))
+        return arranged(self, "runs", Columns(controls, parameters, outputs))
 
     @property
     def outputs(self) -> int:
@@ -184,7 +119,7 @@ class Observations(eqx.Module):
             y, self.columns = y.reshape(1, -1) if y.ndim < 2 else y, Columns(y=names)
             x = np.zeros((len(y), 0))
         else:
-            parts, self.columns = _read(x=x, y=y)
+            parts, self.columns = read_columns(x=x, y=y)
             x, y = parts["x"], parts["y"]
         if not (is_series(given) and self.columns.y):
             check_row_labels(y=given, sd=sd, cov=cov)
@@ -206,7 +141,7 @@ class Observations(eqx.Module):
 
     def arranged(self, controls: Names | None, outputs: Names | None = None) -> "Observations":
         """These data with their named columns in the order given. Other names are refused."""
-        data = _arranged(self, "data", Columns(x=controls, y=outputs))
+        data = arranged(self, "data", Columns(x=controls, y=outputs))
         if (order := positions(self.columns.y, outputs, "data.y")) is None:
             return data
         flat = np.arange(self.y.size).reshape(self.y.shape)[:, order].ravel()

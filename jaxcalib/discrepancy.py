@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import floats, is_traced, table
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
 from jaxcalib.markov import Markov
-from jaxcalib.noise import Noise
+from jaxcalib.noise import NEGLIGIBLE, Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.kernels import ProductMatern52, product_matern52
@@ -22,8 +22,8 @@ from jaxcalib.surrogate.kernels import ProductMatern52, product_matern52
 # The knots along the outputs leave at most this share of any output's variance to a term of its
 # own: for a known length, and for an unknown one at the short end of its prior.
 _LEFT_OF_KNOWN, _LEFT_OF_UNKNOWN = 1e-4, 1e-2
-# That short end, in latent coordinates: the 10% point.
-_SHORT = -1.28
+# That short end, in latent sds: the 10% point.
+_SHORT = 1.28
 # Fewer knots for each coordinate save no time. With more in all, a likelihood takes a second.
 _FEWEST_KNOTS, _MOST_KNOTS = 16, 1000
 # Up to so many points, a dense covariance is as quick as a Kalman filter.
@@ -74,7 +74,7 @@ class Discrepancy(eqx.Module):
     def __init__(self, sd: Any = None, length: Any = None, output_coordinates: Any = None) -> None:
         self.sd = None if sd is None else Noise(sd, "discrepancy_sd")
         self.length = Prior({"length": dist.LogNormal(-0.7, 0.8) if length is None else length})
-        least = self.length.fixed["length"] if self.length.fixed else self.length.box().low
+        least = self.length.fixed["length"] if self.length.fixed else self.length.least(NEGLIGIBLE)
         if not is_traced(least) and (np.asarray(least) < 1e-9 * len(self.length.fixed)).any():
             raise ValueError(f"length must be positive, as a share of each range; got {length!r}.")
         default = {"discrepancy_size": dist.LogNormal(np.log(0.2), 1.2)}
@@ -170,9 +170,8 @@ def _knots(coordinates: Array, length: Prior) -> tuple[int, ...]:
     q, fewest = len(coordinates), _FEWEST_KNOTS * coordinates.shape[1]
     if q <= 2 * fewest or is_traced((coordinates, length)):
         return tuple(range(q))
-    with jax.ensure_compile_time_eval():
-        z = np.full(length.dimension, _SHORT)
-        short = float(length.fixed["length"] if length.fixed else _shorter(length, z))
+    with jax.core.eval_context():
+        short = np.asarray(length.fixed["length"] if length.fixed else length.least(_SHORT)).item()
     tolerance = _LEFT_OF_KNOWN if length.fixed else _LEFT_OF_UNKNOWN
     points = floats(coordinates) / (short * np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300))
     most = min(q // 2, _MOST_KNOTS)
@@ -190,9 +189,3 @@ def _knots(coordinates: Array, length: Prior) -> tuple[int, ...]:
             "knots. Give a longer length=, or use fewer outputs."
         )
     return tuple(range(q))
-
-
-@jax.jit
-def _shorter(length: Prior, z: Array) -> Array:
-    """The shorter of the lengths at `z` and `-z`, since a transform may turn them round."""
-    return jnp.minimum(length.from_latent(z), length.from_latent(-z))[0]

@@ -6,7 +6,6 @@ DataFrames, Series and the like are known by their attributes, so no such librar
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from numbers import Integral
 from typing import Any
 
@@ -31,14 +30,18 @@ def columns_of(value: Any, series_is_row: bool = True) -> tuple[Names | None, li
     if is_series(value):
         if not series_is_row or all(isinstance(label, Integral) for label in value.index):
             return None
-        return _as_names(value.index), list(value)
-    if isinstance(value, Mapping) or hasattr(value, "iloc"):
-        return _as_names(value.keys()), [column for _, column in value.items()]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return _as_names(value._fields), list(value)
-    labels = getattr(getattr(value, "dtype", None), "names", None)
-    labels = labels or getattr(value, "column_names", None) or getattr(value, "columns", None)
-    return (_as_names(labels), [value[label] for label in labels]) if labels else None
+        items = list(value.items())
+    elif isinstance(value, Mapping) or hasattr(value, "iloc"):
+        items = list(value.items())
+    elif isinstance(value, tuple):
+        items = list(zip(getattr(value, "_fields", ()), value, strict=False))
+    else:
+        labels = getattr(getattr(value, "dtype", None), "names", None)
+        labels = labels or getattr(value, "column_names", None) or getattr(value, "columns", ())
+        items = [(label, value[label]) for label in labels]
+    if not items:
+        return None
+    return _as_names(label for label, _ in items), [column for _, column in items]
 
 
 def _as_names(labels: Any) -> Names | None:
@@ -57,7 +60,7 @@ def positions(given: Names | None, wanted: Names | None, what: str) -> list[int]
     if sorted(given) == sorted(wanted) and not repeated(given):
         place = {name: index for index, name in enumerate(given)}
         return [place[name] for name in wanted]
-    numbered = [all(name.isdigit() for name in names) for names in (given, wanted)]
+    numbered = [all(map(_NUMBER.fullmatch, names)) for names in (given, wanted)]
     if all(numbered):
         unnamed = _only_count(given) and _only_count(wanted)
     else:
@@ -106,11 +109,15 @@ def listed(names: Sequence[str]) -> str:
 
 def check_row_labels(**tables: Any) -> None:
     """Refuse pandas objects that label the same rows in different orders."""
-    indexed = [(name, own.index) for name, own in tables.items() if hasattr(own, "iloc")]
-    for (first, index), (second, other) in combinations(indexed, 2):
-        if len(index) == len(other) and not index.equals(other) and set(index) == set(other):
+    seen: list[tuple[str, Any]] = []
+    for name, index in ((n, own.index) for n, own in tables.items() if hasattr(own, "iloc")):
+        if any(index.equals(known) for _, known in seen):
+            continue
+        others = (n for n, known in seen if len(known) == len(index) and set(known) == set(index))
+        if first := next(others, None):
             raise ValueError(
-                f"{first} and {second} label the same rows in different orders. Pair them by "
-                f"label, with {second}.loc[{first}.index], or by position, with "
-                ".reset_index(drop=True) on both."
+                f"{first} and {name} label the same rows in different orders. Pair them by label, "
+                f"with {name}.loc[{first}.index], or by position, with .reset_index(drop=True) on "
+                "both."
             )
+        seen.append((name, index))

@@ -16,6 +16,9 @@ from jaxcalib.callables import Carried, check_order
 from jaxcalib.names import Names, columns_of, positions
 from jaxcalib.space.prior import Prior
 
+# A prior for a positive number may turn negative beyond so many latent sds, where it has no mass.
+NEGLIGIBLE = 3.0
+
 
 @dataclass(frozen=True)
 class Grouped:
@@ -38,16 +41,13 @@ class Noise(eqx.Module):
     places: tuple[int, ...] | None = eqx.field(static=True)
 
     def __init__(self, noise_sd: Any, name: str = "noise_sd") -> None:
-        self.name, (self.outputs, noise_sd) = name, columns_of(noise_sd) or (None, noise_sd)
-        self.places = None
+        self.name, self.outputs, self.places = name, None, None
+        if not callable(noise_sd) and (named := columns_of(noise_sd)) is not None:
+            self.outputs, noise_sd = named
         if isinstance(noise_sd, Grouped):
             self.places, noise_sd = tuple(noise_sd.places), noise_sd.entries
         listed = isinstance(noise_sd, list | tuple)
-        if (
-            listed
-            and self.outputs is None
-            and all(isinstance(entry, int | float) for entry in noise_sd)
-        ):
+        if listed and not self.outputs and all(isinstance(sd, int | float) for sd in noise_sd):
             listed = False
         entries: list[Array | Carried | None] = []
         unknown = {}
@@ -61,7 +61,7 @@ class Noise(eqx.Module):
             else:
                 entries.append(_known(entry, name))
         self.entries, self.prior = tuple(entries), Prior(unknown)
-        least = self.prior.box().low if unknown else np.zeros(0)
+        least = self.prior.least(NEGLIGIBLE) if unknown else np.zeros(0)
         if not is_traced(least) and (np.asarray(least) < 0).any():
             raise ValueError(
                 f"The prior of {name} allows negative values; use one such as dist.HalfNormal."

@@ -11,16 +11,17 @@ from jaxtyping import Array, Float
 from jaxcalib.arrays import is_traced, require_float64, table
 from jaxcalib.black_box_model import BlackBox
 from jaxcalib.callables import renewed
-from jaxcalib.data import Observations, Runs, with_columns
+from jaxcalib.data import Observations
 from jaxcalib.discrepancy import Discrepancy, Yardstick
 from jaxcalib.gaussian import Gaussian, independent_sum
 from jaxcalib.keys import seeded
+from jaxcalib.matching import outputs_in_order
 from jaxcalib.model import AbstractModel, Model, Returned
-from jaxcalib.names import Names, listed, positions
+from jaxcalib.names import listed
 from jaxcalib.noise import Noise
 from jaxcalib.replicates import Pooled
 from jaxcalib.space.box import Box
-from jaxcalib.space.prior import Prior, as_box, as_prior
+from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.coverage import refuse_constant, warn_of_wide_prior
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
@@ -167,7 +168,7 @@ class Problem(eqx.Module):
                 f"The model names its outputs {listed(returned.names or ())}, but y has no names. "
                 "Give y by name too, or return an array."
             )
-        data = _outputs_in_order(data, returned.names, self.noise, self.discrepancy)
+        data = outputs_in_order(data, returned.names, self.noise, self.discrepancy)
         if np.prod(shape := returned.outputs.shape) != data.y.size:
             raise ValueError(f"y has shape {data.y.shape}, but the model gives shape {shape}.")
         gaps = data.sd is None or (not is_traced(data.sd) and np.isnan(np.asarray(data.sd)).any())
@@ -268,49 +269,6 @@ def _returned(model: AbstractModel, x: Array, theta: Array) -> Returned:
         shape = x.shape if model.batched else x.shape[1:]
         model.fn.check_indexing("model", x=shape, theta=theta.shape)
     return model.returned(x, theta)
-
-
-def _outputs_in_order(
-    data: Observations, outputs: Names | None, noise: Noise | None, discrepancy: Discrepancy | None
-) -> Observations:
-    """`data` in the order of the model's `outputs`, if whatever else is by output is certain."""
-    arranged = data.arranged(None, outputs)
-    outputs = outputs or data.columns.y
-    for part in filter(None, [noise, discrepancy and discrepancy.sd]):
-        if part.outputs is not None and outputs is None and len(part.outputs) > 1:
-            raise ValueError(
-                f"{part.name} has names, but the outputs have none. Give it as a list."
-            )
-        moved = part.by_position and arranged is not data
-        if moved or positions(part.outputs, outputs, part.name) is not None:
-            raise ValueError(
-                f"It is not clear which output each {part.name} is for, since the outputs come in "
-                f"two orders. Give both y and {part.name} in the model's order, such as "
-                f"{listed(outputs or ())}."
-            )
-    if arranged is not data and discrepancy is not None and discrepancy.coordinates is not None:
-        raise ValueError(
-            "It is not clear which output each of the output_coordinates is for. Give y in the "
-            f"model's order: {listed(outputs or ())}."
-        )
-    return arranged
-
-
-def lined_up(
-    domain: Box,
-    data: Observations,
-    noise_sd: Any,
-    discrepancy: Discrepancy | None,
-    runs: Runs | None,
-) -> tuple[Observations, Any]:
-    """`data` and `noise_sd` for a simulator, whose outputs are in the order of its named `runs`."""
-    if not isinstance(data, Observations):
-        raise TypeError(f"Expected jc.Observations(x, y); got {type(data).__name__}.")
-    outputs = (runs.columns.y if isinstance(runs, Runs) else None) or data.columns.y
-    noise = None if noise_sd is None else Noise(noise_sd).arranged(outputs)
-    data = _outputs_in_order(data.arranged(as_box(domain).names), outputs, noise, discrepancy)
-    noise_sd = noise_sd if noise is None or noise.outputs is None else noise.given
-    return with_columns(data, data.columns._replace(y=outputs)), noise_sd
 
 
 def check_names(kind: str, expected: tuple[str, ...], given: tuple[str, ...]) -> None:

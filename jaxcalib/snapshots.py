@@ -4,12 +4,13 @@ JAX reuses compiled code for as long as a function is the same object. But the f
 attributes, globals and closure cells, whose values were fixed in that code when it was traced.
 """
 
+import dis
 import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ import jax
 import numpy as np
 
 _ATOMS = bool, int, float, complex, str, bytes, type(None), np.generic
+_JITTED = type(jax.jit(abs))
 # Packages whose own globals and classes are taken to be constant.
 _LIBRARIES = sys.stdlib_module_names | {
     "diffrax", "equinox", "jax", "jaxcalib", "jaxlib", "jaxtyping", "lineax", "numpy", "numpyro",
@@ -37,16 +39,27 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
+    """Whether the `module` of this name is taken never to change."""
     return str(module).partition(".")[0] in _LIBRARIES
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """The globals, attributes and modules that `code` mentions."""
-    yield from code.co_names
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _nested(constant)
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
+    """The globals that `code` reads, the modules that it imports, and all its attributes' names."""
+    codes = list(_nested(code))
+    steps = [step for own in codes for step in dis.get_instructions(own)]
+    read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+    mentioned = frozenset(name for own in codes for name in own.co_names)
+    return tuple(sorted(read)), tuple(sorted(imported)), mentioned
 
 
 class Snapshot:
@@ -90,6 +103,9 @@ class Snapshot:
     def _inside(self, value: Any) -> list[Any]:
         """What `value` holds. If that is not all there is to it, its identity joins the parts."""
         if isinstance(value, list | tuple | set | frozenset | deque):
+            if set(map(type, value)) <= {int, float}:  # A long list of numbers is one part.
+                self.parts.append(tuple(value))
+                return []
             return list(value)
         if isinstance(value, dict):
             return [*value, *value.values()]
@@ -101,9 +117,9 @@ class Snapshot:
             return self._read_by(value)
         if isinstance(value, ModuleType | type | jax.Array):
             self.parts.append(Same(value))
-            if isinstance(value, ModuleType) and not _is_library(value.__name__):
+            if isinstance(value, ModuleType) and not is_library(value.__name__):
                 self._modules.append(value)
-            if isinstance(value, type) and not _is_library(value.__module__):
+            if isinstance(value, type) and not is_library(value.__module__):
                 return [*value.__bases__, *_own_attributes(vars(value))]
             return []
         if isinstance(value, property):
@@ -114,9 +130,9 @@ class Snapshot:
             self.parts.append(Same(value))
             self.arrays.append(value)
             return []
-        if isinstance(value, jax.stages.Wrapped) and not _is_library(value.__module__):
+        if isinstance(value, _JITTED) and not is_library(getattr(value, "__module__", None)):
             self.jitted.append(value)
-        if not (attributes := _attributes(value)) and _is_library(type(value).__module__):
+        if not (attributes := _attributes(value)) and is_library(type(value).__module__):
             self.parts.append(Same(value))
         return [type(value), *attributes]
 
@@ -126,11 +142,11 @@ class Snapshot:
         for cell in fn.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
                 read.append(cell.cell_contents)
-        if _is_library(fn.__globals__.get("__name__")):
+        if is_library(fn.__globals__.get("__name__")):
             return read
-        names = sorted(set(_names_in(fn.__code__)))
-        self._names.update(names)
-        return read + [fn.__globals__.get(name, sys.modules.get(name)) for name in names]
+        variables, imported, mentioned = _names_in(fn.__code__)
+        self._names |= mentioned
+        return [*read, *map(fn.__globals__.get, variables), *map(sys.modules.get, imported)]
 
     def checksums(self) -> list[int]:
         """A digest of what each of the `arrays` holds."""
@@ -162,18 +178,18 @@ class Watch:
     def __init__(self) -> None:
         self._parts: list[Any] | None = None
         self._checksum: list[int] | None = None
-        self._version = object()
+        self.last = object()
 
     def version(self, fn: Any) -> object:
         """The version of `fn` as it is now."""
         now = Snapshot(fn)
         checksum = now.checksums()
         if self._checksum is not None and (now.parts, checksum) != (self._parts, self._checksum):
-            self._version = object()
+            self.last = object()
             for jitted in now.jitted:
                 jitted.clear_cache()
         self._parts, self._checksum = now.parts, checksum
-        return self._version
+        return self.last
 
     @contextmanager
     def calling(self, fn: Any) -> Iterator[None]:

@@ -14,6 +14,7 @@ import pytest
 
 import jaxcalib as jc
 from jaxcalib.callables import Carried
+from jaxcalib.robust.objectives import check_objective
 from tests.cases import KEY
 
 PRIOR = jc.Prior({"a": (0, 2)})
@@ -163,6 +164,22 @@ def test_a_criterion_that_was_made_earlier_reads_the_new_value():
     before = jc.design_objective(KEY, problem, criterion, 1)([1.0])
     k[0] = 3.0
     assert jc.design_objective(KEY, problem, criterion, 1)([1.0]) == pytest.approx(3 * before)
+
+
+def test_compiled_code_is_dropped_only_when_a_users_objective_changes(monkeypatch):
+    weight, dropped = [1.0], []
+    monkeypatch.setattr(jax, "clear_caches", lambda: dropped.append(weight[0]))
+
+    class Own(jc.robust.Objective):
+        label = "own"
+
+        def value(self, losses, shares):
+            return weight[0] * shares @ losses
+
+    for value in 1.0, 1.0, 2.0, 2.0:
+        weight[0] = value
+        check_objective(Own())
+    assert dropped == [2.0]
 
 
 def test_complex_numbers_are_carried_whole():

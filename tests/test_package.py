@@ -16,8 +16,8 @@ import jaxcalib as jc
 ROOT = Path(jc.__file__).parent
 FLOORS = [
     "limits names arrays compiling mapping keys callables text work process space data gaussian "
-    "markov search snapshots",
-    "model black_box_model noise replicates discrepancy surrogate problem",
+    "markov search snapshots columns",
+    "model black_box_model noise replicates discrepancy surrogate matching problem",
     "inference",
     "design acquisition robust analysis",
     "loop io",

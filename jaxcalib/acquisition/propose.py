@@ -14,6 +14,7 @@ from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.acquisition.rules import ParameterGain, PlausibleVariance, Rule
 from jaxcalib.arrays import check_count, is_traced, leaf
+from jaxcalib.callables import notice_changes
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
@@ -177,6 +178,7 @@ def _check_size(problem: Problem, data: Observations, count: int) -> None:
 
 def check_rule(rule: Rule) -> None:
     """Refuse what is not a rule."""
+    notice_changes(rule)
     if not isinstance(rule, Rule):
         raise TypeError(f"Expected a rule such as jc.rules.EIVAR(); got {rule!r}.")
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.arrays import floats
+from jaxcalib.arrays import in_order
 from jaxcalib.data import Observations, Runs
 from jaxcalib.keys import quick
 from jaxcalib.problem import Problem
@@ -43,7 +43,8 @@ class Example(NamedTuple):
 
     def measure(self, key: PRNGKeyArray, x: Any, truth: Any = None) -> Observations:
         """Simulated measurements at `x`."""
-        x, truth = self.domain.rows(x), floats(self.truth if truth is None else truth)
+        x = self.domain.rows(x)
+        truth = in_order(self.truth if truth is None else truth, self.problem.names, "truth")
         return Observations(x, _measure(quick(key), self.problem, x, truth))
 
 

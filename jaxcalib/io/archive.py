@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxcalib.arrays import require_float64
 from jaxcalib.io.foreign import describe, find_class
-from jaxcalib.io.schema import KINDS, Code
+from jaxcalib.io.kinds import Code
+from jaxcalib.io.schema import KINDS
 
 FORMAT_VERSION = 2
 _NAMES = {kind.cls: name for name, kind in KINDS.items()}

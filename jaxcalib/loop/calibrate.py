@@ -14,7 +14,7 @@ from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.following import FollowingGoal
 from jaxcalib.loop.loop import Callback, Loop
 from jaxcalib.loop.posterior_goal import TOLERANCE, PosteriorGoal, RuleGoal
-from jaxcalib.problem import lined_up
+from jaxcalib.matching import lined_up
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 

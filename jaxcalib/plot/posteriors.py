@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
-from jaxcalib.arrays import leaf
+from jaxcalib.arrays import labelled, leaf
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
@@ -33,8 +33,9 @@ def pairs(
 
     >>> figure = jc.plot.pairs(posterior, truth={"a": 1.5})
     """
-    if truth is not None and not isinstance(truth, Mapping):
-        truth = dict(zip(posterior.problem.prior.names, truth, strict=True))
+    if truth is not None:
+        values, given = labelled(truth, "truth")
+        truth = dict(zip(given or posterior.problem.prior.names, values, strict=True))
     names, truth = names or posterior.names, truth or {}
     draws = [np.asarray(posterior.samples[name]).ravel() for name in names]
     side = max(4.0 / len(names), 2.2)

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.arrays import floats
-from jaxcalib.limits import MAX_ENVIRONMENTS as MAX_ENVIRONMENTS
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.record import Record, as_record

@@ -12,6 +12,7 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib.callables import notice_changes
 
 Losses = Float[Array, " N"]
 # A figure near 0 is judged by this share of the costs' spread, and a factor near 1 by this excess.
@@ -282,6 +283,7 @@ class AdditiveRegret(Threshold):
 
 def check_objective(objective: Any) -> None:
     """Refuse what is not an objective."""
+    notice_changes(objective)
     if not isinstance(objective, Objective):
         raise TypeError(
             "Expected an objective such as jc.robust.RelativeRegret(probability=0.9); "

@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib.callables import notice_changes
 from jaxcalib.gaussian import standard_log_prob
 from jaxcalib.mapping import blocked
 from jaxcalib.robust.delta import Delta, Seen, covariance, joined
@@ -200,6 +201,7 @@ class AtEstimate(Rule):
 
 def rule_for(objective: Objective, rule: Rule | None, parameters: int) -> Rule:
     """The given `rule`, checked against the objective, or else the one that suits it."""
+    notice_changes(rule)
     if rule is None:
         if isinstance(objective, MostProbable):
             return Alternate(PEI(), IntegratedVariance())

@@ -190,6 +190,12 @@ class Prior(eqx.Module):
         centre = self.from_latent(jnp.zeros(self.dimension))
         return jax.lax.stop_gradient(2 * jnp.linalg.norm(steps - centre[None], axis=0))
 
+    @jax.jit
+    def least(self, sds: float) -> Float[Array, " p"]:
+        """The lower of each independent parameter's values at so many latent `sds` either way."""
+        z = jnp.outer(jnp.array([-sds, sds]), jnp.ones(self.dimension))
+        return jax.vmap(self.theta)(z).min(axis=0)
+
     @property
     def plain(self) -> bool:
         """Whether every free parameter is uniform."""

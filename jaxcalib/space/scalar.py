@@ -103,7 +103,8 @@ class Scalar(Base):
 
     def _log_density(self, y: Array) -> Array:
         values, log_slope = self._values(held := jnp.clip(y, *self.limits))
-        return self._log_terms(values) + log_slope + jnp.where(y < held, *self.slopes) * (y - held)
+        beyond = jnp.where(y < held, self.slopes[0], self.slopes[1]) * (y - held)
+        return self._log_terms(values) + log_slope + beyond
 
     def from_latent(self, z: Array) -> Array:
         return self._values(jnp.clip(self.centre + self.spread * z, *self.limits))[0]
@@ -181,7 +182,7 @@ def _with_tails(own: Scalar) -> Scalar:
 
 def _centred(own: Scalar) -> Scalar:
     """`own` with its median as centre and about one sd as spread. Any choice would be exact."""
-    shares = np.tile([[0.1587], [0.5], [0.8413]], own.dimension)
+    shares = jnp.tile(jnp.array([[0.1587], [0.5], [0.8413]]), own.dimension)
 
     def step(state: tuple[Array, Array, Array, int]) -> tuple[Array, Array, Array, int]:
         centre, spread, _, count = state

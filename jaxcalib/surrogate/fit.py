@@ -11,7 +11,7 @@ from jaxcalib.arrays import check_count, is_traced, table, warn
 from jaxcalib.callables import Carried, check_order
 from jaxcalib.data import Runs
 from jaxcalib.keys import quick, seeded
-from jaxcalib.limits import MAX_RUNS
+from jaxcalib.limits import MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib.names import Names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
@@ -106,6 +106,7 @@ def check_runs(runs: Runs, frame: Frame) -> Runs:
         raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
     runs = runs.arranged(frame.domain.names, frame.parameters.names, frame.output_names)
     check_count(len(runs), "The number of runs", 0, MAX_RUNS)
+    check_count(runs.y.size, "The number of runs × their outputs", 0, MAX_RUN_NUMBERS)
     for name, values, box in ("x", runs.x, frame.domain), ("theta", runs.theta, frame.parameters):
         table(values, f"runs.{name}, whose columns are {box.names},", len(box))
         for column in np.flatnonzero(box.log):

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxcalib.arrays import in_order, is_traced, one_or_many, table
 from jaxcalib.callables import Jittable
-from jaxcalib.data import Columns, Runs, with_columns
+from jaxcalib.columns import Columns, with_columns
+from jaxcalib.data import Runs
 from jaxcalib.mapping import blocked
 from jaxcalib.model import AbstractModel
 from jaxcalib.names import Names
