@@ -18,6 +18,8 @@ from jaxcalib.space.prior import Prior
 
 # A prior for a positive number may turn negative beyond so many latent sds, where it has no mass.
 NEGLIGIBLE = 3.0
+# A vague prior reaches sds whose squares overflow. The likelihood is nil long before this one.
+_MOST_SD = 1e100
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,8 @@ class Noise(eqx.Module):
         unknown: Float[Array, " unknown"],
     ) -> Float[Array, "n *q"]:
         """The noise sd of each output at each point."""
-        values, fitted = iter(unknown), partial(_fitted, self.name)
+        values = iter(jnp.clip(unknown, 1 / _MOST_SD, _MOST_SD))
+        fitted = partial(_fitted, self.name)
 
         def one(entry: Array | Carried | None, mean: Array) -> Array:
             if isinstance(entry, Carried):

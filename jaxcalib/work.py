@@ -44,21 +44,30 @@ def _inner(step: Any) -> Iterator[Any]:
 
 
 def _steps(program: Any) -> list[Any]:
-    return getattr(program, "jaxpr", program).eqns
+    """The steps that depend on the inputs. The others are made once for a whole batch."""
+    jaxpr = getattr(program, "jaxpr", program)
+    varying, steps = set(jaxpr.invars), []
+    for step in jaxpr.eqns:
+        if any(not isinstance(atom, Literal) and atom in varying for atom in step.invars):
+            varying.update(step.outvars)
+            steps.append(step)
+    return steps
 
 
 def _repeats(step: Any) -> int:
     return step.params["length"] if step.primitive.name == "scan" else 1
 
 
-def _measure(steps: Sequence[Any]) -> tuple[int, int]:
+def _measure(steps: Sequence[Any], callback: int = _CALLBACK) -> tuple[int, int]:
     """The work and the width, with one turn of each `while_loop`."""
     work, width = 0, 1
     for step in steps:
         size = sum(getattr(variable.aval, "size", 1) for variable in step.outvars)
-        inner = [_measure(_steps(part)) for part in _inner(step)]
+        # A callback in a branch reports an error, as in Diffrax, and is not made.
+        within = 0 if step.primitive.name == "cond" else callback
+        inner = [_measure(_steps(part), within) for part in _inner(step)]
         work += size + _repeats(step) * sum(each for each, _ in inner)
-        work += _CALLBACK if "callback" in step.primitive.name else 0
+        work += callback if "callback" in step.primitive.name else 0
         width = max(width, size, *(each for _, each in inner))
     return work, width
 
@@ -72,7 +81,7 @@ def _loops(steps: Sequence[Any]) -> bool:
 
 def _run(program: Any, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
     """The outputs of a traced `program`, and the work that they took."""
-    jaxpr, work = getattr(program, "jaxpr", program), 0.0
+    jaxpr = getattr(program, "jaxpr", program)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     known = dict(zip(variables, [*getattr(program, "consts", ()), *inputs], strict=True))
 
@@ -83,12 +92,13 @@ def _run(program: Any, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
         used = list({atom: None for atom in step.invars if not isinstance(atom, Literal)})
         alone = jaxpr.replace(constvars=[], invars=used, outvars=step.outvars, eqns=[step])
         known.update(zip(step.outvars, jax.core.eval_jaxpr(alone, [], *read(used)), strict=True))
-        work += _work_of(step, read(step.invars)) if _loops([step]) else float(_measure([step])[0])
-    return read(jaxpr.outvars), work
+    return read(jaxpr.outvars), sum(_work_of(step, read(step.invars)) for step in _steps(jaxpr))
 
 
 def _work_of(step: Any, inputs: list[Any]) -> Any:
-    """The work of a `while_loop`, or of a call, branch or scan with one inside."""
+    """The work of one step, with the turns of any `while_loop` in it counted."""
+    if not _loops([step]):
+        return float(_measure([step])[0])
     if step.primitive.name == "while":
         first = step.params["cond_nconsts"]
         carried = first + step.params["body_nconsts"]
@@ -136,7 +146,7 @@ def weigh(call: Callable[..., Array], fn: Any, *spaces: Space) -> Weight:
     Where a caller's `jit` hides the numbers, each loop counts once: no sample is cut on a guess.
     """
     try:
-        traced = jax.make_jaxpr(call)(fn, *(np.ones(len(space)) for space in spaces))
+        traced = jax.make_jaxpr(partial(call, fn))(*(np.ones(len(space)) for space in spaces))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "JAX cannot trace this function. Write it with jax.numpy, or fit a surrogate to its "

@@ -1,5 +1,6 @@
 """How a cost is written does not change the effort that it gets."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +42,16 @@ def test_a_while_loop_weighs_what_its_turns_do(turns):
     work = as_cost(counted, BOX, ENVIRONMENT).work
     assert as_cost(open_ended, BOX, ENVIRONMENT).work == pytest.approx(work, 0.1)
     assert as_cost(nested, BOX, ENVIRONMENT).work == pytest.approx(2 * work, 0.1)
+
+
+def test_constants_and_error_checks_weigh_next_to_nothing():
+    table = np.ones(10**6, np.float32)
+
+    def cost(theta, u):
+        theta = eqx.error_if(theta, theta[0] < 0, "negative")
+        return (2 * jnp.asarray(table, float))[u[0].astype(int)] * theta[0]
+
+    assert as_cost(cost, BOX, ENVIRONMENT).work < 100
 
 
 def test_a_cheap_cost_gets_all_its_environments_however_it_loops():

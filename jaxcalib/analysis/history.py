@@ -14,18 +14,26 @@ from jaxcalib.data import Observations
 from jaxcalib.limits import MAX_SAMPLES
 from jaxcalib.mapping import blocked
 from jaxcalib.problem import Problem
+from jaxcalib.surrogate.surrogate import surrogate_of
 from jaxcalib.text import columns
+
+# Unknown errors are taken at the 95% point of their priors, so many latent sds out.
+_LARGE = 1.645
 
 
 @jax.jit
 def _implausibility(problem: Problem, data: Observations, theta: Float[Array, "K p"]) -> Array:
     unknowns, free = problem.unknowns, len(problem.prior.free)
-    nuisances = unknowns.from_latent(jnp.full(unknowns.dimension, 1.645))[free:]
+    # Both ways, since a prior such as the inverse gamma falls along its latent coordinate.
+    ends = np.outer([-_LARGE, _LARGE], np.ones(unknowns.dimension))
+    nuisances = jax.vmap(unknowns.from_latent)(ends).max(axis=0)[free:]
+    fitted = surrogate_of(problem.model)
 
     def largest(theta: Array) -> Array:
         gaussian = problem.observed(data, jnp.append(problem.prior.free_values(theta), nuisances))
         errors = jnp.abs(data.flat - gaussian.mean) / jnp.sqrt(gaussian.variance)
-        return jnp.where(jnp.isfinite(errors), errors, jnp.inf).max()
+        fails = False if fitted is None else fitted.fails(theta)
+        return jnp.where(jnp.isfinite(errors) & ~jnp.asarray(fails), errors, jnp.inf).max()
 
     return blocked(largest, theta, problem.cost(data.x))
 
@@ -34,7 +42,8 @@ def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Ar
     """The largest error of any measurement, in sds, for `theta[p]` or each row of `theta[K, p]`.
 
     The sd holds the noise, the surrogate's error and the discrepancy. Unknown ones are taken large:
-    at about the 95% point of their priors. Pure: it works under `jit`, `vmap` and `grad`.
+    at about the 95% point of their priors. It is infinite where the simulator fails. Pure: it works
+    under `jit`, `vmap` and `grad`.
 
     >>> round(float(jc.implausibility(problem, data, [2.0])), 1)
     5.0

@@ -13,6 +13,8 @@ def to_arviz(posterior: Posterior) -> Any:
     >>> jc.to_arviz(posterior).posterior["a"].shape
     (4, 1000)
     """
+    if taken := {"chain", "draw"} & set(posterior.names):
+        raise ValueError(f"ArviZ would drop the parameter {min(taken)!r}; give it another name.")
     try:
         import arviz
     except ImportError as error:

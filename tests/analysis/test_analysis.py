@@ -80,6 +80,12 @@ def test_the_surrogates_of_calibrations_keep_their_priors(tmp_path):
         assert_allclose(jc.sobol_indices(KEY, result.surrogate).total, 0.5, atol=0.02)
 
 
+def test_an_unknown_noise_is_taken_large_whichever_way_its_prior_runs():
+    problem = jc.Problem(line, jc.Prior({"a": (0, 1), "b": (0, 1)}), dist.InverseGamma(3, 2))
+    found = jc.implausibility(problem, jc.Observations([0.0], [1.0]), [0.0, 0.0])
+    assert_allclose(1 / found, stats.invgamma(3, scale=2).ppf(0.95), rtol=0.25)
+
+
 def test_inputs_that_a_transform_mixes_count_as_one():
     ordered = dist.TransformedDistribution(
         dist.Normal(np.zeros(2), 1).to_event(), dist.transforms.OrderedTransform()

@@ -99,6 +99,14 @@ def test_extreme_priors_match_scipy_also_once_saved(entry, reference, tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_vague_prior_of_the_noise_gives_students_posterior():
+    y = np.random.default_rng(0).normal(2, 0.1, 12)
+    problem = jc.Problem(lambda x, t: t[0], jc.Prior({"a": (0, 4)}), dist.InverseGamma(1e-3, 1e-3))
+    draws = jc.sample_posterior(KEY, problem, jc.Observations(np.zeros(12), y)).samples["a"]
+    assert stats.kstest(np.ravel(draws), stats.t(11, y.mean(), stats.sem(y)).cdf).statistic < 0.04
+
+
 def test_joint_entries_keep_the_declared_order():
     covariance = np.array([[1.0, 0.9], [0.9, 2.0]])
     entries = {
