@@ -43,10 +43,10 @@ def _inner(step: Any) -> Iterator[Any]:
                 yield part
 
 
-def _steps(program: Any) -> list[Any]:
-    """The steps that depend on the inputs. The others are made once for a whole batch."""
+def _steps(program: Any, constants: int = 0) -> list[Any]:
+    """The steps that depend on the inputs after the `constants`. Others serve a whole batch."""
     jaxpr = getattr(program, "jaxpr", program)
-    varying, steps = set(jaxpr.invars), []
+    varying, steps = set(jaxpr.invars[constants:]), []
     for step in jaxpr.eqns:
         if any(not isinstance(atom, Literal) and atom in varying for atom in step.invars):
             varying.update(step.outvars)
@@ -146,14 +146,14 @@ def weigh(call: Callable[..., Array], fn: Any, *spaces: Space) -> Weight:
     Where a caller's `jit` hides the numbers, each loop counts once: no sample is cut on a guess.
     """
     try:
-        traced = jax.make_jaxpr(partial(call, fn))(*(np.ones(len(space)) for space in spaces))
+        traced = jax.make_jaxpr(call)(fn, *(np.ones(len(space)) for space in spaces))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "JAX cannot trace this function. Write it with jax.numpy, or fit a surrogate to its "
             "runs. jc.calibrate and jc.robust.calibrate take any Python function."
         ) from error
-    work, width = _measure(_steps(traced))
-    if _loops(_steps(traced)) and not is_traced((fn, spaces, traced.consts)):
+    work, width = _measure(steps := _steps(traced, len(jax.tree.leaves(fn))))
+    if _loops(steps) and not is_traced((fn, spaces, traced.consts)):
         with jax.core.eval_context():
             work = int(_counted(call, fn, spaces))
     return Weight(work, width, traced.out_avals[0].shape)

@@ -121,7 +121,7 @@ def _local(
     parameters: Box,
     trusted: float,
     failures: Any,
-    distributions: Any = None,
+    distributions: Any,
     **parts: Any,
 ) -> LocalSurrogate:
     y = np.asarray(runs.y).reshape(len(runs), -1)
