@@ -91,7 +91,8 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
         if names := next((found[0] for found in records if found), None):
             rows = [in_order(row, names, f"{what}[{index}]") for index, row in enumerate(value)]
             # A failed run may be a lone NaN among the records.
-            return floats([row if row.ndim else np.full(len(names), row) for row in rows]), names
+            gap = np.full(len(names), np.nan)
+            return floats([row if row.ndim or not np.isnan(row) else gap for row in rows]), names
     return floats(value), None
 
 

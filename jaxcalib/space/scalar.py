@@ -193,7 +193,9 @@ def _centred(own: Scalar) -> Scalar:
 
     start = own.centre, own.spread, jnp.ones(()), 0
     end = jax.lax.while_loop(lambda s: (s[2] > 0.1) & (s[3] < _MOST_STEPS), step, start)
-    return replace(own, centre=end[0], spread=end[1])
+    # Rounded, so that the grid stays put, as gradients assume, when the distribution moves a little.
+    spread = 2 ** (jnp.round(8 * jnp.log2(end[1])) / 8)
+    return replace(own, centre=jnp.round(16 * end[0] / spread) * spread / 16, spread=spread)
 
 
 def scalar_base(source: Any, size: int) -> tuple[Scalar, Float[Array, " k"]]:
