@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.failures import Inputs
+from jaxcalib.callables import check_order
 from jaxcalib.data import Runs
 from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop.goal import GlobalGoal, Stage
@@ -165,6 +166,7 @@ def calibrate(
     """
     if not callable(cost):
         raise TypeError(f"The cost must be a function of (theta, u); got {cost!r}.")
+    check_order(cost, "theta", "u")
     goal = RobustGoal(box, environment, objective, rule, kernel, trend)
     options = budget, runs, initial, executor, workers, callback
     return Loop.checked(key, goal, _EnvironmentFirst(cost), *options).spend(progress)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.arrays import floats, is_traced, labelled
+from jaxcalib.callables import check_order
 from jaxcalib.data import Observations, sd_in_order
 from jaxcalib.names import Names, columns_of, positions
 
@@ -49,6 +50,7 @@ def misfit(model: Callable[..., Any], y: Any, sd: Any = 1.0) -> Misfit:
     """
     if not callable(model):
         raise TypeError(f"The model must be a function of (theta, u); got {model!r}.")
+    check_order(model, "theta", "u")
     if not isinstance(y, Observations):
         y, names = labelled(y, "y")
         sd = sd_in_order(sd, names, y.shape[-1] if y.ndim else 1)

@@ -193,7 +193,7 @@ def _centred(own: Scalar) -> Scalar:
 
     start = own.centre, own.spread, jnp.ones(()), 0
     end = jax.lax.while_loop(lambda s: (s[2] > 0.1) & (s[3] < _MOST_STEPS), step, start)
-    # Rounded, so that the grid stays put, as gradients assume, when the distribution moves a little.
+    # Rounded, so that the grid stays put, as gradients assume, under small changes.
     spread = 2 ** (jnp.round(8 * jnp.log2(end[1])) / 8)
     return replace(own, centre=jnp.round(16 * end[0] / spread) * spread / 16, spread=spread)
 
