@@ -157,7 +157,10 @@ def test_a_design_is_scored_by_name():
 
 
 def test_a_misfit_pairs_outputs_by_name():
-    cost = jc.robust.misfit(named_code, {"q": 12.0, "p": 5.0}, sd={"p": 1.0, "q": 0.5})
+    def model(theta, u):
+        return named_code(theta, u)
+
+    cost = jc.robust.misfit(model, {"q": 12.0, "p": 5.0}, sd={"p": 1.0, "q": 0.5})
     assert cost([1.0, 2.0], [1.0, 5.0]) == (1**2 + 4**2) / 2
 
 
