@@ -1,6 +1,7 @@
 """Find the last statement of a name among all that a program wrote."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,13 @@ from jaxcalib.simulators.statements import Statement, statement
 # the time in proportion to the text.
 _CONTEXT, _MENTIONS = 160, 2000
 SEVERAL_ROWS = "a column of several rows"
+_DELIMITER = re.compile("[,;|\t]")
 _TOKEN = re.compile(r"\w+|\S")
 # A JSON object that is spread over indented lines.
 _OBJECT = re.compile(r"^\{ *+\n(?:[ \t].*+\n)++\}", re.MULTILINE)
+_OTHERS_HEADING = re.compile(
+    r"(\w+ )?(errors|residuals?|tolerances?|uncertaint(y|ies)):", re.IGNORECASE
+)
 _HEADING_UNIT = re.compile(r"\s*(?:\([^()]*+\)|\[[^\[\]]*+\])$")
 
 
@@ -48,15 +53,28 @@ def json_text(value: Any) -> str:
 
 def _cells(line: str) -> list[str]:
     line = line.strip().strip("#|")
-    if re.search("[,;|\t]", line):
-        cells = re.split("[,;|\t]", line)
+    if _DELIMITER.search(line):
+        cells = _DELIMITER.split(line)
     else:
         cells = re.findall(r'"[^"]*+"|\S++(?: [(\[][^ ]*+)?', line)
     return [cell.strip().strip('"') for cell in cells]
 
 
-def _is_row(cells: list[str]) -> bool:
-    return any(is_numeral(cell) and cell.strip("*") for cell in cells)
+def _is_row(line: str) -> bool:
+    """Whether a cell holds a number; between mere spaces half must, or it may be a sentence."""
+    numerals = [cell for cell in _cells(line) if is_numeral(cell)]
+    enough = _DELIMITER.search(line) or 2 * len(numerals) >= len(_cells(line))
+    return bool(enough) and any(cell.strip("*") for cell in numerals)
+
+
+def _under_other_headings(lines: list[str]) -> Iterator[int]:
+    """The numbers of the lines that are indented under a heading such as `Residuals:`."""
+    beyond = math.inf
+    for number, line in enumerate(lines):
+        if (indent := len(line) - len(line.lstrip())) > beyond:
+            yield number
+        else:
+            beyond = indent if _OTHERS_HEADING.fullmatch(line.strip()) else math.inf
 
 
 class Log:
@@ -64,9 +82,10 @@ class Log:
 
     def __init__(self, text: str, names: Iterable[str]) -> None:
         text = _OBJECT.sub(lambda found: found[0].replace("\n", " "), text)
-        self.lines = [line for line in map(str.strip, text.splitlines()) if line]
-        self.names = set(names)
+        lines = [line for line in text.splitlines() if line.strip()]
+        self.lines, self.names = [line.strip() for line in lines], set(names)
         self.mentions = self._find({name.lower() for name in self.names})
+        self._nested = set(_under_other_headings(lines))
         self._naming = {own.line for found in self.mentions.values() for own in found}
         self._repeats = defaultdict(list)
         for number in sorted(self._naming):
@@ -102,9 +121,10 @@ class Log:
         """The rows under a heading. Remarks may come between them; another heading ends them."""
         for index in range(number + 1, len(self.lines)):
             line, cells = self.lines[index], _cells(self.lines[index])
-            if index in self._naming and len(cells) == width and not _is_row(cells):
+            if index in self._naming and len(cells) == width and not _is_row(line):
                 return
-            if _is_row(cells) and (len(cells) == width or all(map(is_numeral, cells))):
+            fits = len(cells) == width and not re.search(r"[^\W\d] ?[=:]", line)
+            if _is_row(line) and (fits or all(map(is_numeral, cells))):
                 yield cells
             elif line.endswith((":", "=")) or (width == 1 and re.search(r"\w", line)):
                 return
@@ -112,21 +132,23 @@ class Log:
     def _read_table(self, number: int) -> dict[str, str]:
         """If the line heads a table, the text for each heading. Only a lone row gives values."""
         headings = _cells(self.lines[number].rstrip("=: "))
-        if _is_row(headings) or any(re.search("[=:]", cell) for cell in headings):
+        if any(map(is_numeral, headings)) or any(re.search("[=:]", cell) for cell in headings):
             return {}
         # A line of units, and a rule above and below it, may come before the first row.
-        if not any(_is_row(_cells(line)) for line in self.lines[number + 1 : number + 5]):
+        if not any(_is_row(line) for line in self.lines[number + 1 : number + 5]):
             return {}
         rows = list(islice(self._rows(number, len(headings)), 2))
         if not rows:
             return {}
         several = len(rows) > 1 or self._is_next_page(number, len(headings))
+        # Between mere spaces, words and numbers over words may as well be two sentences.
+        delimited = re.search(r"[,;|\t]|\s{2}", self.lines[number])
         # Headings of several words are told apart by wider gaps.
         if len(spaced := re.split(r"\s{2,}", self.lines[number].strip("# "))) == len(rows[0]) > 1:
             headings = headings if len(headings) == len(spaced) else spaced
         if several:
             rows = [[SEVERAL_ROWS] * len(headings)]
-        elif len(rows[0]) != len(headings):
+        elif len(rows[0]) != len(headings) or not (delimited or all(map(is_numeral, rows[0]))):
             rows = [["a row that does not match its headings"] * len(headings)]
         table: dict[str, str] = {}
         for heading, cell in zip(headings, rows[0], strict=True):
@@ -149,6 +171,9 @@ class Log:
         if table := self._table(number):
             return Statement(table.get(spelt, ""), certain=spelt in table)
         said = statement(line[max(0, start - _CONTEXT) : start], line[end : end + _CONTEXT])
+        if not said and {line[start - 1 : start], line[end : end + 1]} & {",", ";"}:
+            # The heading of a table that has no usable row.
+            return None if " " in line else Statement("", certain=False)
         # Deeper in a JSON object, the name may be that of an error or a setting.
         return said._replace(certain=False) if said and members else said
 
@@ -170,9 +195,11 @@ class Log:
     def _last(self, name: str, mentions: list[Mention]) -> str | None:
         doubtful: list[tuple[Mention, Statement]] = []
         found = None
+        # Under `Residuals:`, a name that also stands elsewhere may mean its residual.
+        elsewhere = any(own.line not in self._nested for own in mentions)
         for mention in reversed(mentions):
             if said := self._statement(mention):
-                if said.certain:
+                if said.certain and not (elsewhere and mention.line in self._nested):
                     found = said.text
                     break
                 doubtful.append((mention, said))

@@ -8,11 +8,11 @@ from jaxcalib.simulators.numerals import NOT_FINITE, NUMBER
 # Words beside a name that leave its meaning as it is, and words that make it another quantity.
 _SAME = re.compile(
     r"the|final|finally|converged|computed|calculated|result|results|output|value|of|is|was|to"
-    r"|equals|info|debug|done|finished|with|and"
+    r"|equals|simulated|predicted|info|debug|done|finished|with|and"
 )
 _OTHER = re.compile(
     r"max|maximum|min|minimum|mean|average|avg|initial|previous|old|delta|change|error|residual"
-    r"|tolerance|tol|sd|std|variance|norm|target|measured|observed|expected|unit|units"
+    r"|tolerance|tol|sd|std|variance|norm|target|measured|observed|expected|unit"
     r"|elapsed|cpu|wall"
 )
 _TROUBLE = re.compile(r"\b(?:nan|inf|not|cannot|fail|undefined|diverge|overflow|invalid)|\*\*\*")
@@ -28,9 +28,9 @@ _WRAPPER = re.compile(r"(?:np\.float\d+\(|[Aa]rray\(|[\[\"']\s*)*")
 # After a number, these make it part of something else: a list, a sum, a date, a power of ten, a
 # decimal comma, or a multiple such as SPICE's `5k`.
 _CONTINUED = re.compile(
-    r"[\s,;|]*+(?:[-+]?\.?[0-9]|\*\*\*|[-+]?(?:nan|inf)\b)|\.\.|[_.]?[0-9]|#[a-z]{3}"
-    r"|\s*+(?:[-+*/^:x×·]|\*\*|->|to|[ed][-+]?)\s*+\.?[0-9]"
-    r"|(?:meg|[a-rt-zµ])\b(?!/)|[a-z]++[0-9]{2}",
+    r"[\s,;|]*+(?!1/[a-z])(?:[-+]?\.?[0-9]|[-+]?(?:nan|inf)\b)|\.\.|[_.]?[0-9]|#[a-z]{3}"
+    r"|\s*+(?:[*^=]|(?:[-+/:x×·]|->|to|[ed][-+]?)\s*+\.?[0-9])"
+    r"|(?:meg|[adefgijkmnpqtuµ])\b(?!/)|[a-z]++[0-9]{2}",
     re.IGNORECASE,
 )
 
@@ -53,6 +53,12 @@ def _begins_with_numeral(text: str) -> bool:
     return bool(NUMBER.match(text) or NOT_FINITE.match(text))
 
 
+def _is_other(label: str) -> bool:
+    """Whether a label speaks of another quantity, such as an error or a maximum."""
+    words = _WORD.findall(label.lower())
+    return any(_OTHER.fullmatch(word.removesuffix("s")) for word in words)
+
+
 def _is_plain(text: str) -> bool:
     return all(map(_SAME.fullmatch, _WORD.findall(text.lower())))
 
@@ -66,7 +72,8 @@ def _prose(before: str, label: str, after: str) -> Statement | None:
     elif _TROUBLE.search(after.lower()):
         telling = _is_plain(label)
     else:
-        telling = _is_plain(before) and bool(re.search("[0-9]", after))
+        lone = len(after.split()) == 1 and not (_WORD.search(after) and _is_plain(after))
+        telling = _is_plain(before) and (lone or bool(re.search("[0-9]", after)))
     return Statement(after.strip(), certain=False) if telling else None
 
 
@@ -79,11 +86,13 @@ def statement(before: str, after: str) -> Statement | None:
     if not (link := listing if listed else _ASSIGNMENT.match(after)):
         return _prose(before, label, after)
     words, value = f"{label} {link['words']}", after[link.end() :]
-    if any(map(_OTHER.fullmatch, _WORD.findall(words.lower()))) and not NOT_FINITE.match(value):
+    if _is_other(words) and not NOT_FINITE.match(value):
         return None
     if listed and label.strip() and link["words"] and not _is_plain(words):
         return None  # The name is only a word in a sentence.
     # A comment, an argument and the end of a formula all look like statements.
     aside = "#" in before or before.count("(") > before.count(")")
     formula = re.search(r"[\w)] +[-+*/] +$", label)
-    return Statement(_number(value), _is_plain(words) and not aside and not formula)
+    # In `y with 100 cells: 5.3`, the first number is still part of the label.
+    unfinished = listed and link["words"] and re.search("[=:]", value)
+    return Statement(_number(value), _is_plain(words) and not (aside or formula or unfinished))
