@@ -106,10 +106,8 @@ class Log:
                 start = token.start()
                 for length in longest_first.get(token[0].lower(), ()):
                     name = line[start : start + length].lower()
-                    inside_word = re.fullmatch(
-                        r"\w\w", line[start + length - 1 : start + length + 1]
-                    )
-                    if start >= end and name in names and not inside_word:
+                    edge = line[start + length - 1 : start + length + 1]
+                    if start >= end and name in names and not re.fullmatch(r"\w\w", edge):
                         end = start + length
                         mentions[name].append(Mention(number, start, end))
         return mentions
@@ -184,7 +182,7 @@ class Log:
         """The text that was last given for the name, or `None` if it is never stated."""
         mentions = [
             own
-            for own in self.mentions.get(name.lower(), [])[-_MENTIONS:]
+            for own in self.mentions.get(name.lower(), [])
             if self._spelling(own) == name or self._spelling(own) not in self.names
         ]
         exact = [own for own in mentions if self._spelling(own) == name]
@@ -197,7 +195,7 @@ class Log:
         found = None
         # Under `Residuals:`, a name that also stands elsewhere may mean its residual.
         elsewhere = any(own.line not in self._nested for own in mentions)
-        for mention in reversed(mentions):
+        for mention in reversed(mentions[-_MENTIONS:]):
             if said := self._statement(mention):
                 if said.certain and not (elsewhere and mention.line in self._nested):
                     found = said.text

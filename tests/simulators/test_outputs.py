@@ -145,6 +145,10 @@ def test_an_unrelated_number_is_no_output(text):
         parse_outputs(text, ["diameter"], inputs=["Diameter"])
 
 
+def test_a_letter_in_another_case_is_another_quantity():
+    assert parse_outputs("T = 300\n" + "t = 5\n" * 3000, ["T"]) == {"T": 300}
+
+
 def test_names_of_any_spelling():
     text = "v(out) = 0.1234-100\npeak flow: 2 m3/s\nFLOW = 3\ny[1] = 4\ny[10] = 5\npeak flow 6"
     found = parse_outputs(text, ["v(out)", "flow", "peak flow", "y[1]", "y[10]"])
