@@ -26,8 +26,8 @@ MISFIT_P, _NOISE_SLACK = 1e-3, 1.1
 PATTERN_Z = 2.1
 # A combination is unidentified if the data know less of it than this share of what the prior does.
 _WEAK = 0.5
-# A parameter with less information than this, in the same units, has no effect.
-_INERT = 1e-6
+# A parameter with less information than this, in the same units, has no effect to be seen.
+_INERT = 0.01
 # A parameter takes part in a combination above this share, and two trade off above this cosine.
 INVOLVED, _LINKED = 0.02, 0.3
 
@@ -137,7 +137,7 @@ def _identifiability(information: Float[np.ndarray, "K p p"]) -> tuple[np.ndarra
     share = np.diag(projection)
     involved = share > INVOLVED
     linked = (projection > _LINKED * np.sqrt(np.outer(share, share))) & np.outer(involved, involved)
-    inert = np.diagonal(information, axis1=1, axis2=2).max(axis=0) < _INERT
+    inert = np.diagonal(information, axis1=1, axis2=2).mean(axis=0) < _INERT
     return share, np.where(inert, -1, connected_components(linked)[1])
 
 

@@ -108,7 +108,7 @@ def of_identifiability(names: tuple[str, ...], seen: Examination) -> Iterator[Fi
     """Which parameters have no effect, are left to their prior, or trade off."""
     if inert := list(compress(names, seen.groups < 0)):
         has = "has" if len(inert) == 1 else "have"
-        text = f"{_listed(inert)} {has} no effect on the measurements, and so cannot be estimated."
+        text = f"{_listed(inert)} {has} no effect that these measurements can show."
         yield Finding(Cause.UNIDENTIFIED, text)
     loose = []
     for group in np.unique(seen.groups[seen.groups >= 0]):

@@ -9,7 +9,6 @@ from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.tracking import Fits
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.surrogate_findings import SurrogateCheck
-from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop import track_record
 from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.posterior_goal import PosteriorGoal
@@ -27,7 +26,7 @@ def _reaches_edge(local: Focus, draws: np.ndarray) -> bool:
 def final_posterior(
     stage: Stage, goal: PosteriorGoal, fits: Fits, obstacles: Obstacles
 ) -> Posterior:
-    """The posterior of the last `fits`, with a warning if it is not reliable."""
+    """The posterior of the last `fits`."""
     finished, failures, setting = stage.ledger.finished, obstacles.failing, fits.local.setting
     inflation = track_record.inflation(fits.local, finished)
     wide = Planner(stage.key(1), fits.local, obstacles)
@@ -59,7 +58,7 @@ def final_posterior(
         or track_record.is_too_short(local),
     )
     runs = stage.ledger.runs()
-    posterior = Posterior.examined(
+    return Posterior.examined(
         conclusion.examination(local, pooled),
         draws,
         problem=goal.problem(
@@ -72,5 +71,3 @@ def final_posterior(
         undefined=undefined,
         check=check,
     )
-    warn_of(posterior)
-    return posterior

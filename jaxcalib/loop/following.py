@@ -12,7 +12,9 @@ from jaxcalib.acquisition.rivals import find_rivals, search_allowance
 from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.setting import Sample, Setting
 from jaxcalib.inference.local.tracking import Fits, from_scratch, refitted
+from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.surrogate_findings import NOTABLE_SCATTER
+from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop import track_record
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.ending import final_posterior
@@ -35,6 +37,8 @@ _CONFIRMED = 4.0
 _RIVAL_RUNS, _MOST_EXPLORING = 2, 8
 # After so many runs for each input, errors that persist may be the simulator's own scatter.
 _PERSISTENT = 8
+# So many of the posterior's draws make up its edge.
+_OUTERMOST = 64
 
 
 def _runs(focus: Focus, kind: str, planned: list[Planned]) -> list[Run]:
@@ -54,6 +58,7 @@ class FollowingGoal(PosteriorGoal):
         super().__init__(*question)
         self.setting = Setting(self.modelless, self.data, self.frame.domain, self.frame.parameters)
         self.fits: Fits | None = None
+        self.concluded: dict[int, Posterior] = {}
 
     def initial(self, budget: int) -> int:
         wanted = max(_FIRST_RUNS * self.inputs, _FEWEST_FIRST_RUNS)
@@ -107,7 +112,7 @@ class FollowingGoal(PosteriorGoal):
             if runs := self._exploring(stage, fits, planner, batch, settled):
                 return runs
         if settled and checks >= wanted:
-            return []
+            return [] if ledger.open else self._called_for(stage, batch)
         if settled or closing:
             draws = local.draw(stage.key(2), planner.obstacles.failing, 1.0, ROUGH)[1]
             count = min(max(count, wanted - checks), stage.room)
@@ -144,7 +149,28 @@ class FollowingGoal(PosteriorGoal):
         best = finished[local.rows[0]]
         return [Run(best.x, best.theta, "targeted")]
 
+    def _posterior(self, stage: Stage) -> Posterior:
+        """The final posterior of the runs so far."""
+        if (count := len(stage.ledger.entries)) not in self.concluded:
+            fits, obstacles = self._refit(stage, globally=True, final=True), self._obstacles(stage)
+            self.concluded = {count: final_posterior(stage, self, fits, obstacles)}
+        return self.concluded[count]
+
+    def _called_for(self, stage: Stage, count: int) -> list[Run]:
+        """The runs that the verdict would ask for, so that the loop never stops against it."""
+        if not (posterior := self._posterior(stage)).needs_runs:
+            return []
+        assert self.fits is not None
+        local, whole = self.fits.local, self.fits.whole
+        planner, draws = Planner(stage.key(1), local, self._obstacles(stage)), posterior.pooled
+        rivals = find_rivals(local, whole, planner.draws, planner.obstacles.failing)
+        if rivals.promising and (planned := planner.at(whole, rivals.values, count)):
+            return _runs(whole, "exploring", planned)
+        # Runs at the posterior's edge extend the region in which the process is believed.
+        outermost = np.argsort(-local.process.kernel.radius(self.setting.unit(draws)))[:_OUTERMOST]
+        planned = planner.at(local, planner.rng.permutation(draws[outermost]), count)
+        return _runs(local, "targeted", planned or planner.sharpening(count))
+
     def conclude(self, stage: Stage, stopped: str) -> Calibration:
-        fits, obstacles = self._refit(stage, globally=True, final=True), self._obstacles(stage)
-        posterior = final_posterior(stage, self, fits, obstacles)
+        warn_of(posterior := self._posterior(stage))
         return Calibration(posterior, stage.ledger.entries, stopped)

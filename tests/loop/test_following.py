@@ -259,3 +259,14 @@ def test_the_suite(name, budget):
     assert suite.gskl(case.unit(result.posterior.pooled), exact.astype(float)) < 0.1
     # The real record's residuals are strongly correlated.
     assert result.posterior.reliable == (name != "record")
+
+
+def test_a_wide_posterior_gets_the_runs_that_its_verdict_would_ask_for():
+    def summed(x, theta):
+        return series(x, [theta[0] + theta[1], 0.7])
+
+    prior = jc.Prior({"a": (0, 2), "b": (0, 2), "c": (0, 1)})
+    data = jc.Observations(None, measured(TIMES, 0.05))
+    result = jc.calibrate(KEY, summed, jc.Box({}), prior, data, 0.05, budget=30)
+    assert result.stopped == "converged" and result.posterior.reliable
+    assert "c has no effect" in str(result) and "a and b are not identifiable apart" in str(result)
