@@ -22,8 +22,6 @@ from jaxcalib.surrogate.surrogate import surrogate_of
 _DRAWS, _FEWEST_DRAWS, _MOST_SLOPES = 32, 8, 2**23
 # Residuals are too large if they are this unlikely. A noise sd may be off by this factor.
 MISFIT_P, _NOISE_SLACK = 1e-3, 1.1
-# Residuals are correlated above this normal score, which independent ones pass 2 times in 100.
-PATTERN_Z = 2.1
 # A combination is unidentified if the data know less of it than this share of what the prior does.
 _WEAK = 0.5
 # A parameter with less information than this, in the same units, has no effect to be seen.
@@ -73,7 +71,7 @@ class Examination(NamedTuple):
     @property
     def correlated(self) -> bool:
         """Whether the residuals are too regular to be independent noise."""
-        return self.pattern.z > PATTERN_Z
+        return self.pattern.significant
 
     @property
     def misfit(self) -> bool:

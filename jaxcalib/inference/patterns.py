@@ -27,8 +27,9 @@ _MAIN_WEIGHT = 15.0
 _NEGLIGIBLE = 4.0
 # Correlation that widens intervals by less than this factor is not worth a finding.
 _HARMLESS = 1.1
-# Among patterns above this normal score, the one that does most harm is named.
-_BEYOND_DOUBT = 3.0
+# A pattern is beyond doubt above this normal score. Above the second, which noise passes 2 times in
+# 100, it counts only if it would widen intervals by this factor.
+_BEYOND_DOUBT, _LIKELY, _HARMFUL = 3.0, 2.1, 1.4
 # The allowance for the fit raises no correlation above this.
 _MOST_CORRELATED = 0.95
 
@@ -49,6 +50,11 @@ class Pattern(NamedTuple):
     along: str = ""
     correlation: float = 0.0
     widening: float = 1.0
+
+    @property
+    def significant(self) -> bool:
+        """Whether the residuals are too regular to be independent noise."""
+        return self.z > (_LIKELY if self.widening > _HARMFUL else _BEYOND_DOUBT)
 
 
 class _Ordering(NamedTuple):
@@ -173,4 +179,8 @@ def strongest_pattern(
         _tested(ordering, *measured, weight / weights.sum())
         for ordering, weight in zip(orderings, weights, strict=True)
     ]
-    return max(found, key=lambda own: (min(own.z, _BEYOND_DOUBT), own.widening), default=Pattern())
+    return max(
+        found,
+        key=lambda own: (own.significant, min(own.z, _BEYOND_DOUBT), own.widening),
+        default=Pattern(),
+    )

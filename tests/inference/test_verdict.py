@@ -15,7 +15,6 @@ from scipy.special import exp1, ndtr
 
 import jaxcalib as jc
 from jaxcalib.inference.diagnostics import Diagnostics
-from jaxcalib.inference.examination import PATTERN_Z
 from jaxcalib.inference.patterns import strongest_pattern
 from jaxcalib.inference.verdict import Cause, leading
 from tests.cases import FIVE, KEY, line, outside_data
@@ -129,7 +128,7 @@ def test_false_alarms_are_rare_and_a_correlation_of_seven_tenths_is_found():
         for correlation, found in alarms.items():
             for errors in drifting(rng, correlation, 100, 50):
                 white = errors[places.ravel()]
-                found.append(strongest_pattern(x, places >= 0, white, slopes).z > PATTERN_Z)
+                found.append(strongest_pattern(x, places >= 0, white, slopes).significant)
     assert np.mean(alarms[0.0]) < 0.04 and np.mean(alarms[0.7]) > 0.95
 
 
