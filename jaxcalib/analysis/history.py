@@ -25,7 +25,7 @@ _LARGE = 1.645
 def _implausibility(problem: Problem, data: Observations, theta: Float[Array, "K p"]) -> Array:
     unknowns, free = problem.unknowns, len(problem.prior.free)
     # Both ways, since a prior such as the inverse gamma falls along its latent coordinate.
-    ends = np.outer([-_LARGE, _LARGE], np.ones(unknowns.dimension))
+    ends = jnp.outer(jnp.array([-_LARGE, _LARGE]), jnp.ones(unknowns.dimension))
     nuisances = jax.vmap(unknowns.from_latent)(ends).max(axis=0)[free:]
     fitted = surrogate_of(problem.model)
 
