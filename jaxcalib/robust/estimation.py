@@ -112,7 +112,8 @@ def ratio_defined(
 def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estimate:
     """The estimate; NaN if it is not `defined`; or an error if that it is not finite is known."""
     xp: Any = jnp if is_traced(minima) else np
-    estimate = replace(estimate, undefined=xp.asarray(1 - xp.isfinite(minima.table).mean()))
+    undefined = xp.asarray(1 - xp.isfinite(minima.table).mean())
+    estimate = replace(estimate, undefined=undefined)
     if estimate.check and isinstance(estimate.objective, RelativeRegret):
         stray = xp.asarray((xp.asarray(minima.least) <= 0).mean())
         estimate = replace(estimate, check=estimate.check._replace(stray=stray))
@@ -120,9 +121,9 @@ def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estima
         good = defined & jnp.isfinite(estimate.value)
         spoilt = jax.tree.map(lambda part: jnp.where(good, part, jnp.nan), estimate)
         return eqx.tree_at(lambda e: e.objective, spoilt, estimate.objective)
-    if estimate.undefined == 1 or not np.isfinite(float(estimate.value)):
+    if undefined == 1 or not np.isfinite(float(estimate.value)):
         raise ValueError(
-            f"{undefined_cost(estimate.undefined)}, and no parameters have a finite "
+            f"{undefined_cost(undefined)}, and no parameters have a finite "
             f"{estimate.objective.label}. Narrow the ranges, or mend the cost there."
         )
     if estimate.shares is None or estimate.modes is None:
