@@ -19,6 +19,8 @@ _FEW = 6
 _APART, _APART_IN_A_SERIES = 2.0, 3.0
 # An output below this share of the largest is a rounded zero, and says nothing of its size.
 _ZERO = 1e-13
+# So many measurements have a spread; fewer have only a size.
+_FEWEST = 3
 # An unknown sd is log-uniform between these multiples of the measurements' spread.
 _LEAST_SD, _MOST_SD = 1e-4, 3.0
 
@@ -39,7 +41,7 @@ def _entries(spec: Spec, outputs: list[str]) -> list[Any]:
 
 def _spread(y: Measured) -> float:
     y = y[np.isfinite(y)]
-    return float((y.std() if len(y) > 2 else 0) or np.abs(y).max(initial=0) or 1.0)
+    return float((y.std() if len(y) >= _FEWEST else 0) or np.abs(y).max(initial=0) or 1.0)
 
 
 def _series(spec: Spec, outputs: list[str], rows: int) -> list[np.ndarray]:
@@ -105,14 +107,16 @@ def misfit_sd(spec: Spec, outputs: list[str], y: Measured, own: Measured) -> Mea
     unknown = np.isnan(sd) & measured
     if not unknown.any():
         return np.where(measured, sd, 1.0)
-    if (measured & ~unknown).any():
-        raise ValueError(
-            f"A robust cost weighs each measurement by its sd, and that of "
-            f"{outputs[unknown.any(axis=0).argmax()]!r} is unknown while others are known. Give it "
-            "a number in [field] noise_sd; jaxcalib calibrate estimates one."
-        )
-    groups, sd = _groups(spec, outputs, y), np.ones(y.shape)
-    if len(groups) > 1:
-        for columns, _ in groups:
-            sd[:, columns] = _spread(y[:, columns])
+    groups, sd = [columns for columns, _ in _groups(spec, outputs, y)], np.ones(y.shape)
+    mixed = (measured & ~unknown).any()
+    if len(groups) == 1 and not mixed:
+        return sd
+    for columns in groups:
+        sd[:, columns] = _spread(y[:, columns])
+        if unknown[:, columns].any() and (mixed or measured[:, columns].sum() < _FEWEST):
+            raise ValueError(
+                "A robust cost weighs each measurement by its sd, and nothing shows how to weigh "
+                f"{outputs[columns[0]]!r} against the others. Give each output a number in [field] "
+                "noise_sd: its error, or the error that you would accept."
+            )
     return sd

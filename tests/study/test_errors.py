@@ -50,9 +50,12 @@ def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tm
 
 def test_a_robust_cost_weighs_each_kind_by_its_spread_or_refuses():
     names, y = ["pressure", "strain"], np.array([[101_000, 0.002]])
-    assert_allclose(errors.misfit_sd(spec(), names, y, np.nan * y), y)
+    many = y * [[0.9], [1.0], [1.1]]
+    assert_allclose(errors.misfit_sd(spec(), names, many, np.nan * many)[0], many.std(axis=0))
+    with pytest.raises(ValueError, match="how to weigh 'pressure'"):
+        errors.misfit_sd(spec(), names, y, np.nan * y)
     assert_allclose(errors.misfit_sd(spec(noise_sd=2), names, y, y * [np.nan, 1]), [[2, 0.002]])
-    with pytest.raises(ValueError, match="'strain' is unknown while others are known"):
+    with pytest.raises(ValueError, match="how to weigh 'strain'"):
         errors.misfit_sd(spec(noise_sd={"pressure": 9, "strain": "unknown"}), names, y, np.nan * y)
 
 
