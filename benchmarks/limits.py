@@ -288,7 +288,8 @@ def relax_kl(count):
 
 @case(limits.MAX_SAMPLES)
 def criterion_draws(count):
-    return jc.score_design(KEY, exact_problem(), [0.3, 1, 2, 4], draws=count)
+    sizes = {"draws": count, "nodes": limits.MAX_PAIRS // count}
+    return jc.score_design(KEY, exact_problem(), [0.3, 1, 2, 4], **sizes)
 
 
 @case(limits.MAX_SAMPLES)

@@ -25,7 +25,7 @@ MAX_CORRELATED_POINTS, MAX_BIASED_POINTS = 512, 128
 # For a criterion that simulates: the numbers planned, and in a search those times the points.
 MAX_PLANNED, MAX_SEARCH_SIZE = 20_000, 100_000
 # One estimate of a criterion: the numbers kept for its draws or its nodes, and the pairs of those.
-MAX_KEPT, MAX_PAIRS = 2**27, 2**34
+MAX_KEPT, MAX_PAIRS = 2**27, 2**32
 # The draws or the nodes of a criterion, and the samples for Sobol indices or history matching.
 MAX_SAMPLES = 2**22
 # Posterior draws, over all chains.
