@@ -74,8 +74,8 @@ class Markov(Gaussian):
             return explained + gain[:, None] * gain[None], (sd, gain)
 
         points = transitions, scale, self._sorted(self.diagonal)
-        _, (sd, gain) = jax.lax.scan(step, jnp.zeros((3, 3, scale.shape[1])), points)
-        return _Filter(transitions, scale, sd, gain)
+        updates = jax.lax.scan(step, jnp.zeros((3, 3, scale.shape[1])), points)[1]
+        return _Filter(transitions, scale, *updates)
 
     def _sweep(self, array: Array, fn: Callable[..., tuple[Array, Array]]) -> Array:
         """Run the filter. `fn(given, predicted, sd)` is a point's innovation, and its result."""
