@@ -1,5 +1,6 @@
 """Imperfect models, many outputs and correlated errors, against dense formulas and known truths."""
 
+import warnings
 from itertools import product
 
 import numpy as np
@@ -45,7 +46,9 @@ def test_a_biased_code_predicts_well_only_with_a_discrepancy():
     for _, bias in product(range(8), [None, jc.Discrepancy()]):
         data = jc.Observations(x, reality(x) + 0.05 * rng.normal(size=30))
         problem = jc.Problem(line, SQUARE, dist.LogUniform(1e-3, 1), domain=UNIT, discrepancy=bias)
-        posterior = jc.sample_posterior(KEY, problem, data)
+        with warnings.catch_warnings(action="ignore", category=jc.CalibrationWarning):
+            posterior = jc.sample_posterior(KEY, problem, data)
+        assert bias is not None or not posterior.reliable
         found = posterior.predict(KEY, fresh, noise=True)
         later, (low, high) = reality(fresh) + 0.05 * rng.normal(size=200), found.band()
         errors.append(np.sqrt(np.mean((found.mean - reality(fresh)) ** 2)))
