@@ -96,18 +96,27 @@ class RobustGoal(GlobalGoal):
         failed = sum(run.error is not None and np.allclose(run.theta, theta) for run in checks)
         return replace(found, check=check._replace(failed=failed))
 
+    def _to_check(self, stage: Stage, surrogate: Surrogate, count: int) -> tuple[int, Any]:
+        """How many of the next `count` runs are checks, and the estimate that they check."""
+        most = len(self.source.u) if isinstance(self.source, Record) else _MOST_CHECKS
+        wanted = max(min(stage.budget // _BUDGET_A_CHECK, most, _MOST_CHECKS), FEWEST_CHECKS)
+        if (checks := min(count, count + wanted - stage.room)) <= 0:
+            return 0, None
+        try:
+            return checks, np.asarray(self._standing(stage, surrogate, stage.room).theta)
+        except ValueError:  # The surrogate's least cost is not yet positive; more runs may mend it.
+            return 0, None
+
     def propose(self, stage: Stage, count: int) -> list[Run]:
         surrogate, (pending, failed) = self.refit(stage), stage.unfinished
         question = stage.key(2), surrogate, self.box, self.source, self.objective
-        checks = np.clip(stage.budget // _BUDGET_A_CHECK, FEWEST_CHECKS, _MOST_CHECKS)
-        targeted, runs = int(np.clip(stage.room - checks, 0, count)), []
-        if targeted:
-            inputs = propose(*question, targeted, self.rule, pending, failed)
-            runs += [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
+        (checks, theta), runs = self._to_check(stage, surrogate, count), []
+        if checks < count:
+            inputs = propose(*question, count - checks, self.rule, pending, failed)
+            runs += [Run(u, own, "targeted") for u, own in zip(*inputs, strict=True)]
             pending = np.vstack([pending[0], inputs[0]]), np.vstack([pending[1], inputs[1]])
-        if targeted < count:
-            theta = np.asarray(self._standing(stage, surrogate, stage.room).theta)
-            u = propose(*question, count - targeted, AtEstimate(), pending, failed, theta)[0]
+        if checks:
+            u = propose(*question, checks, AtEstimate(), pending, failed, theta)[0]
             runs += [Run(own, theta, "check") for own in u]
         return runs
 
