@@ -190,17 +190,29 @@ class Log:
         found = self._last(name, exact) if len(name) == 1 else None
         return self._last(name, mentions) if found is None else found
 
-    def _last(self, name: str, mentions: list[Mention]) -> str | None:
-        doubtful: list[tuple[Mention, Statement]] = []
-        found = None
+    def _statements(self, mentions: list[Mention]) -> Iterator[tuple[Mention, Statement]]:
+        """What is said at the mentions, from the last one back."""
         # Under `Residuals:`, a name that also stands elsewhere may mean its residual.
         elsewhere = any(own.line not in self._nested for own in mentions)
         for mention in reversed(mentions[-_MENTIONS:]):
             if said := self._statement(mention):
-                if said.certain and not (elsewhere and mention.line in self._nested):
-                    found = said.text
-                    break
+                nested = elsewhere and mention.line in self._nested
+                yield mention, said._replace(certain=False) if nested else said
+
+    def _last(self, name: str, mentions: list[Mention]) -> str | None:
+        """The last certain statement. Those that are in doubt after it must agree with it."""
+        doubtful: list[tuple[Mention, Statement]] = []
+        statements, found = self._statements(mentions), None
+        for mention, said in statements:
+            if not said.certain:
                 doubtful.append((mention, said))
+                continue
+            found = said.text
+            if said.unit:
+                earlier = next((own for _, own in statements if own.certain), None)
+                if earlier and said.may_differ_from(earlier):
+                    doubtful.append((mention, earlier))
+            break
         for mention, said in doubtful:
             if value_of(said.text) != value_of(found or ""):
                 raise ValueError(

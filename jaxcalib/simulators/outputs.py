@@ -8,6 +8,12 @@ from jaxcalib.simulators.log import SEVERAL_ROWS, Log, json_text, json_value
 from jaxcalib.simulators.numerals import is_numeral, value_of
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+[A-Za-z]")
+# R prints the member of a list under its name. R and MATLAB put a mark before nameless values.
+_R_MEMBER = re.compile(r"^\$(\S++)\n\[1\]", re.MULTILINE)
+_NAMELESS = re.compile(r"\A(?:\[1\] |ans =)")
+_COMMENT, _UNIT = re.compile(r"^#.*", re.MULTILINE), re.compile(r"[(\[][^()\[\]]*+[)\]]")
+_EMPTY_CELL = re.compile(r"(?:^|[,;]) *+[,;]", re.MULTILINE)
+_UNCLOSED_OBJECT = re.compile(r'^\{\s*+"[^{}]*+\Z', re.MULTILINE)
 
 
 def _in_order(text: str) -> list[str] | None:
@@ -16,9 +22,19 @@ def _in_order(text: str) -> list[str] | None:
         while len(whole) == 1 and isinstance(whole[0], list):
             whole = whole[0]
         return None if any(isinstance(own, dict) for own in whole) else list(map(json_text, whole))
-    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else _NAMELESS.sub("", text)
     words = re.findall(r"[^\s,;]+", inner)
-    return words if words and all(map(is_numeral, words)) else None
+    return words if words and all(map(is_numeral, words)) and not _EMPTY_CELL.search(text) else None
+
+
+def _without_comments(text: str, names: Sequence[str]) -> str:
+    """The text without its comments, unless one has a name or could be the outputs' headings."""
+    known = set(re.findall(r"\w+", " ".join(names).lower()))
+    for comment in _COMMENT.findall(text):
+        words = re.findall(r"\w+", _UNIT.sub("", comment).lower())
+        if len(words) == len(names) or known.intersection(words):
+            return text
+    return _COMMENT.sub("", text).strip()
 
 
 def _by_name(text: str, names: Sequence[str], inputs: Sequence[str]) -> list[str | None]:
@@ -27,7 +43,9 @@ def _by_name(text: str, names: Sequence[str], inputs: Sequence[str]) -> list[str
     if isinstance(whole, list) and whole:
         return [SEVERAL_ROWS] * len(names)
     if not isinstance(whole, dict):
-        log = Log(text, [*names, *inputs])
+        if _UNCLOSED_OBJECT.search(text):
+            raise ValueError("wrote JSON that is cut short")
+        log = Log(_R_MEMBER.sub(r"\1 =", text), [*names, *inputs])
         return [log.last(name) for name in names]
     taken = {*names, *inputs}
     spare = {key.lower(): key for key in whole if key not in taken}
@@ -42,7 +60,7 @@ def parse_outputs(text: str, names: Sequence[str], inputs: Sequence[str] = ()) -
     keep an echo of one from being taken for an output.
     """
     text = _COLOUR.sub("", text).replace("−", "-").replace("\r\n", "\n").strip()
-    texts = _in_order(text) or _by_name(text, names, inputs)
+    texts = _in_order(_without_comments(text, names)) or _by_name(text, names, inputs)
     if len(texts) != len(names):
         raise ValueError(f"wrote {len(texts)} values for {len(names)} output(s)")
     outputs = {}

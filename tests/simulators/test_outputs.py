@@ -57,6 +57,13 @@ LAST_LINES = [
     "y = 5.3\nmax y = 9\ny_max = 9\ndy = 9\nx-y = 9\nerror in y = 9\nY = 9",
     "y = 5.3\nWriting y to out2.dat\nElapsed: 3 s",
     "y = 5.3\nbest y = 5.3",
+    "y = 5.3\ny' = 9\ny+ = 9\n|y| = 9\nlog(y) = 9\ny (error) = 9\ntotal y = 9\ninlet y = 9",
+    "y = 5.3\ny converged in 12 iterations",
+    "y (min) = 2\ny (min) = 5.3",
+    "y = 5.3, failed = 0",
+    "y (arb. units) = 5.3",
+    "y: MAX(v(out))=5.3 FROM 0 TO 0.001",
+    "$y\n[1] 5.3",
 ]
 FAILING_LINES = [
     *(f"y = {value}" for value in ["********", "-nan(ind)", "NaN", "-Infinity", "1.#INF00", "NA"]),
@@ -65,6 +72,15 @@ FAILING_LINES = [
     *(f"y = {value}" for value in ["5.3k", "5.3meg", "5.3e", "5.3e-", "5.3 x 10^-3", "5.3 E-03"]),
     *(f"y = {value}" for value in ["<0.01", "1.2.3", "2027-01-04", "1.5 -> 2.5", "1.5 nan"]),
     *(f"y {value}" for value in ["********", "N/A", "---", "with 100 cells: 2.5", "= 2*x = 6"]),
+    *(f"y = 5.3 {remark}" for remark in ["(not converged)", "DIVERGED", "million"]),
+    *(f"y {operator} 2.5" for operator in ["<=", ">=", "!=", "+=", "*="]),
+    "y(f) = 2.5",
+    "y (mm) = 2.5\ny (in) = 0.1",
+    "y: 12 iterations",
+    "took 3 y 200 d",
+    "<y>2.5</y>",
+    '{"z": 1, "y": 2.',
+    'Measurement "y" FAIL\'ed',
     "y could not be computed",
     "ERROR: y is undefined",
     "ERROR y = NaN",
@@ -99,7 +115,7 @@ def test_the_last_statement_counts(last):
 
 @pytest.mark.parametrize("last", FAILING_LINES)
 def test_nothing_falls_back_to_an_earlier_statement(last):
-    with pytest.raises(ValueError, match="y"):
+    with pytest.raises(ValueError, match=r"y|cut short"):
         parse_outputs(f"y = 1.0\n{last}\n", ["y"])
 
 
@@ -112,6 +128,10 @@ def test_nothing_falls_back_to_an_earlier_statement(last):
         "[1.5 2. ]",
         "1.5\n2\n",
         "1.5,2",
+        "# written by solver 2.1\n1.5 2",
+        "# t b (m) a (s)\n7 2 1.5",
+        "[1] 1.5 2.0",
+        "ans =\n\n  1.5000  2.0000\n",
         "step 1\nb: 2\na = 1.5D0",
         "A = 1.5\nB = 2\nThat took a total of 3 s",
         "b,a\n2.0,1.5",
@@ -131,8 +151,10 @@ def test_forms_of_output(text):
         "ERROR at step\n17",
         "Elapsed time\n0.35",
         "steps\n400",
+        "# time (s)\n400",
         "1.0\n2.0",
         "1,5",
+        ",1.5",
         "index diameter\n" + "".join(f"{row} 3.2\n" for row in range(1524)),
         "".join(f"{row / 10}\n" for row in range(1524)),
         "Diameter = 3",
