@@ -14,7 +14,7 @@ from jaxcalib.study.spec_parts import TableOptions
 from jaxcalib.study.store import Record
 from jaxcalib.tables.files import read_table
 from jaxcalib.tables.grids import MAX_ROWS, Request
-from jaxcalib.tables.headings import match, symbol, units_differ
+from jaxcalib.tables.headings import match, units_differ
 from jaxcalib.tables.joins import Columns, Join, join
 from jaxcalib.tables.numerals import is_missing
 from jaxcalib.tables.reading import Reading
@@ -36,7 +36,7 @@ class Contents:
         self.path, self.spec = path, read_spec(path)
         self.home = path.resolve().parent
         self.readings: list[Reading] = []
-        self._units: dict[str, tuple[str, str]] = {}
+        self._units: dict[str, dict[str, str]] = {}  # For each name, where each unit was met.
 
     def varying(self, section: str) -> list[str]:
         """The names of a section's inputs that are not fixed."""
@@ -50,8 +50,17 @@ class Contents:
         names = list(dict.fromkeys([*inputs, *self.spec.inputs, *outputs, *sds]))
         section = {"tell": "runs", "candidates": "design"}.get(role, role)
         ranges = {name: own.range for name, own in self.spec.inputs.items() if not own.file}
-        said = options.missing, options.not_missing or (), options.decimal
-        return Request(role, f"[{section}]", names, inputs, outputs, ranges, *said)
+        return Request(
+            role,
+            f"[{section}]",
+            names,
+            inputs,
+            outputs,
+            ranges,
+            missing=options.missing,
+            not_missing=options.not_missing or (),
+            decimal=options.decimal,
+        )
 
     def _read(
         self,
@@ -74,14 +83,14 @@ class Contents:
         """Note what was read, and refuse a column whose unit is not that of its namesakes."""
         for table in tables:
             for name in table.used:
-                if symbol(unit := table.unit(name)):
-                    first, place = self._units.setdefault(name, (unit, table.label))
-                    if units_differ(first, unit):
-                        raise ValueError(
-                            f"{name!r} is in {first!r} in {place}, but in {unit!r} in "
-                            f"{table.label}. Units are not converted: convert one column, or if "
-                            "the unit is the same, spell it alike."
-                        )
+                unit, places = table.unit(name), self._units.setdefault(name, {})
+                if others := [own for own in places if units_differ(own, unit)]:
+                    raise ValueError(
+                        f"{name!r} is in {others[0]!r} in {places[others[0]]}, but in {unit!r} in "
+                        f"{table.label}. Units are not converted: convert one column, or if the "
+                        "unit is the same, spell it alike."
+                    )
+                places.setdefault(unit, table.label)
         self.readings += [table.reading for table in tables]
 
     @cached_property

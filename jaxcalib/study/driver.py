@@ -1,5 +1,6 @@
 """Run the library's loop on a study's stored runs."""
 
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -30,7 +31,7 @@ def _check_budget(study: Study, view: View) -> None:
 
 def _at_once(workers: int, view: View) -> int:
     """How many of the loop's runs keep the workers busy, also while a group waits for its last."""
-    groups = -(-workers // len(view.points))
+    groups = math.ceil(workers / len(view.points))
     return groups + 1 if workers > 1 and len(view.points) > 1 else groups
 
 

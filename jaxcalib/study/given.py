@@ -8,12 +8,15 @@ import numpy as np
 from jaxcalib.study.spec import Spec
 from jaxcalib.study.store import Record
 from jaxcalib.tables.headings import heading, match
-from jaxcalib.tables.joins import SAME_VALUE, Join, are_labels, keys
+from jaxcalib.tables.joins import Join, are_labels, differs, keys
 from jaxcalib.tables.numerals import is_blank, is_failure, is_quantity
 from jaxcalib.tables.table import Table
 
 # The columns that may say how a run ended, unless the study has a use for the name.
-STATUS_NAMES = ("run_status", "status")
+_VERDICTS = ("converged", "success")
+STATUS_NAMES = ("run_status", "status", *_VERDICTS)
+_YES, _NO = {"true", "t", "yes", "y", "1"}, {"false", "f", "no", "n", "0"}
+_FINISHED = {"ok", "done", "complete", "completed", "finished", "success", "converged"}
 _UNFINISHED = {"pending", "asked", "queued", "running"}
 # So many consecutive whole numbers are unlikely to be a simulator's results.
 _LEAST_COUNT = 5
@@ -67,6 +70,19 @@ class Endings(NamedTuple):
     unfinished: np.ndarray
 
 
+def _statuses(part: Join, taken: Sequence[str]) -> tuple[str, list[str]]:
+    """The name of the column that says how the runs ended, and its cells in lower case."""
+    names = [name for name in STATUS_NAMES if part.has(name) and name not in taken]
+    columns = {n: [cell.casefold() for cell in part.holder(n).cells(n)] for n in names}
+    first = next((name for name in names if name not in _VERDICTS), "")
+    statuses = columns.get(first, [""] * len(part))
+    for verdicts in (columns[name] for name in names if name in _VERDICTS):
+        if all(cell in _YES | _NO or is_blank(cell) for cell in verdicts):
+            pairs = zip(verdicts, statuses, strict=True)
+            statuses = ["failed" if a in _NO and b not in _UNFINISHED else b for a, b in pairs]
+    return first, statuses
+
+
 def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.ndarray) -> Endings:
     """Each row's outputs. `earlier` results, `[runs, outputs]`, help to tell a code from data."""
     values = part.matrix(outputs, failures=True)
@@ -75,20 +91,23 @@ def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.nda
         cells = part.holder(outputs[column]).cells(outputs[column])
         for row in np.flatnonzero(blank[:, column]).tolist():
             blank[row, column] = is_blank(cells[row]) and cells[row].casefold() not in codes
-    names = [
-        name for name in STATUS_NAMES if part.has(name) and name not in [*outputs, *spec.inputs]
-    ]
-    statuses = part.holder(names[0]).cells(names[0]) if names else [""] * len(part)
+    name, statuses = _statuses(part, [*outputs, *spec.inputs])
     failed = (np.isnan(values) & ~blank).any(axis=1) | np.fromiter(map(is_failure, statuses), bool)
     part.check_results(outputs, np.vstack([np.where(failed[:, None], np.nan, values), earlier]))
     empty = blank.all(axis=1)
+    # Where some runs are marked as finished, any other word may mark one that is not.
+    doubtful = {"queued", "running"}
+    if _FINISHED.intersection(statuses):
+        doubtful |= (
+            {own for own in statuses if not is_blank(own)} - _FINISHED - {"pending", "asked"}
+        )
     for row, status in enumerate(statuses):
-        if status.casefold() in ("queued", "running") and not empty[row]:
+        if status in doubtful and not (empty[row] or failed[row]):
             raise ValueError(
-                f"{part.holder(names[0]).where(row, names[0])} is {status!r}, so the row's outputs "
-                "may not be final. Clear them, or the status."
+                f"{part.holder(name).where(row, name)} is {status!r}, so the row's outputs may not "
+                "be final. Write 'ok' or 'failed' there, or clear them."
             )
-    waiting = np.array([status.casefold() in _UNFINISHED for status in statuses], bool)
+    waiting = np.array([status in _UNFINISHED for status in statuses], bool)
     return Endings(values, blank, failed, waiting & empty)
 
 
@@ -107,8 +126,8 @@ def given_runs(part: Join, spec: Spec, outputs: Sequence[str]) -> Iterator[Recor
     elsewhere = np.zeros(len(part), bool)
     for name, value in spec.fixed.items():
         own = part.numbers(name) if part.has(name) else np.full(len(part), np.nan)
-        differs = np.abs(own - value) > SAME_VALUE * abs(value)
-        columns[name], elsewhere = np.where(differs, own, value), elsewhere | differs
+        columns[name] = np.where(differs(own, value), own, value)
+        elsewhere |= differs(own, value)
     # These stay among the study's runs, though no question of this study can use them.
     part.leave_out(elsewhere, "a fixed input has another value")
     if count := (failed & ~elsewhere).sum():

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcalib.study.spec import Spec
 from jaxcalib.tables.headings import heading, symbol, units_differ
-from jaxcalib.tables.joins import SAME_VALUE, Columns, Join, join
+from jaxcalib.tables.joins import Columns, Join, differs, join
 from jaxcalib.tables.table import Table
 
 
@@ -14,9 +14,7 @@ def check_fixed(part: Join, fixed: dict[str, float]) -> None:
     """Refuse a column that gives a fixed input another value than the study does."""
     for name in filter(part.has, fixed):
         values = part.numbers(name)
-        if len(
-            rows := np.flatnonzero(np.abs(values - fixed[name]) > SAME_VALUE * abs(fixed[name]))
-        ):
+        if len(rows := np.flatnonzero(differs(values, fixed[name]))):
             raise ValueError(
                 f"{part.holder(name).where(rows[0], name)} is {values[rows[0]]:g}, but the study "
                 f"fixes {name!r} at {fixed[name]:g}. Correct one of them, or make it a control "
@@ -28,10 +26,8 @@ def _check_unused_inputs(part: Join, spec: Spec) -> None:
     """Refuse a column of an input that the measurements would be compared without."""
     check_fixed(part, spec.fixed)
     for name in filter(part.has, spec.parameters | spec.environment):
-        table, section = (
-            part.holder(name),
-            "parameters" if name in spec.parameters else "environment",
-        )
+        table = part.holder(name)
+        section = "parameters" if name in spec.parameters else "environment"
         # A parameter's one value may be the truth behind synthetic data, and changes nothing.
         values = set(table.cells_at(table.index(name))) - {""}
         if name not in spec.fixed and len(values) > (1 if name in spec.parameters else 0):

@@ -20,7 +20,9 @@ _COARSEST, _COARSEST_FIXED = 0.051, 1e-3
 def _formatted(value: Any, form: str) -> str:
     if not isinstance(value, int | float):
         return format(str(value), form)
-    return format(int(value) if form.endswith("d") else float(value) if form else value, form)
+    if not form:
+        return str(value)
+    return format(int(value) if form.endswith("d") else float(value), form)
 
 
 def _rounded(value: float, form: str) -> float:

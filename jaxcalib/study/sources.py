@@ -11,13 +11,15 @@ from functools import cache
 from pathlib import Path
 
 _CODE = re.compile(
-    r"\.(py|pyc|pyz|ipynb|sh|bash|zsh|csh|r|m|jl|awk|pl|rb|lua|tcl|js|go|java|jar|so|dylib|exe)",
+    r"\.(py|pyc|pyz|ipynb|sh|bash|zsh|csh|r|m|jl|awk|p[lm]|rb|lua|tcl|js|go|java|jar|so|dylib|exe)",
     re.IGNORECASE,
 )
 # Files that programs write, and people read. They are followed only where the study names them.
 _PRODUCT = re.compile(r"\.(log|out|err|lst|md|html|png|pdf|svg)", re.IGNORECASE)
 # Given a bare name, these use a file in the run's own folder, whatever lies beside the study.
 _OPENS = re.compile(r"open|.*\.(savetxt|savez?|to_csv|loadtxt|read_csv)")
+# These languages find a function or a module in the file of its name, with this suffix.
+_MODULE_SUFFIXES = {".m": ".m", ".pl": ".pm", ".pm": ".pm", ".lua": ".lua", ".rb": ".rb"}
 # A larger file is data, and is not searched for the names of others. The search ends at so many.
 _MOST_BYTES, _MOST_FILES = 2**20, 2000
 
@@ -54,7 +56,9 @@ def words_in(text: str, shell: bool = False) -> set[str]:
     words -= set(re.findall(r">\s*+([\w.+-]++)(?!/)", text))
     if shell and not re.search(r"\b(cd|pushd)\b|PATH|/[\"']?\$", text):
         words = {word for word in words if "/" in word.removeprefix("./")}
-    modules = re.findall(r"-m\s+([\w.]+)", text)
+    modules = [f"{package}.__main__" for package in re.findall(r"-m\s+([\w.]+)", text)]
+    for names in re.findall(r"\b(?:import|from) +([\w.]+(?:, *[\w.]+)*)", text):
+        modules += names.replace(",", " ").split()
     return words | {file for module in modules for file in module_files(module)}
 
 
@@ -93,8 +97,7 @@ def _words(path: Path) -> set[str]:
             return set()
     shell = path.suffix in (".sh", ".bash") or bool(re.match(rb"#!.*sh\b", source))
     words = words_in(source.decode("utf-8", "replace"), shell)
-    # MATLAB and Octave find a function in the file of its name.
-    return words | {f"{word}.m" for word in words if path.suffix == ".m"}
+    return words | {word + _MODULE_SUFFIXES.get(path.suffix, "") for word in words}
 
 
 def _import_folders() -> list[Path]:

@@ -5,7 +5,7 @@ from itertools import chain
 
 from jaxcalib.tables.grids import MAX_CELLS, MAX_ROWS, Request, Row
 from jaxcalib.tables.header import HEAD_ROWS, Header, as_headings
-from jaxcalib.tables.headings import heading, match
+from jaxcalib.tables.headings import are_units, heading, match
 from jaxcalib.tables.numerals import DASHES, is_failure, is_missing, is_number
 from jaxcalib.tables.widths import fit_widths, has_row_names
 
@@ -98,9 +98,8 @@ class Body:
                     "with the names on top; or start the row with # if it is no data.",
                 )
             cells = enumerate(as_headings(row.cells, self.grid.separator))
-            earlier = [
-                index for index, cell in cells if heading(cell).loose in self.names
-            ] or earlier
+            if named := [index for index, cell in cells if heading(cell).loose in self.names]:
+                earlier = named
             self._leave_out(row, "above the header")
 
     def _sift_rows(self) -> None:
@@ -120,6 +119,8 @@ class Body:
                 since_header = 0
             elif hashed and self._is_comment(row, numbered, all_hashed):
                 self._leave_out(row, "a comment")
+                if since_header <= _MOST_UNIT_ROWS:
+                    self._take_usual_units(row)
                 since_header -= 1
             elif all(map(_RULE.fullmatch, filter(None, row.cells))):
                 self._leave_out(row, "a rule")
@@ -130,6 +131,8 @@ class Body:
                 self._leave_out(row, "units")
                 if since_header == 1:
                     self._take_units(row)
+                else:
+                    self._take_usual_units(row)
             else:
                 self.rows.append(row)
                 since_header = _MOST_UNIT_ROWS
@@ -152,6 +155,9 @@ class Body:
             is_header = set(names) <= set(before) and len(names) >= min(2, len(before))
         else:
             is_header = len(self.names.intersection(names)) >= min(2, len(self.columns))
+        # A file whose header is a comment may go on with another, as in `# t z` after `# t y`.
+        if self.rows and row.cells[0].startswith("#") and len(names) == len(before):
+            is_header |= names[0] == before[0] and not any(map(is_number, row.cells))
         # Before the data, a name in its own place is the lower half of a merged heading.
         moved = any(a != b and a in self.names for a, b in zip(names, before, strict=False))
         if is_header and (self.rows or moved):
@@ -203,6 +209,13 @@ class Body:
         if self.rows and any(units[i] != self.units[i] for i in self.columns):
             raise self._refusal(row, "changes the table's units. Convert its rows to one unit.")
         self.units = units
+
+    def _take_usual_units(self, row: Row) -> None:
+        """Take the units from a comment or a second row of words, if that is what it holds."""
+        cells = row.cells[1:] if self.grid.separator == " " and row.cells[0] == "#" else row.cells
+        row = Row(row.number, [cell.lstrip("# ") for cell in cells])
+        if are_units([cell for cell in self._data(row) if not is_missing(cell)]):
+            self._take_units(row)
 
     def _drop_notes(self) -> None:
         """Leave out the rows of words below the data."""

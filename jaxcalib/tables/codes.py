@@ -3,15 +3,18 @@
 import numpy as np
 
 _NINES = [float(f"{'9' * whole}.{'9' * part}") for whole in range(2, 13) for part in range(5)]
-_FILLS = [999.25, 6999, 7777, 7999, 8888, 2**15 - 1, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1]
+_FILLS = [777, 888, 999.25, 5555, 6666, 6999, 7777, 7999, 8888, 9997, 9998, 77777, 88888]
+_INTEGER_ENDS = [2**15 - 1, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1]
 _HUGE = [float(f"{lead}e{power}") for lead in (1, 9.9, 9.99, 9.999) for power in range(9, 308)]
 # The fill values of NetCDF and Surfer, and the largest floats. They come rounded in many ways.
 _LARGEST = np.array([9.96921e36, 1.70141e38, 3.402823e38, 1.797693e308])
-_CODES = np.sort([*_NINES, *_FILLS, *_HUGE])
+_CODES = np.sort([*_NINES, *_FILLS, *_INTEGER_ENDS, *_HUGE])
 # These are usual codes too, but far more often they are data.
 _SMALL_CODES = np.array([-1, -9, -9.9, -9.99])
 # A power of ten is suspect if it is so many times as large as every other value.
 _ROUND, _DWARFS = 10.0 ** np.arange(3, 9), 100
+# So is any value beyond this size, if it is so many times as large as every other.
+_VAST, _VASTLY = 1e15, 1e9
 # Values within this factor of each other are of one size.
 _SAME_SIZE = 3
 # Fewer other values than these show no size or spacing to compare with.
@@ -40,7 +43,10 @@ def _is_suspect(value: float, count: int, rest: np.ndarray, counts: np.ndarray) 
     piled = count >= max(_PILE_COUNT, _PILE_RATIO * usual) and len(rest) >= _ENOUGH_VALUES
     large, only_negative = _is_large_code(np.array([value]))[0], value < 0 <= rest[0]
     if not large and value not in _SMALL_CODES:
-        dwarfs = abs(value) in _ROUND and gap > _DWARFS * np.abs(rest).max() > 0
+        ratio = gap / size if (size := np.abs(rest).max()) else 0
+        dwarfs = (abs(value) in _ROUND and ratio > _DWARFS) or (
+            abs(value) > _VAST and ratio > _VASTLY
+        )
         return (piled and gap > _FAR * width) or (dwarfs and len(rest) >= _FEW_VALUES)
     if piled and (only_negative or gap > _NEAR * width or (not gap and value < 0)):
         return True
@@ -64,7 +70,7 @@ def suspects(values: np.ndarray, context: np.ndarray) -> list[float]:
         return []
     large = _is_large_code(distinct)
     tried = large | np.isin(distinct, _SMALL_CODES) | np.isin(np.abs(distinct), _ROUND)
-    tried[[0, -1]] |= counts[[0, -1]] >= _PILE_COUNT
+    tried[[0, -1]] |= (counts[[0, -1]] >= _PILE_COUNT) | (np.abs(distinct[[0, -1]]) > _VAST)
     found = []
     for index in np.flatnonzero(tried):
         others = ~large & (distinct != distinct[index])

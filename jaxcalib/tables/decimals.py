@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 
-from jaxcalib.tables.numerals import decimal_mark, grouping_mark, is_ambiguous
+from jaxcalib.tables.numerals import decimal_mark, grouping_mark, is_ambiguous, parse
 
 _HUNDREDS = re.compile(r"[+-]?[1-9]\d\d")
+# Thousands do not continue a column's hundreds if all are so many times as large.
+_LEAP = 100
 
 
 def _shown(columns: Sequence[Sequence[str]]) -> set[str]:
@@ -21,6 +23,13 @@ def _shown(columns: Sequence[Sequence[str]]) -> set[str]:
             if mark in cell
         )
     }
+
+
+def _may_continue_hundreds(cells: Sequence[str], ambiguous: Sequence[str]) -> bool:
+    """Whether the cells may be thousands, as 1.450 beside 950 may, and 98.512 beside 100 not."""
+    hundreds = [abs(int(cell)) for cell in cells if _HUNDREDS.fullmatch(cell)]
+    thousands = (abs(parse(cell.replace(",", "").replace(".", ""))) for cell in ambiguous)
+    return bool(hundreds) and min(thousands) < _LEAP * max(hundreds)
 
 
 class Decimals:
@@ -51,4 +60,6 @@ class Decimals:
             return mark if any(grouping_mark(cell) in (".", ",") for cell in cells) else None
         # Whoever writes 950 without decimals does not write 1.450 with a needless zero.
         unsure = not shown or self.separator == ";" or any(own[-1] == "0" for own in ambiguous)
-        return None if unsure and not in_column and any(map(_HUNDREDS.fullmatch, cells)) else mark
+        return (
+            None if unsure and not in_column and _may_continue_hundreds(cells, ambiguous) else mark
+        )

@@ -63,8 +63,10 @@ def _rows(grid: Grid, data: bytes) -> Iterator[Row]:
 
 def split_text(path: Path, file: str) -> list[Grid]:
     """The file split at each separator in turn. `file` is its name in messages."""
+    # Files that were joined end to end each bring a byte-order mark.
+    text = read_text(path, MAX_TABLE_BYTES).replace("\ufeff", "")
     # The empty line makes a quote that is left open in the last row span two lines, like others.
-    data = read_text(path, MAX_TABLE_BYTES).encode(errors="replace") + b"\n\n"
+    data = text.encode(errors="replace") + b"\n\n"
     grids = [Grid(file, separator=separator) for separator in _SEPARATORS]
     for grid in grids:
         grid.rows = _rows(grid, data)

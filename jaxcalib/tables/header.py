@@ -95,7 +95,10 @@ def find_header(grid: Grid, names: Collection[str]) -> Header:
         """The first rows of numbers below a row, unless a better header comes first."""
         found: list[Row] = []
         for below in range(index + 1, len(rows)):
-            if len(found) == _SAMPLE_ROWS or known[below] >= max(known[index], 1) > numeric[below]:
+            # One name beside numbers may be a row's label; several make a header.
+            may_head = known[index] > 1 or not numeric[below]
+            is_better = may_head and known[below] >= max(known[index], 1)
+            if len(found) == _SAMPLE_ROWS or is_better:
                 break
             if numeric[below]:
                 found.append(rows[below])

@@ -7,7 +7,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 # A bracket of digits alone, as in y[3], is an index and so part of the name.
-_UNIT = re.compile(r"(?:\((?![\d, ]*\))([^()]*)\)|\[(?![\d, ]*\])([^\[\]]*)\])([_ ]sd)?$", re.I)
+_UNIT = re.compile(
+    r"(?:\((?![\d, ]*\))((?:[^()]|\([^()]*\))*+)\)|\[(?![\d, ]*\])([^\[\]]*)\])([_ ]sd)?$", re.I
+)
 _SYNONYMS = {
     "s": "sec secs second seconds",
     "min": "mins minute minutes",
@@ -23,6 +25,10 @@ _SYNONYMS = {
     "": "- -- – — na n/a none dimensionless",
 }
 _SYMBOLS = {word: symbol for symbol, words in _SYNONYMS.items() for word in words.split()}
+# What tells a column of units from one of plant units, which are called `A` or `North`.
+_USUAL_UNIT = re.compile(
+    r"[numckMG]?(m|s|g|[lL]|Pa|bar|mol|Hz|[AJMNVW])|min|h|d|[KCF%]|psi|in|ft|pp[mb]"
+)
 _COUNTED = (
     "run|job|case|sample|specimen|trial|test|experiment|sim|simulation|member|reali[sz]ation|task"
     "|row|rep|replicate|seed|eval"
@@ -86,8 +92,16 @@ def symbol(unit: str) -> str:
 def units_differ(first: str, second: str) -> bool:
     """Whether both units are given, and are not the same. Case counts in `mW` and `MW` alone."""
     a, b = symbol(first), symbol(second)
+    if {a, b} == {"", "%"}:  # A dash marks a fraction.
+        return bool(first and second)
     milli_and_mega = {a[:1], b[:1]} == {"m", "M"} and a[1:] == b[1:] != ""
     return bool(a and b) and (a.casefold() != b.casefold() or milli_and_mega)
+
+
+def are_units(cells: Collection[str]) -> bool:
+    """Whether the cells all begin with a usual unit, and are not mere capitals."""
+    firsts = [symbol(re.split(r"[/ ^\d]", cell.removeprefix("1/"))[0]) for cell in cells]
+    return all(map(_USUAL_UNIT.fullmatch, firsts)) and not all(map(str.isupper, cells))
 
 
 def _spellings(own: Heading) -> list[str | None]:

@@ -16,6 +16,13 @@ Keys = list[str | float]
 SAME_VALUE = 1e-5
 # A float cannot tell apart whole numbers with more digits.
 _EXACT_DIGITS = 15
+# So many whole numbers, all different, may be labels under any heading.
+_LEAST_LABELS = 3
+
+
+def differs(values: np.ndarray, fixed: float) -> np.ndarray:
+    """Where a value is given, and is not the `fixed` one."""
+    return np.abs(values - fixed) > SAME_VALUE * abs(fixed)
 
 
 def keys(table: Table, index: int) -> Keys:
@@ -55,7 +62,8 @@ def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, list[st
         cells = table.cells_at(index)
         if name in shared or table.has(name) or len(set(cells)) < max(len(cells), 2):
             continue
-        if not any(map(is_number, cells)) or are_labels(table, index):
+        whole = len(cells) >= _LEAST_LABELS and all(map(str.isdecimal, cells))
+        if whole or not any(map(is_number, cells)) or are_labels(table, index):
             digits = [re.findall(r"0*(\d{1,18})", cell.removesuffix(".0")) for cell in cells]
             found[name] = [own[0] for own in digits] if set(map(len, digits)) == {1} else cells
     return found

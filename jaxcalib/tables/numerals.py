@@ -10,7 +10,8 @@ DASHES = {"-", "--", "–", "—"}
 _BLANKS = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "null", "none", "missing", "?", ".", *DASHES}
 _NAN = re.compile(r"[+-]?(nan(\(\w*\))?|1\.#(ind|qnan)0*)")
 _FAILURE = re.compile(
-    r"fail(ed|ure)?|error|crash(ed)?|time(d )?out|diverged|aborted|killed|not converged"
+    r"fail(ed|ure)?|error|crash(ed)?|time(d[ _])?out|diverged|aborted|killed|cancell?ed"
+    r"|(not[ _]|un)converged|out[ _]of[ _]memory"
     r"|[+-]?(inf(inity)?|1\.#inf0*)|\*{3,}"
 )
 _PLAIN = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|[.,]\d+)([ed][+-]?\d+)?")
@@ -24,7 +25,7 @@ _SIMPLE = re.compile(r"[0-9eE+.\-]*")
 
 
 def _tidy(cell: str) -> str:
-    return " ".join(cell.lower().replace("−", "-").removeprefix("'").split())
+    return " ".join(cell.lower().replace("−", "-").replace("–", "-").removeprefix("'").split())
 
 
 def _spelling(cell: str) -> str | None:

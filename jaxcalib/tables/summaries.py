@@ -19,7 +19,7 @@ _SUMMARY = re.compile(_WORDS)
 _IN_A_LABEL = re.compile(rf"^({_WORDS})\b( ?\S+$| (of|over|for) | ?[(±+])|\b({_WORDS})$")
 # These also name scenarios, places and units, so they take more evidence.
 _DOUBTFUL = re.compile(
-    r"min(imum)?|max(imum)?|std|s ?[de]|sem|cv|rsd|var|n|count|range|ave?|all|[σμ∑]"
+    r"min(imum)?|max(imum)?|std|s ?[de]|sem|cv|rsd|var|n|count|range|ave?|all|[σμ∑±]|\+/-"
 )
 _LETTERS = re.compile(r"[^\W\d]{2}")
 _STATISTICS = (np.mean, np.sum, np.median, np.std, partial(np.std, ddof=1), np.min, np.max, np.ptp)

@@ -1,5 +1,6 @@
 """A table whose columns are read by name, and which keeps account of what was read."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -9,7 +10,7 @@ from jaxcalib.tables import numerals
 from jaxcalib.tables.body import Body
 from jaxcalib.tables.codes import suspects
 from jaxcalib.tables.decimals import Decimals
-from jaxcalib.tables.headings import heading, match, units_differ
+from jaxcalib.tables.headings import are_units, heading, match, units_differ
 from jaxcalib.tables.reading import Reading
 from jaxcalib.tables.summaries import find_summary
 from jaxcalib.text import suggestion
@@ -38,6 +39,11 @@ class Table:
         self.rows = np.arange(len(body.rows))
         self.notes: list[str] = []
         self.used: dict[str, int] = {}
+        self._unit_columns = {
+            index: found[1].strip()
+            for index, cell in enumerate(self.header)
+            if (found := re.fullmatch("(.* |)units?", heading(cell).loose))
+        }
         self._decimals = Decimals(self.columns, self.grid.separator, self.request.decimal)
         self.look_for(self.request.names)
         self._refuse_summary(body.columns)
@@ -88,8 +94,24 @@ class Table:
         return index
 
     def unit(self, name: str) -> str:
-        """The unit in the column's heading, or in the row below it."""
-        return self.units[self.index(name)]
+        """The unit in the column's heading, in the row below it, or in a column of units."""
+        index = self.index(name)
+        units = sorted(self._listed_units(index))
+        if others := [own for own in units if units_differ(own, units[0])]:
+            raise ValueError(
+                f"{self.label} has {name!r} in both {units[0]!r} and {others[0]!r}. Units are not "
+                "converted: convert its rows to one unit."
+            )
+        return self.units[index] or next(iter(units), "")
+
+    def _listed_units(self, index: int) -> set[str]:
+        """The units in a column `<name>_unit`, or in a column `unit` right after this one."""
+        own = heading(self.header[index]).loose
+        for place, owner in self._unit_columns.items():
+            units = set(self.cells_at(place)) - {""}
+            if owner == own or (not owner and place == index + 1 and are_units(units)):
+                return units
+        return set()
 
     def where(self, row: int, name: str | None = None) -> str:
         """The place of a row or a cell, for a message."""

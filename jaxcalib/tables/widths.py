@@ -5,9 +5,19 @@ from itertools import pairwise
 
 from jaxcalib.tables.grids import Grid, Request, Row
 from jaxcalib.tables.headings import heading, match
-from jaxcalib.tables.numerals import is_number, is_quantity
+from jaxcalib.tables.numerals import is_number, is_quantity, parse
 
 _AFTER_A_COMMA = re.compile(r"\d+([eE][+-]?\d+)?|\d{3}\.\d*")
+
+
+def _inputs_in_range(header: list[str], rows: list[Row], request: Request, skipped: int) -> bool:
+    """Whether every input lies in its range, if each row's first cells are `skipped`."""
+    for name, (index, *_) in match(header, request.ranges).items():
+        low, high = request.ranges[name]
+        for cell in (row.cells[index + skipped] for row in rows):
+            if not (is_number(cell) and low <= parse(cell, ".") <= high):
+                return False
+    return True
 
 
 def has_row_names(grid: Grid, header: list[str], rows: list[Row], request: Request) -> bool:
@@ -22,10 +32,12 @@ def has_row_names(grid: Grid, header: list[str], rows: list[Row], request: Reque
         return bool(match(header[:1], request.names))
     if all(row.number in grid.named_rows for row in rows):
         return grid.separator != "," or not heading(header[0]).is_label
-    # Bare row numbers could be the first column's values, unless they go far beyond its range.
-    counts = names in ([str(start + row) for row in range(len(names))] for start in (0, 1))
-    highs = [request.ranges[name][1] for name in match(header[:1], request.ranges)]
-    return counts and grid.separator != "," and any(len(names) > 2 * high for high in highs)
+    if grid.separator == "," or not all(map(str.isdecimal, names)):
+        return False
+    # Bare row numbers could be the first column's values, unless the ranges tell them apart.
+    return _inputs_in_range(header, rows, request, 1) and not _inputs_in_range(
+        header, rows, request, 0
+    )
 
 
 def _has_split_number(cells: list[str]) -> bool:

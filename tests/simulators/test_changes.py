@@ -46,6 +46,22 @@ PYTHON = {
 }
 
 
+@pytest.mark.parametrize(
+    ("arguments", "files"),
+    [
+        (["-m", "pkg"], {"pkg/__main__.py": "print(2)"}),
+        (["-c", "import os, helper; print(helper.SCALE)"], HELPER),
+        (["model.pl"], {"model.pl": "use Helper;", "Helper.pm": "$scale = 2;"}),
+    ],
+)
+def test_a_module_is_followed_without_its_suffix(tmp_path, arguments, files):
+    lay(tmp_path, files)
+    study = with_command(tmp_path, sys.executable, *arguments)
+    before = Study(study).program.definition
+    edit(tmp_path / list(files)[-1], "2", "3")
+    assert Study(study).program.definition != before
+
+
 @pytest.mark.parametrize(("source", "files"), PYTHON.values(), ids=PYTHON)
 def test_a_mended_helper_is_noticed(tmp_path, source, files):
     lay(tmp_path, files | {"unrelated.py": ""})

@@ -16,6 +16,8 @@ def table(values):
 CODED = {
     **{f"one {code}": (DECAY, code, 1) for code in (-9999, -999.25, -99.9, 999, 9999, -32768, -1)},
     **{f"a fill of {code}": (DECAY, code, 1) for code in (1e20, -1e30, 9.969209968386869e36)},
+    "eights": (DECAY, -888, 1),
+    "a blow-up": (DECAY, -1.23e34, 1),
     "a million": (DECAY, -1e6, 1),
     "a few among few": ([12.5, 31.2, 58.9, 97.1], -1, 2),
     "nothing else": ([], -9999, 2),
@@ -45,6 +47,7 @@ HONEST = {
     "signs": np.sign(EVEN - 0.5),
     "decibels": [-60, -85, -99, -110],
     "huge": [1e9, 2.5e9, 1e10, 2e10],
+    "a fast decay": [1.5, 2e-20, 3e-41, 4e-62],
     "a constant": [5] * 20,
 }
 

@@ -123,6 +123,7 @@ def test_files_are_joined_by_what_they_share(tmp_path, inputs, outputs):
         ("job,t,k\na,3,0.5\nb,4,0.6\n", "case,y\nb,8\na,7\n", "another order"),
         ("t,k\n3,0.5\n4,0.6\n", "job,y\n2,8\n1,7\n", "another order"),
         ("t,k\n3,0.5\n4,0.6\n", "file,y\nrun_10.out,8\nrun_9.out,7\n", "another order"),
+        ("Nr,t,k\n7,3,1\n2,4,1\n4,5,1\n", "Versuch,y\n4,7.5\n7,8\n2,9\n", "another order"),
         ("lot,t,k\na,3,1\na,4,1\nb,5,1\n", "lot,y\na,7\nb,8\na,9\n", "different orders"),
         ("job,run,t,k\na,1,3,1\nb,2,4,1\n", "job,run,y\nb,1,8\na,2,7\n", "different orders"),
         ("t,k\n3,0.5\n4,0.6\n", "k,y\n0.5,7\n0.7,8\n", "row 3, column 'k' differs"),
@@ -138,6 +139,26 @@ def test_a_header_of_outputs_that_are_not_declared(tmp_path):
     assert own.outputs == ["depth"] and runs_of(own) == [[3, 0.5, 7], [4, 0.6, 8]]
 
 
+@pytest.mark.parametrize(
+    ("same", "other", "field"),
+    [
+        ("mm", "m", "# t y\n# s mm\n1 2\n"),
+        ("mm", "m", "t,y\n#1/s,mm\n1,2\n"),
+        ("mm", "m", "t,y\nTime,Depth\ns,mm\n1,2\n"),
+        ("mm", "m", "t,y,unit\n1,2,mm\n"),
+        ("%", "-", "t,y (%)\n1,2\n"),
+        ("W/(m K)", "mW/(m K)", "t,y (W/(m K))\n1,2\n"),
+    ],
+)
+def test_a_unit_counts_wherever_it_stands(tmp_path, same, other, field):
+    def with_unit(unit):
+        files = {"r.csv": f"t,k,y ({unit})\n1,1,2\n", "f.csv": field}
+        return study(tmp_path, files, runs='files = ["r.csv"]', field='file = "f.csv"')
+
+    with_unit(same).check_tables()
+    assert "not converted" in refusal(with_unit(other))
+
+
 def test_a_file_is_not_counted_twice(tmp_path):
     own = study(tmp_path, {"f.csv": "t,y\n1,2\n"}, field='file = ["f.csv", "./f.csv"]')
     assert "twice" in refusal(own)
@@ -149,6 +170,13 @@ def test_how_given_runs_ended(tmp_path):
     assert runs_of(own) == [[1, 1, 7]] + [[1, 1]] * 5
     assert own.readings[0].left_out == {"not finished": [8]}
     assert "5 of the rows used are failed runs" in own.readings[0].sentence
+
+
+def test_a_run_that_may_not_have_finished_is_no_result(tmp_path):
+    text = "t,k,y,converged\n1,1,7,TRUE\n1,1,0.5,FALSE\n"
+    assert runs_of(with_runs(tmp_path, text)) == [[1, 1, 7], [1, 1]]
+    text = "t,k,y,status\n1,1,7,COMPLETED\n1,1,0,OUT_OF_MEMORY\n1,1,0,NODE_LOST\n"
+    assert "row 4, column 'status' is 'node_lost'" in refusal(with_runs(tmp_path, text))
 
 
 def test_environments_and_candidates_are_tables_too(tmp_path):
