@@ -34,7 +34,7 @@ _LISTING = re.compile(rf"{_UNIT}(?:\s*\.{{2,}}+|[\s,;|])++(?P<words>(?:[a-z]+ +)
 _WRAPPER = re.compile(
     r"(?:np\.float\d+\(|(?:[Aa]rray|tensor)\(|[\[\"']\s*|\S+\)=(?=\S+ (?:at|FROM) ))*"
 )
-_EFFORT = re.compile(r"[0-9]+ +(?:iter|step|cycle|sweep)", re.IGNORECASE)
+_EFFORT = re.compile(r"[0-9]+ +iter", re.IGNORECASE)
 # After a number, these make it part of something else: a list, a sum, a date, a power of ten, a
 # decimal comma, or a multiple such as SPICE's `5k`. Or they withdraw it.
 _CONTINUED = re.compile(
