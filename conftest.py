@@ -4,7 +4,7 @@ import os
 from functools import cache
 from pathlib import Path
 
-from jaxcalib.process import prepare
+from jaxcalib._util.process import prepare
 
 # Compiling is most of the tests' time, so all their processes share what they compile.
 CACHE = os.environ.setdefault(

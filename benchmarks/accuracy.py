@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.timing import clock, peer, seconds, timed
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 from tests.cases import KEY, information, known_scores, linear_case
 
 SEEDS = 20

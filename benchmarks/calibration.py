@@ -23,7 +23,7 @@ import numpy as np
 import jaxcalib as jc
 from benchmarks import suite
 from benchmarks.timing import HERE, seconds
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 SEED = 0
 BUDGETS, SPEED_BUDGET = (10, 15, 25, 50), 15  # Runs for each parameter.

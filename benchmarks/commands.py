@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import clock, seconds
+from jaxcalib._util.text import columns
 from jaxcalib.study.study import Study
 from jaxcalib.study.workers import workers_for
-from jaxcalib.text import columns
 
 PROGRAM = "BEGIN { print 2 * exp(-{time} * {rate} * {heat}) }"
 STUDY = f"""

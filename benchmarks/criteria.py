@@ -14,8 +14,8 @@ from jax.scipy.linalg import solve_triangular
 
 import jaxcalib as jc
 from benchmarks.timing import Timed, peer, seconds, timed
+from jaxcalib._util.text import columns
 from jaxcalib.design.likelihoods import fast_exp
-from jaxcalib.text import columns
 from tests.cases import KEY, information, linear_case
 
 COUNT, ROUNDS, KL = 4096, 3, jc.criteria.KL()

@@ -14,11 +14,11 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.quadrature import Grid
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.text import columns
 from jaxcalib.acquisition.failures import failure_table, inputs_of
 from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.keys import quick
 from jaxcalib.plot.canvas import canvas
-from jaxcalib.text import columns
 
 C = jc.criteria
 CRITERIA = {
@@ -44,7 +44,7 @@ def _chosen(key, rule, problem, data, failed):
 def extended(key, example, surrogate, data, count, rule):
     """The surrogate refitted after `count` more runs by the `rule`."""
     failed = failure_table(*inputs_of(None, "failed", surrogate), surrogate)
-    for own in jax.random.split(quick(key), count):
+    for own in jax.random.split(as_key(key), count):
         problem = jc.Problem(surrogate, example.prior, example.noise_sd)
         x, theta = jax.device_get(_chosen(own, rule, problem, data, failed))
         surrogate = surrogate.update(jc.Runs([x], [theta], [example.code(x, theta)]))

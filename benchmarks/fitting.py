@@ -12,7 +12,7 @@ from scipy.stats import qmc
 
 import jaxcalib as jc
 from benchmarks.timing import clock, peer, seconds
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 from tests.real_cases import flyer_plate
 
 

@@ -22,7 +22,7 @@ import numpyro.distributions as dist
 from scipy.optimize import least_squares
 
 import jaxcalib as jc
-from jaxcalib import limits
+from jaxcalib._util import limits
 
 MOST_BYTES, MOST_SECONDS = 6e9, 600
 KEY, SD, TRUTH = jax.random.key(0), 0.05, np.array([2.0, 0.7])

@@ -19,7 +19,7 @@ import numpyro.distributions as dist
 import jaxcalib as jc
 from benchmarks import suite
 from benchmarks.unseen import SEEDS, UNSEEN
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 # The thresholds of PyVBMC's authors for a usable answer.
 USABLE_GSKL, USABLE_MMTV = 1.0, 0.2

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxcalib as jc
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 R = jc.robust
 RULES = {name: getattr(R.rules, name) for name in R.rules.__all__}

@@ -12,7 +12,7 @@ from scipy.stats import qmc
 
 import jaxcalib as jc
 from benchmarks.timing import clock, seconds, timed
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 KEY, OBJECTIVE = jax.random.key(0), jc.robust.RelativeRegret(probability=0.9)
 TIMES = np.arange(1, 13) / 4

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.quadrature import Grid, divergence
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 RULES = {
     "default": None,

@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.timing import peer, seconds, timed
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 from tests.cases import KEY
 
 if __name__ == "__main__":

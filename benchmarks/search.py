@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.timing import clock, seconds
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 from tests.cases import KEY, PUBLISHED_TIMES
 
 

@@ -19,7 +19,7 @@ import numpyro.distributions as dist
 
 import jaxcalib as jc
 from benchmarks.timing import clock, seconds
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 KEY, R = jax.random.key(0), jc.robust
 DOMAIN = jc.Box({"position": (0, 1), "time": (0, 4)})

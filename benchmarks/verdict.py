@@ -17,8 +17,8 @@ import numpyro.distributions as dist
 from scipy.signal import lfilter
 
 import jaxcalib as jc
+from jaxcalib._util.text import columns
 from jaxcalib.inference.verdict import leading
-from jaxcalib.text import columns
 
 POINTS, CORRELATION = 50, 0.7
 LOG = dist.LogUniform

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxcalib as jc
 from benchmarks.timing import clock
-from jaxcalib.text import columns
+from jaxcalib._util.text import columns
 
 RUNS, ADDED, WELLS = 400, 150, 6
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxcalib.limits import MAX_RUNS, MAX_SEARCHED_POINTS
+from jaxcalib._util.limits import MAX_RUNS, MAX_SEARCHED_POINTS
 from jaxcalib.study.answer import Answer, say
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ Retry = Annotated[bool, typer.Option("--retry-failed", help="Make the failed run
 def _start_jax() -> None:
     from platformdirs import user_cache_path
 
-    from jaxcalib.process import prepare
+    from jaxcalib._util.process import prepare
 
     prepare(user_cache_path("jaxcalib"))
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, labelled, leaf, reordered, table
-from jaxcalib.columns import Columns, arranged, read_columns, with_columns
+from jaxcalib._util.arrays import floats, is_traced, labelled, leaf, reordered, table
+from jaxcalib._util.columns import Columns, arranged, read_columns, with_columns
+from jaxcalib._util.names import Names, check_row_labels, is_series, positions, without_affix
 from jaxcalib.gaussian import Gaussian
-from jaxcalib.names import Names, check_row_labels, is_series, positions, without_affix
 
 
 def _check_rows(y: Any, **inputs: Array) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
-from jaxcalib.limits import MAX_DENSE
+from jaxcalib._util.limits import MAX_DENSE
 
 # A factor of repeated rows is quicker written out, up to so many numbers.
 _MOST_WRITTEN_OUT = 2**17

@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal
 from tinygp.kernels import Matern52
 
 from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank, Repeated
-from jaxcalib.markov import Markov
+from jaxcalib.problem.markov import Markov
 
 
 def build(structure, rng):

@@ -12,7 +12,7 @@ from scipy import stats
 from tinygp.kernels import Matern52
 
 import jaxcalib as jc
-from jaxcalib import limits, mapping
+from jaxcalib._util import limits, mapping
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.surrogate import search
 from tests.cases import KEY

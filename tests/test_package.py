@@ -15,14 +15,13 @@ import jaxcalib as jc
 
 ROOT = Path(jc.__file__).parent
 FLOORS = [
-    "limits names arrays compiling mapping keys callables text work process space data gaussian "
-    "markov search snapshots columns",
-    "model black_box_model noise replicates discrepancy surrogate matching problem",
+    "_util space data gaussian optimize",
+    "problem surrogate",
     "inference",
     "design acquisition robust analysis",
     "loop io",
     "tables simulators examples plot",
-    "study cli __main__ __init__",
+    "study report cli __main__ __init__",
 ]
 
 

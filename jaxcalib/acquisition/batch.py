@@ -8,11 +8,11 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from jaxcalib._util.keys import numpy_generator
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
 from jaxcalib.acquisition.parameter_gain import parameter_gain, resampled_nodes
 from jaxcalib.inference.local.focus import ROUGH, Focus
 from jaxcalib.inference.local.setting import Setting
-from jaxcalib.keys import numpy_generator
 from jaxcalib.surrogate.failures import FailureRegion
 
 # Runs are chosen over the likelihood to this power, which also covers where the posterior could be.

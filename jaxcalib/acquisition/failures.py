@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, leaf, table
+from jaxcalib._util.arrays import floats, leaf, table
 from jaxcalib.data import Runs
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table, capacity_for

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.acquisition.failures import Rows, best_row
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.process import Process, Projection
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 from jaxcalib.surrogate.table import Table

@@ -10,26 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib._util.arrays import check_count, is_traced, leaf
+from jaxcalib._util.callables import notice_changes
+from jaxcalib._util.keys import as_key, numpy_generator
+from jaxcalib._util.limits import MAX_BATCH, MAX_OPERATIONS
+from jaxcalib._util.text import columns
 from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.acquisition.rules import ParameterGain, PlausibleVariance, Rule
-from jaxcalib.arrays import check_count, is_traced, leaf
-from jaxcalib.callables import notice_changes
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.sizes import check_field_points, check_likelihood
 from jaxcalib.inference.smc import Particles
-from jaxcalib.keys import numpy_generator, quick
-from jaxcalib.limits import MAX_BATCH, MAX_OPERATIONS
-from jaxcalib.problem import Problem
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.replicates import pooled
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.knots import choose_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table
-from jaxcalib.text import columns
 
 _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
 # Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
@@ -160,7 +160,7 @@ def propose_runs(
     problem = eqx.tree_at(lambda own: own.model, problem, as_global(problem.model))
     if data is not None:
         _check_size(problem, data, count)
-    return propose(quick(key), problem, data, count, rule, pending, failed)
+    return propose(as_key(key), problem, data, count, rule, pending, failed)
 
 
 def _check_size(problem: Problem, data: Observations, count: int) -> None:

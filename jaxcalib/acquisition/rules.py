@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.acquisition.failures import Rows
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.inference.density import Target
-from jaxcalib.mapping import blocked
 from jaxcalib.space.sobol import normal_points, unit_points
 from jaxcalib.surrogate.table import Table
 

@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import ndtri
 
-from jaxcalib.arrays import check_count, one_or_many, table
+from jaxcalib._util.arrays import check_count, one_or_many, table
+from jaxcalib._util.limits import MAX_SAMPLES
+from jaxcalib._util.mapping import blocked
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
-from jaxcalib.limits import MAX_SAMPLES
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.surrogate import surrogate_of
-from jaxcalib.text import columns
 
 # Unknown errors are taken at the 95% point of their priors, so many latent sds out.
 _LARGE = 1.645
@@ -54,6 +55,7 @@ def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Ar
     return found[0] if single else found
 
 
+@saved("history match", "names", "theta", "implausibility", "threshold")
 @dataclass(frozen=True, repr=False, eq=False)
 class HistoryMatch:
     """Draws `theta` from the prior, each with its `implausibility`; made by `history_match`."""

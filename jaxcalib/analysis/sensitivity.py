@@ -11,27 +11,38 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import stdtrit
 
-from jaxcalib.arrays import check_count, is_traced, labelled, table
-from jaxcalib.callables import Carried, renewed
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_SAMPLES
-from jaxcalib.mapping import blocked
-from jaxcalib.model import AbstractModel, Model
-from jaxcalib.names import repeated
-from jaxcalib.problem import Problem, check_names
+from jaxcalib._util.arrays import check_count, is_traced, labelled, table
+from jaxcalib._util.callables import Carried, renewed
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_SAMPLES
+from jaxcalib._util.mapping import blocked
+from jaxcalib._util.names import repeated
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import columns
+from jaxcalib.problem.model import AbstractModel, Model
+from jaxcalib.problem.problem import Problem, check_names
+from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.record import Record, as_record
 from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
-from jaxcalib.text import columns
-from jaxcalib.work import weigh
 
 _SCRAMBLES = 8
 Space = Prior | Record
 
 
+@saved(
+    "sobol indices",
+    "names",
+    "first_order",
+    "total",
+    "first_order_interval",
+    "total_interval",
+    "first_order_by_output",
+    "total_by_output",
+)
 class SobolIndices(eqx.Module):
     """Each input's share of the variance, in the order of `names`.
 
@@ -210,7 +221,7 @@ def sobol_indices(
     if samples is None:
         samples = 2 ** int(np.clip(np.log2(2e9 / (work + 1) / (len(names) + 2)), 9, 16))
     count = check_count(samples, "samples", 128, MAX_SAMPLES) // _SCRAMBLES
-    found = _indices(quick(key), called, checked, count, width)
+    found = _indices(as_key(key), called, checked, count, width)
     if not is_traced(found) and not np.isfinite(found.total).all():
         raise ValueError("The model is NaN or not finite for some inputs; narrow their ranges.")
     return found

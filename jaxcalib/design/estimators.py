@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.likelihoods import Likelihoods, node_likelihoods
@@ -16,7 +17,6 @@ from jaxcalib.design.outcome import Nodes, Outcome
 from jaxcalib.design.samples import Samples
 from jaxcalib.inference.laplace import Hill
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS, standard_student
-from jaxcalib.mapping import blocked
 from jaxcalib.space.sobol import unit_points
 
 

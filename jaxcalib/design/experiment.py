@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import check_count
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.limits import MAX_KEPT, MAX_PAIRS
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import Budget
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS
-from jaxcalib.limits import MAX_KEPT, MAX_PAIRS
-from jaxcalib.model import AbstractModel
-from jaxcalib.problem import Problem
+from jaxcalib.problem.model import AbstractModel
+from jaxcalib.problem.problem import Problem
 
 
 class _HeldCovariance(AbstractModel):

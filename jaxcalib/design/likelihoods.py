@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
-from jaxcalib.mapping import blocked
 
 # Beyond this many measured numbers the quadratic features cost more than direct solves.
 _MOST_FEATURED = 128

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, table
-from jaxcalib.callables import Jittable, renewed
+from jaxcalib._util.arrays import check_count, table
+from jaxcalib._util.callables import Jittable, renewed
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_POINTS, MAX_SAMPLES
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import MOST_OPERATIONS, PURE, Budget
 from jaxcalib.design.criteria.base import Criterion
@@ -18,11 +20,9 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, Source, own_latent, source_for
 from jaxcalib.design.sizes import DesignSize
 from jaxcalib.gaussian import Gaussian
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_POINTS, MAX_SAMPLES
-from jaxcalib.model import AbstractModel
-from jaxcalib.problem import Problem
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.model import AbstractModel
+from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.replicates import pooled
 
 ESTIMATORS = ("auto", "shared", "nested")
 # The draws of an expensive estimate are cut, though not below these, until it takes this share of
@@ -211,4 +211,4 @@ def design_objective(
     elif budget.starts:
         shared_first = question.may_share(Budget(*budget[:2]), n)
         budget = budget._replace(held=question.must_hold(budget, n), on_demand=shared_first)
-    return Objective(question, question.source(quick(key), budget)._replace(**own), budget, n)
+    return Objective(question, question.source(as_key(key), budget)._replace(**own), budget, n)

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, is_traced, leaf, table
+from jaxcalib._util.arrays import check_count, is_traced, leaf, table
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_POINTS
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import SEARCH, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
@@ -23,11 +27,8 @@ from jaxcalib.design.search.anneal import anneal
 from jaxcalib.design.search.landscape import UNDEFINED, Landscape
 from jaxcalib.design.search.region import Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_POINTS
-from jaxcalib.problem import Problem, check_names
+from jaxcalib.problem.problem import Problem, check_names
 from jaxcalib.space.box import Box
-from jaxcalib.text import columns
 
 METHODS = ("auto", "forward", "gradient", "anneal")
 # A search can bear more strain than a score, since a smooth bias hardly moves the optimum.
@@ -36,6 +37,7 @@ BEARABLE = 0.08
 _SHARE = 0.015
 
 
+@saved("design", "names", "x", "score", "history")
 @dataclass(frozen=True, repr=False, eq=False)
 class Design:
     """Where to measure.
@@ -58,6 +60,11 @@ class Design:
     def __repr__(self) -> str:
         rows = [[str(i + 1), *(f"{v:.5g}" for v in row)] for i, row in enumerate(self.x.tolist())]
         return f"{columns([['', *self.names], *rows])}\n{self.score!r}"
+
+    @classmethod
+    def restore(cls, x: Any, **fields: Any) -> Self:
+        """A design from a file's fields."""
+        return cls(x=leaf(x), **fields)
 
 
 @jax.jit(static_argnames="budget")
@@ -194,7 +201,7 @@ def optimize_design(
             raise ValueError("Gradients cannot move between candidates; see jc.relax_design.")
     question = Question.checked(with_domain(problem, domain), criterion, given)
     n, steps = check_count(n, "n", most=MAX_POINTS), check_count(steps, "steps", most=10**7)
-    region_key, draw_key, search_key, score_key = jax.random.split(quick(key), 4)
+    region_key, draw_key, search_key, score_key = jax.random.split(as_key(key), 4)
     region = region_for(region_key, domain, candidates, min_distance, constraint)
     x, afresh = _start(region_key, region, n, start)
     question.problem.prepare(x)
@@ -203,6 +210,7 @@ def optimize_design(
     return Design(domain.names, x, scores(score_key, question, [x])[0], history)
 
 
+@saved("gain curve")
 class GainCurve(Comparison):
     """The score of the best design of each size, by size, on common draws, and those `designs`."""
 
@@ -238,7 +246,7 @@ def gain_curve(
         for n in sorted(set(sizes), reverse=True)
     ]
     designs = dict(reversed(found))
-    problem, key = with_domain(problem, domain), jax.random.split(quick(key), 5)[4]
+    problem, key = with_domain(problem, domain), jax.random.split(as_key(key), 5)[4]
     return GainCurve(
         compare_designs(key, problem, designs, criterion, given=given), criterion.maximize, designs
     )

@@ -1,14 +1,18 @@
 """Relax a design to weights on candidates, optimise them by gradient, and round."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, leaf
+from jaxcalib._util.arrays import check_count, leaf
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_CANDIDATES, MAX_POINTS
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.fisher import Fisher
@@ -20,13 +24,10 @@ from jaxcalib.design.scored import Score
 from jaxcalib.design.search.landscape import Landscape
 from jaxcalib.design.search.region import region_for
 from jaxcalib.design.undefined import explain_undefined
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_CANDIDATES, MAX_POINTS
-from jaxcalib.problem import Problem
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
-from jaxcalib.text import columns
 
 # A weight of exactly 0 would hide the slope that could bring its candidate back.
 _FLOOR = 1e-12
@@ -35,6 +36,7 @@ _FLOOR = 1e-12
 _HALF_SET, _RENEWALS, _PROMISING = 256, 4, 0.05
 
 
+@saved("relaxation", "candidates", "weights", "x", "score", "efficiency", "weights_efficiency")
 @dataclass(frozen=True, repr=False, eq=False)
 class Relaxation:
     """The result of `relax_design`.
@@ -65,6 +67,11 @@ class Relaxation:
                 rows.append([", ".join(f"{v:.5g}" for v in point), f"{weight:.3f}", str(count)])
         bound = "" if self.efficiency is None else f"\nEfficiency at least {self.efficiency:.2%}"
         return f"{columns(rows)}\n{self.score!r}{bound}"
+
+    @classmethod
+    def restore(cls, candidates: Any, weights: Any, x: Any, **fields: Any) -> Self:
+        """A relaxation from a file's fields."""
+        return cls(candidates=leaf(candidates), weights=leaf(weights), x=leaf(x), **fields)
 
 
 @jax.jit
@@ -182,7 +189,7 @@ def relax_design(
     size._replace(points=n).check_search(criterion)
     if criterion.simulates or not problem.independent:
         size.check(criterion, "The number of candidates")
-    draw_key, search_key, score_key = jax.random.split(quick(key), 3)
+    draw_key, search_key, score_key = jax.random.split(as_key(key), 3)
 
     for landscape in landscapes(draw_key, question, candidates, weight=2.0 * n / len(candidates)):
         weights, cost, gap, strain = _best_weights(landscape, candidates, np.float64(n))

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import table
+from jaxcalib._util.arrays import table
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.sample import populations
 from jaxcalib.inference.smc import PARTICLES
-from jaxcalib.keys import seeded
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.sobol import normal_points
 
 
@@ -35,7 +34,7 @@ class Samples(NamedTuple):
     @property
     def key(self) -> PRNGKeyArray:
         """The `seed` as a key. JAX cannot differentiate a `cond` whose branch holds a key."""
-        return seeded(self.seed)
+        return jax.random.key(self.seed)
 
     def first(self, budget: Budget) -> "Samples":
         """As many as `budget` asks for. The start of a Sobol sequence is evenly spread too."""

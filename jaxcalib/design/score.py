@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, is_traced, warn
+from jaxcalib._util.arrays import check_count, is_traced, warn
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_SAMPLES
 from jaxcalib.data import Observations
 from jaxcalib.design.budget import LOCAL, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
@@ -16,9 +18,7 @@ from jaxcalib.design.estimators import TRUSTED, Estimate
 from jaxcalib.design.objective import Question, evaluate, named_budget
 from jaxcalib.design.scored import Comparison, Score, standard_error
 from jaxcalib.design.undefined import explain_undefined
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_SAMPLES
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 # Replicates are added, eight at a time, until the standard error is this small.
 _AIM = 0.004
@@ -147,7 +147,7 @@ def score_design(
     question = Question.checked(problem, criterion, given)
     sizes = {"draws": draws, "nodes": nodes}
     counts = {k: check_count(v, k, most=MAX_SAMPLES) for k, v in sizes.items() if v is not None}
-    return scores(quick(key), question, [_checked(question, x, "x")], estimator, **counts)[0]
+    return scores(as_key(key), question, [_checked(question, x, "x")], estimator, **counts)[0]
 
 
 def compare_designs(
@@ -168,5 +168,5 @@ def compare_designs(
     question = Question.checked(problem, criterion, given)
     points = [_checked(question, x, f"designs[{name!r}]") for name, x in designs.items()]
     return Comparison(
-        dict(zip(designs, scores(quick(key), question, points), strict=True)), criterion.maximize
+        dict(zip(designs, scores(as_key(key), question, points), strict=True)), criterion.maximize
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcalib.text import Printed, columns, to_precision
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import Printed, columns, to_precision
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -14,6 +15,7 @@ def standard_error(values: np.ndarray) -> float:
     return float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
+@saved("score", "criterion", "replicates", "bias", "ess", "method")
 @dataclass(frozen=True, repr=False, eq=False)
 class Score:
     """A criterion's value for one design.
@@ -57,6 +59,7 @@ class Score:
         return f"{text} ± {self.stderr:.2g} ({len(self.replicates)} × {self.method}{ess})"
 
 
+@saved("comparison")
 class Comparison(Printed, dict[Any, Score]):
     """Several designs' scores by name, on common draws, so that their differences are precise."""
 
@@ -84,3 +87,7 @@ class Comparison(Printed, dict[Any, Score]):
                 [str(name), to_precision(score.value, score.stderr), f"{score.stderr:.2g}", *behind]
             )
         return columns(rows)
+
+    def stored(self) -> dict[str, Any]:
+        """The fields that a file holds."""
+        return {"scores": dict(self), **vars(self)}

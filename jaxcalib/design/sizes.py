@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxcalib.arrays import check_count
-from jaxcalib.design.criteria.base import Criterion
-from jaxcalib.design.criteria.fisher import Fisher
-from jaxcalib.limits import (
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.limits import (
     MAX_BIASED_POINTS,
     MAX_CORRELATED_POINTS,
     MAX_PLANNED,
@@ -13,6 +11,8 @@ from jaxcalib.limits import (
     MAX_SEARCH_SIZE,
     MAX_SEARCHED_POINTS,
 )
+from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.fisher import Fisher
 
 
 class DesignSize(NamedTuple):

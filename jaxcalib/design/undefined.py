@@ -4,16 +4,15 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.design.objective import Question
-from jaxcalib.keys import seeded
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 
 def explain_undefined(question: Question, x: Array) -> ValueError:
     """The error for a criterion that is not finite at `x`, naming the cause."""
     problem = question.problem
-    z = problem.unknowns.latent_sample(seeded(0), 16384)
+    z = problem.unknowns.latent_sample(jax.random.key(0), 16384)
     values = np.asarray(jax.vmap(problem.unknowns.from_latent)(z))
     mean, variance = (
         np.asarray(part).reshape(len(z), len(x), -1)

@@ -10,16 +10,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import gaussian_kde
 
+from jaxcalib._util.text import columns, to_precision
 from jaxcalib.examples.dc_motor import CHANNELS, MILLISECONDS, UNITS, motor
 from jaxcalib.examples.problems import Example
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
 from jaxcalib.inference.sample import sample_posterior
-from jaxcalib.keys import seeded
 from jaxcalib.loop.calibrate import calibrate
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
-from jaxcalib.text import columns, to_precision
 
 # 25 runs a parameter leave the loop room to stop by itself.
 BUDGET = 125
@@ -40,7 +39,7 @@ class Demo(NamedTuple):
 
 def run(seed: int, say: Callable[[str], None]) -> Demo:
     """Measure the motor, calibrate it as a black box, and then sample its exact posterior."""
-    example, keys = motor(), jax.random.split(seeded(seed), 4)
+    example, keys = motor(), jax.random.split(jax.random.key(seed), 4)
     code, domain, prior, noise_sd, _ = example
     data = example.measure(keys[0], np.zeros((1, 0)))
     say("1/2 Calibrating a DC motor, with its simulator treated as expensive")

@@ -9,10 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.arrays import in_order
+from jaxcalib._util.arrays import in_order
+from jaxcalib._util.keys import as_key
 from jaxcalib.data import Observations, Runs
-from jaxcalib.keys import quick
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import plan_runs
 from jaxcalib.space.prior import Prior
@@ -45,7 +45,7 @@ class Example(NamedTuple):
         """Simulated measurements at `x`."""
         x = self.domain.rows(x)
         truth = in_order(self.truth if truth is None else truth, self.problem.names, "truth")
-        return Observations(x, _measure(quick(key), self.problem, x, truth))
+        return Observations(x, _measure(as_key(key), self.problem, x, truth))
 
 
 @jax.jit

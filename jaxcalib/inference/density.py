@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpyro
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import one_or_many
+from jaxcalib._util.arrays import one_or_many
+from jaxcalib._util.mapping import blocked
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.surrogate import surrogate_of
 
 

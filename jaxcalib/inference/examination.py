@@ -12,10 +12,11 @@ from jaxtyping import Array, Float
 from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtrc, ndtri, stdtr
 
+from jaxcalib._util.mapping import blocked
+from jaxcalib._util.result import saved
 from jaxcalib.data import Observations
 from jaxcalib.inference.patterns import Pattern, strongest_pattern
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.surrogate import surrogate_of
 
 # The problem is linearised at so many draws, or at fewer if their slopes would hold more numbers.
@@ -30,6 +31,20 @@ _INERT = 0.01
 INVOLVED, _LINKED = 0.02, 0.3
 
 
+@saved(
+    "examination",
+    "residuals",
+    "misfit_p",
+    "misfit_size",
+    "pattern",
+    "width_ratio",
+    "unidentified",
+    "groups",
+    "pull",
+    "surrogate_share",
+    "surrogate_variance",
+    "divergence",
+)
 class Examination(NamedTuple):
     """What the data say about the model, and about each free parameter.
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.laplace import Climb, Hill, precision_root
 from jaxcalib.inference.mixture import Mixture
-from jaxcalib.mapping import blocked
 
 
 class Modes(NamedTuple):

@@ -12,9 +12,9 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.infer.hmc import hmc
 
+from jaxcalib._util.mapping import one_by_one
 from jaxcalib.gaussian import cholesky
 from jaxcalib.inference.density import Target
-from jaxcalib.mapping import one_by_one
 
 
 class Chains(NamedTuple):

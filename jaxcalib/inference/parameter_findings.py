@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxcalib.inference.examination import INVOLVED, Examination
 from jaxcalib.inference.verdict import Cause, Finding
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 
 # A prior holds a parameter back if the data pull it by this many sds, into this share of its tail.

@@ -14,6 +14,8 @@ from scipy import sparse
 from scipy.linalg import orth
 from scipy.special import ndtr, ndtri
 
+from jaxcalib._util.result import saved
+
 OUTPUT_ORDER, ROW_ORDER = "the outputs", "the order of the rows"
 # A line of fewer residuals shows nothing, and so few outputs are separate quantities.
 _SHORTEST = 8
@@ -36,6 +38,7 @@ _MOST_CORRELATED = 0.95
 Pairs = Int[np.ndarray, "2 pairs"]
 
 
+@saved("pattern", "z", "along", "correlation", "widening")
 class Pattern(NamedTuple):
     """The strongest agreement among neighbouring residuals.
 

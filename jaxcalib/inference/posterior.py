@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import leaf
+from jaxcalib._util.arrays import leaf
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_PREDICTED
+from jaxcalib._util.result import saved
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import Diagnostics, diagnose
@@ -20,15 +23,25 @@ from jaxcalib.inference.prediction import Predictive, predict, predict_reality
 from jaxcalib.inference.summary import Summary
 from jaxcalib.inference.surrogate_findings import SurrogateCheck
 from jaxcalib.inference.verdict import Cause, Finding, Judged
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_PREDICTED
-from jaxcalib.problem import Problem
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.replicates import pooled
 
 # The search for the mode starts from the best few of so many draws.
 _SCANNED = 256
 
 
+@saved(
+    "posterior",
+    "problem",
+    "data",
+    "values",
+    "sampler",
+    "divergences",
+    "log_evidence",
+    "undefined",
+    "examination",
+    "check",
+)
 @dataclass(frozen=True, repr=False, eq=False)
 class Posterior(Judged):
     """Equally weighted draws from the posterior, and what they say; made by `sample_posterior`.
@@ -55,7 +68,7 @@ class Posterior(Judged):
     check: SurrogateCheck | None = None
 
     @classmethod
-    def examined(cls, examination: Examination, values: np.ndarray, **fields: Any) -> "Posterior":
+    def restore(cls, examination: Examination, values: np.ndarray, **fields: Any) -> "Posterior":
         """A posterior whose examination is known, so that its summary needs no model."""
         posterior = cls(values=leaf(values), **fields)
         vars(posterior)["examination"] = examination
@@ -133,7 +146,7 @@ class Posterior(Judged):
         """
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
-        key, x = quick(key), self.problem.points(x, data=self.data)
+        key, x = as_key(key), self.problem.points(x, data=self.data)
         if (size := self.problem.size(x)) * len(self.pooled) > MAX_PREDICTED:
             raise ValueError(
                 f"{len(self.pooled):,} draws of {size:,} outputs are above the limit of "

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.data import Observations
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 # So many posterior draws are conditioned on the data, and each then serves several times.
 _CONDITIONED = 500

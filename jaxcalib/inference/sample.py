@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import logsumexp
 
-from jaxcalib.arrays import check_count, is_traced
+from jaxcalib._util.arrays import check_count, is_traced
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_DRAWS
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.moves import FORGOTTEN
@@ -18,9 +20,7 @@ from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.shortcut import by_shortcut
 from jaxcalib.inference.smc import PARTICLES, Particles, temper
 from jaxcalib.inference.verdict import warn_of
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_DRAWS
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 SAMPLERS = ("auto", "blackjax", "numpyro", "smc")
 # Multiples of SMC's usual moves: at first if likelihoods are dear, and on a second attempt.
@@ -154,7 +154,7 @@ def sample_posterior(
     check_count(chains * draws, "chains × draws", most=MAX_DRAWS)
     data = problem.check(data)
     sizes = Sizes(chains, draws, check_count(warmup, "warmup", 10))
-    return draw_posterior(quick(key), Target(problem, data), sampler, sizes)
+    return draw_posterior(as_key(key), Target(problem, data), sampler, sizes)
 
 
 def _second_attempt(
@@ -214,7 +214,7 @@ def posterior_particles(
     """
     data = problem.check(data)
     count = check_count(count, "count", 256)
-    particles = temper(quick(key), Target(problem, data), 1.0, 1.0, count + count % 2)
+    particles = temper(as_key(key), Target(problem, data), 1.0, 1.0, count + count % 2)
     failure = jax.numpy.where(particles.power < 1, np.nan, 0.0)
     values = _values(problem, particles.z[None, :count])[0]
     return values + failure, particles.log_evidence + failure

@@ -15,15 +15,15 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import logsumexp
 
-from jaxcalib.arrays import leaf
+from jaxcalib._util.arrays import leaf
+from jaxcalib._util.keys import numpy_generator
+from jaxcalib._util.mapping import blocked
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.sizes import check_field_points, check_likelihood
-from jaxcalib.keys import numpy_generator
-from jaxcalib.mapping import blocked
-from jaxcalib.model import AbstractModel
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.model import AbstractModel
+from jaxcalib.problem.replicates import pooled
 from jaxcalib.surrogate.knots import choose_knots, spread_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 

@@ -3,15 +3,15 @@
 import jax
 import numpy as np
 
-from jaxcalib.data import Observations
-from jaxcalib.limits import (
+from jaxcalib._util.limits import (
     MAX_FIELD_POINTS,
     MAX_MEASUREMENTS,
     MAX_OPERATIONS,
     MAX_POINTS,
     MAX_POINTS_BY_RUNS,
 )
-from jaxcalib.problem import Problem
+from jaxcalib.data import Observations
+from jaxcalib.problem.problem import Problem
 
 _observed = jax.jit(Problem.observed)
 _WITH_DISCREPANCY = (

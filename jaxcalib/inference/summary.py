@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from jaxcalib._util.text import Printed, columns, to_precision
 from jaxcalib.inference.diagnostics import Diagnostics
 from jaxcalib.inference.examination import Examination
-from jaxcalib.text import Printed, columns, to_precision
 
 
 class Summary(Printed, dict[str, dict[str, float]]):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcalib._util.result import saved
 from jaxcalib.inference.examination import Examination
 from jaxcalib.inference.verdict import Cause, Finding
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -23,6 +24,16 @@ _OF_VARIANCE = 0.5
 _OVERCONFIDENCE = 9.0
 
 
+@saved(
+    "surrogate check",
+    "divergence",
+    "checks",
+    "check_error",
+    "roughness",
+    "random",
+    "failing",
+    "unexplored",
+)
 class SurrogateCheck(NamedTuple):
     """What is known of the error of a surrogate that follows the posterior.
 

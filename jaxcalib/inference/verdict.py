@@ -4,7 +4,7 @@ from abc import abstractmethod
 from enum import Enum
 from typing import NamedTuple
 
-from jaxcalib.arrays import warn
+from jaxcalib._util.arrays import warn
 
 
 class Cause(Enum):

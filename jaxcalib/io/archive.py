@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxcalib.arrays import require_float64
+from jaxcalib._util.arrays import require_float64
 from jaxcalib.io.foreign import describe, find_class
 from jaxcalib.io.kinds import Code
+from jaxcalib.io.migrations import FROM_FORMAT_1
 from jaxcalib.io.schema import KINDS
 
 FORMAT_VERSION = 2
@@ -76,15 +77,23 @@ def _absent(role: str, optional: bool) -> Any:
     raise _CodeNeeded(role)
 
 
-def _decode(node: Any, arrays: Mapping[str, np.ndarray], code: Mapping[str, Any]) -> Any:
+def _decode(
+    node: Any,
+    arrays: Mapping[str, np.ndarray],
+    code: Mapping[str, Any],
+    version: int = FORMAT_VERSION,
+) -> Any:
     def inner(node: Any) -> Any:
-        return _decode(node, arrays, code)
+        return _decode(node, arrays, code, version)
 
     match node:
         case {"code": role, "optional": optional}:
             return _absent(role, optional) if code.get(role) is None else code[role]
         case {"kind": name, "fields": fields}:
-            return KINDS[name].build(**{key: inner(part) for key, part in fields.items()})
+            decoded = {key: inner(part) for key, part in fields.items()}
+            if version == 1 and name in FROM_FORMAT_1:
+                decoded = FROM_FORMAT_1[name](**decoded)
+            return KINDS[name].build(**decoded)
         case {"library": name, "fields": fields}:
             return find_class(name)(**{key: inner(part) for key, part in fields.items()})
         case {"array": name}:
@@ -156,4 +165,4 @@ def load(
             f"{FORMAT_VERSION}. Upgrade jaxcalib."
         )
     code = {"model": model, "prior": prior, "noise_sd": noise_sd, "kernel": kernel, "trend": trend}
-    return _decode(manifest["value"], arrays, code)
+    return _decode(manifest["value"], arrays, code, version)

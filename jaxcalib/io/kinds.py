@@ -1,12 +1,11 @@
 """How one kind of object is described for storage."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcalib.arrays import leaf
+from jaxcalib._util.result import Kind, attributes
 
 
 class Code(NamedTuple):
@@ -20,19 +19,6 @@ class Code(NamedTuple):
     optional: bool = False
 
 
-class Kind(NamedTuple):
-    """A class, the fields that are stored of it, and the function of those that rebuilds it."""
-
-    cls: type
-    fields: Callable[[Any], dict[str, Any]]
-    build: Callable[..., Any]
-
-
-def attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
-    """What reads these attributes of an object."""
-    return lambda value: {name: getattr(value, name) for name in names}
-
-
 def plain(cls: type, *names: str) -> Kind:
     """A kind that is rebuilt from its own attributes."""
     return Kind(cls, attributes(*names), cls)
@@ -41,8 +27,3 @@ def plain(cls: type, *names: str) -> Kind:
 def of_arrays(cls: type, *names: str) -> Kind:
     """A kind whose fields are all NumPy arrays, even those that hold one number."""
     return Kind(cls, attributes(*names), lambda **own: cls(**jax.tree.map(np.asarray, own)))
-
-
-def with_leaves(cls: type, *names: str) -> Callable[..., Any]:
-    """What builds `cls`, with these fields as JAX arrays."""
-    return lambda **fields: cls(**(fields | {name: leaf(fields[name]) for name in names}))

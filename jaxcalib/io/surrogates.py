@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxcalib.arrays import leaf
-from jaxcalib.callables import Carried
+from jaxcalib._util.arrays import leaf
+from jaxcalib._util.callables import Carried
+from jaxcalib._util.result import Kind, attributes
 from jaxcalib.data import Runs
-from jaxcalib.io.kinds import Code, Kind, attributes, of_arrays, plain
+from jaxcalib.io.kinds import Code, of_arrays, plain
 from jaxcalib.space.box import Box
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.fit import frame_for

@@ -9,12 +9,12 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib.acquisition.rules import ParameterGain, Rule
 from jaxcalib.data import Observations, Runs
-from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.following import FollowingGoal
 from jaxcalib.loop.loop import Callback, Loop
 from jaxcalib.loop.posterior_goal import TOLERANCE, PosteriorGoal, RuleGoal
-from jaxcalib.matching import lined_up
+from jaxcalib.problem.discrepancy import Discrepancy
+from jaxcalib.problem.matching import lined_up
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxcalib._util.mapping import blocked
+from jaxcalib._util.result import saved
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.outcome import Outcome
-from jaxcalib.mapping import blocked
 from jaxcalib.surrogate.local.surrogate import LocalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
 
@@ -31,6 +32,7 @@ def _means(surrogate: Surrogate, x: jax.Array, thetas: jax.Array) -> jax.Array:
     return blocked(lambda theta: surrogate.mean(x, theta).ravel(), thetas, len(x) * surrogate.cost)
 
 
+@saved("calibration", "posterior", "history", "stopped")
 @dataclass(frozen=True, repr=False, eq=False)
 class Calibration(Outcome):
     """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and a `history`.

@@ -58,7 +58,7 @@ def final_posterior(
         or track_record.is_too_short(local),
     )
     runs = stage.ledger.runs()
-    return Posterior.examined(
+    return Posterior.restore(
         conclusion.examination(local, pooled),
         draws,
         problem=goal.problem(

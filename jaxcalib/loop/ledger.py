@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxcalib.black_box_model import OutputReader
+from jaxcalib._util.result import saved
 from jaxcalib.data import Runs
 from jaxcalib.loop.executors import Pool
 from jaxcalib.loop.outages import is_outside
+from jaxcalib.problem.black_box import OutputReader
 
 
 class RunFailed(Exception):
     """A run ended without outputs, for a reason that is already in plain words."""
 
 
+@saved("run", "x", "theta", "kind", "gain", "y", "error", "predicted")
 @dataclass(eq=False)
 class Run:
     """One call of the simulator.

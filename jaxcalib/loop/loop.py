@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxcalib.arrays import check_count
-from jaxcalib.black_box_model import OutputReader
-from jaxcalib.callables import check_order
-from jaxcalib.compiling import one_blas_thread
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.callables import check_order
+from jaxcalib._util.compiling import one_blas_thread
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_BATCH, MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib.data import Runs
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_BATCH, MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib.loop.executors import pool_for
 from jaxcalib.loop.goal import Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.loop.outages import PATIENCE, RunsFail, suspect_streak
 from jaxcalib.loop.progress import Progress, progress_bar
+from jaxcalib.problem.black_box import OutputReader
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import check_runs
 
@@ -73,7 +73,7 @@ class Loop:
         if runs is not None:
             ledger.add_given(check_runs(runs, goal.frame))
         size = (lambda: max(pool.size(), 1)) if pool and not workers else (lambda: at_once)
-        return cls(quick(key), goal, ledger, budget, initial, size, [callback] if callback else [])
+        return cls(as_key(key), goal, ledger, budget, initial, size, [callback] if callback else [])
 
     @property
     def _stage(self) -> Stage:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxcalib.acquisition.propose import check_rule, propose
 from jaxcalib.acquisition.rules import Rule
 from jaxcalib.data import Observations
-from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.inference.density import Target, log_posterior
 from jaxcalib.inference.local.frozen import stand_in
 from jaxcalib.inference.sample import draw_posterior
@@ -17,8 +16,9 @@ from jaxcalib.inference.sizes import check_field_points, check_likelihood, check
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Ledger, Run
-from jaxcalib.problem import Problem
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.discrepancy import Discrepancy
+from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.surrogate.failures import FailureRegion

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxcalib._util.callables import check_order
+from jaxcalib._util.result import saved
 from jaxcalib.acquisition.failures import Inputs
-from jaxcalib.callables import check_order
 from jaxcalib.data import Runs
 from jaxcalib.inference.verdict import warn_of
 from jaxcalib.loop.goal import GlobalGoal, Stage
@@ -33,6 +34,7 @@ from jaxcalib.surrogate.surrogate import Surrogate
 _BUDGET_A_CHECK, _MOST_CHECKS = 8, 16
 
 
+@saved("robust calibration", "estimate", "surrogate", "history", "stopped")
 @dataclass(frozen=True, repr=False, eq=False)
 class RobustCalibration(Outcome):
     """The result of `jc.robust.calibrate`. In its runs, `x` is the environment and `y` the cost."""

@@ -7,16 +7,16 @@ from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from jaxcalib.arrays import floats, leaf
+from jaxcalib._util.arrays import floats, leaf
+from jaxcalib._util.keys import as_key
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.objective import Question
 from jaxcalib.design.optimize import Design, GainCurve, landscapes, with_domain
 from jaxcalib.design.search.landscape import Landscape
-from jaxcalib.keys import quick
 from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 
 
@@ -58,7 +58,7 @@ def design(
     grid[:, shown] = np.stack(np.meshgrid(*lines), axis=-1).reshape(len(grid), -1)
     longer = leaf(np.concatenate([points, points[:1]]))
     costs = floats(
-        _with_one_more(next(landscapes(quick(key), question, longer, 1.0)), longer, grid)
+        _with_one_more(next(landscapes(as_key(key), question, longer, 1.0)), longer, grid)
     )
     values = np.ma.masked_invalid(-costs if criterion.maximize else costs)
     label = f"{criterion.label} with one more point"

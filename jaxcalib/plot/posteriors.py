@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
-from jaxcalib.arrays import labelled, leaf
+from jaxcalib._util.arrays import labelled, leaf
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxcalib.arrays import leaf
-from jaxcalib.mapping import blocked
+from jaxcalib._util.arrays import leaf
+from jaxcalib._util.mapping import blocked
 from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.objectives import Threshold

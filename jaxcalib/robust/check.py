@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxcalib._util.result import saved
 from jaxcalib.inference.verdict import Cause, Finding
 
 # The surrogate's error, and what other parameters might gain, can be this share of the scale.
@@ -18,6 +19,7 @@ _UNCHECKED_MARGIN = 2.0
 _FAILURES = 2
 
 
+@saved("robust check", "error", "scale", "runs", "surprise", "shortfall", "stray", "failed")
 class Check(NamedTuple):
     """What is known of a surrogate's error in a robust figure.
 

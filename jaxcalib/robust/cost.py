@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced
-from jaxcalib.callables import Carried, check_order
-from jaxcalib.problem import check_names
+from jaxcalib._util.arrays import floats, is_traced
+from jaxcalib._util.callables import Carried, check_order
+from jaxcalib.problem.problem import check_names
+from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.space.record import Record
@@ -20,7 +21,6 @@ from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
-from jaxcalib.work import weigh
 
 _STEP = 3e-5
 

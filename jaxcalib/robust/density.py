@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.mapping import blocked
+from jaxcalib._util.mapping import blocked
 
 MOST_MODES = 8
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import is_traced
-from jaxcalib.mapping import blocked
+from jaxcalib._util.arrays import is_traced
+from jaxcalib._util.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.density import find_modes
 from jaxcalib.robust.environment import Environments

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, labelled
-from jaxcalib.callables import check_order
+from jaxcalib._util.arrays import floats, is_traced, labelled
+from jaxcalib._util.callables import check_order
+from jaxcalib._util.names import Names, columns_of, positions
 from jaxcalib.data import Observations, sd_in_order
-from jaxcalib.names import Names, columns_of, positions
 
 
 class Misfit(eqx.Module):

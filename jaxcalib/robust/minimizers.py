@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxcalib.mapping import blocked
+from jaxcalib._util.mapping import blocked
+from jaxcalib.optimize import minimize
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import Environments, to_the_ends
-from jaxcalib.search.minimize import minimize
 
 
 class Minima(NamedTuple):

@@ -11,8 +11,9 @@ import numpy as np
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf
-from jaxcalib.callables import notice_changes
+from jaxcalib._util.arrays import floats, is_traced, leaf
+from jaxcalib._util.callables import notice_changes
+from jaxcalib._util.result import saved
 
 Losses = Float[Array, " N"]
 # A figure near 0 is judged by this share of the costs' spread, and a factor near 1 by this excess.
@@ -71,6 +72,7 @@ class Objective(eqx.Module):
         return jnp.maximum(size, _LEAST_SCALE * spread)
 
 
+@saved("mean")
 class Mean(Objective):
     """The least mean cost.
 
@@ -85,6 +87,7 @@ class Mean(Objective):
         return weight @ losses
 
 
+@saved("variance")
 class Variance(Objective):
     """The least variance of the cost, however high the cost itself.
 
@@ -105,6 +108,7 @@ class Variance(Objective):
         return jnp.maximum(value, _LEAST_SCALE * spread**2 / 10)
 
 
+@saved("most probable", "bandwidth")
 class MostProbable(Mean):
     """The parameters that are most often the best: the mode of the density of `θ*(u)`.
 
@@ -141,6 +145,10 @@ class Threshold(Objective):
     level: Array | None
     probability: Array | None
     certain: bool = eqx.field(static=True)
+
+    def stored(self) -> dict[str, Any]:
+        """The fields that a file holds."""
+        return {self.level_name: self.level, "probability": self.probability}
 
     def __init__(self, level: Any, probability: Any, least: float) -> None:
         if (level is None) == (probability is None):
@@ -214,6 +222,7 @@ class Threshold(Objective):
         return log_odds
 
 
+@saved("worst case")
 class WorstCase(Threshold):
     """The least cost in the worst environment, which needs a bounded one.
 
@@ -232,6 +241,7 @@ class WorstCase(Threshold):
         return 0.0, level
 
 
+@saved("relative regret")
 class RelativeRegret(Threshold):
     """Stay within a factor `alpha` of the best possible cost: `J(θ, u) ≤ α·J*(u)`.
 
@@ -261,6 +271,7 @@ class RelativeRegret(Threshold):
         return level, 0.0
 
 
+@saved("additive regret")
 class AdditiveRegret(Threshold):
     """Stay within `beta` of the best possible cost: `J(θ, u) ≤ J*(u) + β`. Any cost will do.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced, leaf
+from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import Environments

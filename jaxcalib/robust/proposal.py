@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcalib._util.arrays import check_count, is_traced, leaf
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_BATCH
 from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of, likely_to_fail
-from jaxcalib.arrays import check_count, is_traced, leaf
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_BATCH
 from jaxcalib.robust.cost import Cost, as_cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import (
@@ -124,5 +124,5 @@ def propose_runs(
     rule = rule_for(objective, rule, len(box))
     count = check_count(count, "count", most=MAX_BATCH)
     others = inputs_of(pending, "pending", surrogate), inputs_of(failed, "failed", surrogate)
-    u, theta = propose(quick(key), surrogate, box, source, objective, count, rule, *others)
+    u, theta = propose(as_key(key), surrogate, box, source, objective, count, rule, *others)
     return leaf(u), leaf(theta)

@@ -6,11 +6,12 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced
+from jaxcalib._util.arrays import is_traced
+from jaxcalib._util.result import saved
+from jaxcalib._util.text import columns, to_precision
 from jaxcalib.inference.verdict import Cause, Finding, Judged
 from jaxcalib.robust.check import Check, of_check
 from jaxcalib.robust.objectives import AdditiveRegret, Objective, RelativeRegret
-from jaxcalib.text import columns, to_precision
 
 
 def _cells(values: Array | np.ndarray) -> list[str]:
@@ -22,6 +23,20 @@ def undefined_cost(share: Array) -> str:
     return f"The cost is NaN or not finite on {share:.1%} of the box and the environments"
 
 
+@saved(
+    "robust estimate",
+    "names",
+    "objective",
+    "theta",
+    "value",
+    "interval",
+    "level",
+    "probability",
+    "modes",
+    "shares",
+    "undefined",
+    "check",
+)
 class Estimate(eqx.Module, Judged):
     """Robust parameters, and how good they are.
 
@@ -111,6 +126,7 @@ class Estimate(eqx.Module, Judged):
         return "\n".join([columns(self.rows), *(finding.text for finding in self.findings)])
 
 
+@saved("pareto front", "names", "theta", "mean", "variance")
 class Front(eqx.Module):
     """Parameters whose mean cost cannot fall unless its variance rises, by rising mean."""
 
@@ -126,6 +142,7 @@ class Front(eqx.Module):
         return columns([["mean", "variance", *self.names], *map(_cells, cells)])
 
 
+@saved("regret family", "names", "level_name", "level", "probability", "theta")
 @dataclass(frozen=True, repr=False, eq=False)
 class Family:
     """For each `level` of a regret, the parameters most likely to stay within it."""
@@ -141,6 +158,7 @@ class Family:
         return columns([[self.level_name, "probability", *self.names], *map(_cells, cells)])
 
 
+@saved("estimator table", "names", "theta", "figures")
 @dataclass(frozen=True, repr=False, eq=False)
 class EstimatorTable:
     """Each estimator's `theta`, and its `figures[estimator][objective]`."""

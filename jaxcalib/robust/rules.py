@@ -10,9 +10,9 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.callables import notice_changes
+from jaxcalib._util.callables import notice_changes
+from jaxcalib._util.mapping import blocked
 from jaxcalib.gaussian import standard_log_prob
-from jaxcalib.mapping import blocked
 from jaxcalib.robust.delta import Delta, Seen, covariance, joined
 from jaxcalib.robust.environment import to_the_ends
 from jaxcalib.robust.objectives import MostProbable, Objective, Threshold

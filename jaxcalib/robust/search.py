@@ -8,13 +8,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxcalib.mapping import blocked, one_by_one
+from jaxcalib._util.mapping import blocked, one_by_one
+from jaxcalib.optimize import minimize
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import Environments
 from jaxcalib.robust.minimizers import Minima, distinct_best
 from jaxcalib.robust.objectives import Objective
-from jaxcalib.search.minimize import minimize
 
 _CLIMBS = 8
 # Finalists this close, as a share of each range, are one.

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, floats, in_order, is_traced, one_or_many, table
-from jaxcalib.callables import Jittable
+from jaxcalib._util.arrays import check_count, floats, in_order, is_traced, one_or_many, table
+from jaxcalib._util.callables import Jittable
+from jaxcalib._util.mapping import blocked
 from jaxcalib.inference.verdict import warn_of
-from jaxcalib.mapping import blocked
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.delta import Delta, see
 from jaxcalib.robust.effort import Effort

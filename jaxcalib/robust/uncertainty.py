@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.mapping import blocked
+from jaxcalib._util.mapping import blocked
 from jaxcalib.robust.check import Check
 from jaxcalib.robust.cost import Cost
 from jaxcalib.robust.delta import covariance, joined, see

@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
-from jaxcalib.arrays import check_count
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_ENVIRONMENTS
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_ENVIRONMENTS
 from jaxcalib.robust.cost import as_cost, check_spread
 from jaxcalib.robust.effort import Effort
 from jaxcalib.robust.environment import Record, as_source, check_bounded
@@ -47,7 +47,7 @@ def _survey(
     minimizers: bool = True,
     extreme: bool = False,
 ) -> Survey:
-    key, source = quick(key), as_source(environment, cost)
+    key, source = as_key(key), as_source(environment, cost)
     own = as_cost(cost, box, source)
     check_spread(own, source)
     dimension = len(source.free) if isinstance(source, Prior) else 1

@@ -18,7 +18,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import constraints
 
 from jaxcalib.gaussian import standard_log_prob
-from jaxcalib.keys import seeded
 
 
 class Base(eqx.Module):
@@ -217,6 +216,6 @@ def _unconstrained(source: Any, values: Array) -> Array:
 @eqx.filter_jit
 def sampled_base(source: Any, size: int) -> Sampled:
     """Centre and scale the latent coordinates by a fixed sample. Any choice would be exact."""
-    sample = _sample(source, size, seeded(0), 128)
+    sample = _sample(source, size, jax.random.key(0), 128)
     free = jnp.sort(jax.vmap(lambda values: _unconstrained(source, values))(sample), axis=0)
     return Sampled(source, size, free[64], (free[107] - free[20]) / 2)

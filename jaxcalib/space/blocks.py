@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array
 
-from jaxcalib.arrays import is_traced, leaf
+from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.space.bases import Base, Normal, Uniform, all_or_none, sampled_base
 from jaxcalib.space.box import check_range
 from jaxcalib.space.scalar import scalar_base, without_far_ends

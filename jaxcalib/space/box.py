@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf, namespace, table, warn
+from jaxcalib._util.arrays import floats, is_traced, leaf, namespace, table, warn
 
 
 def check_range(name: Any, pair: Any) -> Any:

@@ -8,9 +8,9 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count
-from jaxcalib.keys import quick
-from jaxcalib.limits import MAX_HYPERCUBE
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_HYPERCUBE
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
@@ -54,7 +54,7 @@ def sobol(key: PRNGKeyArray, space: Box | Prior, n: int) -> Float[Array, "n d"]:
     >>> jc.sobol(key, jc.Box({"x": (0, 1), "t": (0, 24)}), 8).shape
     (8, 2)
     """
-    key = quick(key)
+    key = as_key(key)
     return _place(key, space, unit_points(key, check_count(n, "n"), _dimension(space)))
 
 
@@ -65,7 +65,7 @@ def maximin_lhs(key: PRNGKeyArray, space: Box | Prior, n: int) -> Float[Array, "
     >>> jc.maximin_lhs(key, jc.Box({"x": (0, 1), "t": (0, 24)}), 8).shape
     (8, 2)
     """
-    key = quick(key)
+    key = as_key(key)
     n = check_count(n, "n", most=MAX_HYPERCUBE)
     return _place(key, space, _unit_hypercube(key, n, _dimension(space)))
 
@@ -80,7 +80,7 @@ def plan_runs(
     >>> x.shape, theta.shape
     ((12, 1), (12, 1))
     """
-    key = quick(key)
+    key = as_key(key)
     count, split = check_count(count, "count", most=MAX_HYPERCUBE), _dimension(domain)
     keys = jax.random.split(key, 3)
     unit = _unit_hypercube(keys[0], count, split + _dimension(prior))

@@ -13,9 +13,9 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import floats, in_order, is_traced, leaf
-from jaxcalib.keys import quick, seeded
-from jaxcalib.names import repeated
+from jaxcalib._util.arrays import floats, in_order, is_traced, leaf
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.names import repeated
 from jaxcalib.space.bases import Uniform
 from jaxcalib.space.blocks import Block, block_of
 from jaxcalib.space.box import Box, check_range
@@ -172,12 +172,12 @@ class Prior(eqx.Module):
     @partial(jax.jit, static_argnames="count")
     def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count p"]:
         """Evenly spread draws of `theta`, fixed parameters included."""
-        return jax.vmap(self.theta)(self.latent_sample(quick(key), count))
+        return jax.vmap(self.theta)(self.latent_sample(as_key(key), count))
 
     @jax.jit
     def spread(self) -> Float[Array, "4096 free"]:
         """One fixed set of evenly spread draws of the free values."""
-        return jax.vmap(self.from_latent)(self.latent_sample(seeded(0), 4096))
+        return jax.vmap(self.from_latent)(self.latent_sample(jax.random.key(0), 4096))
 
     @jax.jit
     def sd(self) -> Float[Array, " free"]:
@@ -227,7 +227,7 @@ def _extent(prior: Prior) -> Float[Array, "2 p"]:
     if not all(
         block.base.reach and len(block.transforms) <= block.is_log for block in prior.blocks
     ):
-        z = jnp.concatenate([prior.latent_sample(seeded(0), 512), z])
+        z = jnp.concatenate([prior.latent_sample(jax.random.key(0), 512), z])
     theta = jax.vmap(prior.theta)(z)
     theta = jnp.where(jnp.isfinite(theta), theta, jnp.nan)
     low, high = jnp.nanmin(theta, axis=0), jnp.nanmax(theta, axis=0)

@@ -7,9 +7,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import check_count, floats, labelled, leaf, reordered, table
-from jaxcalib.limits import MAX_ENVIRONMENTS
-from jaxcalib.names import Names, positions
+from jaxcalib._util.arrays import check_count, floats, labelled, leaf, reordered, table
+from jaxcalib._util.limits import MAX_ENVIRONMENTS
+from jaxcalib._util.names import Names, positions
 from jaxcalib.space.box import Box
 
 

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import logsumexp, ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import is_traced, leaf
+from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.space.bases import Base, log_density_of
 
 TRUNCATED = (

@@ -13,13 +13,12 @@ from jaxcalib.design.search.region import region_for
 from jaxcalib.design.sizes import DesignSize
 from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.local.frozen import stand_in
-from jaxcalib.keys import seeded
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
+from jaxcalib.report.page import write_report
 from jaxcalib.space.box import Box
 from jaxcalib.study import kept, questions
 from jaxcalib.study.answer import Answer
 from jaxcalib.study.driver import drive
-from jaxcalib.study.report import write_report
 from jaxcalib.study.study import RETRY, Study
 from jaxcalib.tables.text_files import write_csv
 
@@ -105,7 +104,7 @@ def _check_candidates(study: Study, domain: Box) -> None:
 
 
 def _design(study: Study, points: int) -> dict[str, Any]:
-    own, key = study.spec.design, seeded(study.seed)
+    own, key = study.spec.design, jax.random.key(study.seed)
     if not study.varying("controls") or study.spec.field.noise_sd is None:
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
     view, criterion = questions.surrogate_view(study), _CRITERIA[own.criterion]

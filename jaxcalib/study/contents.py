@@ -6,7 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcalib.limits import MAX_CANDIDATES, MAX_ENVIRONMENTS, MAX_OUTPUTS, MAX_RUN_NUMBERS, MAX_RUNS
+from jaxcalib._util.limits import (
+    MAX_CANDIDATES,
+    MAX_ENVIRONMENTS,
+    MAX_OUTPUTS,
+    MAX_RUN_NUMBERS,
+    MAX_RUNS,
+)
 from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
 from jaxcalib.study.measurements import check_fixed, read_measurements
 from jaxcalib.study.spec import read_spec

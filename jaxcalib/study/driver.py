@@ -4,7 +4,8 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from jaxcalib.keys import seeded
+import jax
+
 from jaxcalib.loop.loop import Loop, check_size
 from jaxcalib.loop.outages import PATIENCE, RunsFail, is_outside
 from jaxcalib.loop.progress import progress_bar
@@ -39,7 +40,9 @@ def loop_for(study: Study, view: View, workers: Workers | None = None) -> Loop:
     """The loop over the study's runs so far. Without `workers` it can plan, but not run."""
     ledger, budget = StoredLedger(study, view, workers and workers.submit), _budget(study, view)
     at_once = (lambda: _at_once(workers.size(), view)) if workers else (lambda: 1)
-    return Loop(seeded(study.seed), view.goal, ledger, budget, view.goal.initial(budget), at_once)
+    return Loop(
+        jax.random.key(study.seed), view.goal, ledger, budget, view.goal.initial(budget), at_once
+    )
 
 
 def failures(study: Study, view: View) -> list[Record]:

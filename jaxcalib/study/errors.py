@@ -7,10 +7,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from jaxcalib.limits import MAX_VARIABLES
-from jaxcalib.noise import Grouped
+from jaxcalib._util.limits import MAX_VARIABLES
+from jaxcalib._util.text import suggestion
+from jaxcalib.problem.noise import Grouped
 from jaxcalib.study.spec import Spec
-from jaxcalib.text import suggestion
 
 # Up to so many outputs that are measured more than once each have an sd of their own.
 _FEW = 6

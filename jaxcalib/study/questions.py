@@ -7,13 +7,14 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import ndtr, ndtri
 
+from jaxcalib._util.text import suggestion
 from jaxcalib.data import Observations
-from jaxcalib.discrepancy import Discrepancy
 from jaxcalib.loop.following import FollowingGoal
 from jaxcalib.loop.goal import GlobalGoal, Goal, Stage
 from jaxcalib.loop.ledger import Run
 from jaxcalib.loop.posterior_goal import TOLERANCE
 from jaxcalib.loop.robust import RobustGoal
+from jaxcalib.problem.discrepancy import Discrepancy
 from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
@@ -24,7 +25,6 @@ from jaxcalib.study.study import Study
 from jaxcalib.study.views import View
 from jaxcalib.surrogate.fit import frame_for
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.text import suggestion
 
 
 def _entry(own: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from jaxcalib.limits import MAX_VARIABLES
+from jaxcalib._util.limits import MAX_VARIABLES
+from jaxcalib._util.text import suggestion
 from jaxcalib.study.spec_parts import Design, Measurements, Part, Robust, Runs, Simulator, Variable
 from jaxcalib.tables.text_files import read_text
-from jaxcalib.text import suggestion
 
 MAX_STUDY_BYTES = 2**20
 # These are filled in where a command or a template has them in braces.

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from jaxcalib.limits import MAX_OUTPUTS, MAX_RUNS, MAX_SEARCHED_POINTS
+from jaxcalib._util.limits import MAX_OUTPUTS, MAX_RUNS, MAX_SEARCHED_POINTS
+from jaxcalib._util.text import suggestion
 from jaxcalib.tables.numerals import is_number, parse
 from jaxcalib.tables.text_files import is_workbook
-from jaxcalib.text import suggestion
 
 # A normal prior's values are expected within so many sds of its centre.
 _REACH = 6

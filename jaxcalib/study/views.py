@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcalib.arrays import warn
+from jaxcalib._util.arrays import warn
 from jaxcalib.loop.goal import Goal
 from jaxcalib.loop.ledger import Ledger, Run, RunFailed
 from jaxcalib.study.store import Record

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxcalib.arrays import is_traced, warn
+from jaxcalib._util.arrays import is_traced, warn
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.table import Table
 

@@ -15,7 +15,7 @@ from scipy.linalg.lapack import dposv
 from scipy.spatial.distance import cdist
 from scipy.special import betaln, expit, log_expit
 
-from jaxcalib.arrays import namespace
+from jaxcalib._util.arrays import namespace
 
 # One or two failures often lie at the edge of the runs by chance.
 _FEWEST_FAILURES = 3

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, is_traced, table, warn
-from jaxcalib.callables import Carried, check_order
+from jaxcalib._util.arrays import check_count, is_traced, table, warn
+from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_RUN_NUMBERS, MAX_RUNS
+from jaxcalib._util.names import Names
 from jaxcalib.data import Runs
-from jaxcalib.keys import quick, seeded
-from jaxcalib.limits import MAX_RUN_NUMBERS, MAX_RUNS
-from jaxcalib.names import Names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.space.record import Record, as_record
@@ -93,11 +94,11 @@ def fit_surrogate(
     frame = replace(frame, output_names=runs.columns.y)
     starts = check_count(starts, "starts", most=MAX_STARTS)
     if is_traced(runs) or runs.finished.all():
-        return fit(quick(key), runs, frame, starts=starts)
+        return fit(as_key(key), runs, frame, starts=starts)
     failed = np.flatnonzero(~runs.finished)
     warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
     failures = FailureRegion.fit(frame.parameters.to_unit(np.asarray(runs.theta)), ~runs.finished)
-    return fit(quick(key), runs, frame, starts=starts).failing(failures)
+    return fit(as_key(key), runs, frame, starts=starts).failing(failures)
 
 
 def check_runs(runs: Runs, frame: Frame) -> Runs:
@@ -146,7 +147,7 @@ def as_global(surrogate: Surrogate) -> GlobalSurrogate:
         return surrogate
     if is_traced(surrogate):
         raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
-    return fit(seeded(0), surrogate.runs, surrogate.frame).failing(surrogate.failures)
+    return fit(jax.random.key(0), surrogate.runs, surrogate.frame).failing(surrogate.failures)
 
 
 def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:

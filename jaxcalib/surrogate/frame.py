@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.callables import Carried
-from jaxcalib.names import Names
+from jaxcalib._util.callables import Carried
+from jaxcalib._util.names import Names
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.record import Record

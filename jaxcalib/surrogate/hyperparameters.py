@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.mapping import lanes, one_by_one
-from jaxcalib.search.minimize import minimize
+from jaxcalib._util.mapping import lanes, one_by_one
+from jaxcalib.optimize import minimize
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.kernels import matern_slopes
 from jaxcalib.surrogate.process import Sites, gram, least_nugget, solve

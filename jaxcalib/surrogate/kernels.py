@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from tinygp import kernels, transforms
 
-from jaxcalib.callables import Carried
+from jaxcalib._util.callables import Carried
 
 _SCALED = kernels.Stationary | kernels.Polynomial
 

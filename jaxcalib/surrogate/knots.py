@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import leaf
+from jaxcalib._util.arrays import leaf
 from jaxcalib.data import Observations
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
 

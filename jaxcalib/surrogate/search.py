@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import is_traced, leaf
-from jaxcalib.mapping import one_by_one
+from jaxcalib._util.arrays import is_traced, leaf
+from jaxcalib._util.mapping import one_by_one
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.hyperparameters import fit_hyperparameters
 from jaxcalib.surrogate.outputs import (

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, leaf, warn
+from jaxcalib._util.arrays import floats, leaf, warn
+from jaxcalib._util.limits import MAX_POINTS
+from jaxcalib._util.mapping import blocked
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Gaussian
-from jaxcalib.keys import seeded
-from jaxcalib.limits import MAX_POINTS
-from jaxcalib.mapping import blocked
 from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.outputs import Outputs
 from jaxcalib.surrogate.process import Process, sites_of
@@ -144,7 +143,9 @@ class GlobalSurrogate(Surrogate):
             np.asarray(_spread(self.frame, grown)) > _WIDENING * np.asarray(self.frame.spread)
         ).any():
             return self._holding(grown).failing(self.failures)
-        frame, outputs, rates, nugget = search(seeded(0), self.frame, grown, STARTS, self.settings)
+        frame, outputs, rates, nugget = search(
+            jax.random.key(0), self.frame, grown, STARTS, self.settings
+        )
         return condition(frame, outputs, grown, rates, nugget, self.scalar).failing(self.failures)
 
     def _holding(self, grown: Table) -> "GlobalSurrogate":

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import in_order, is_traced, one_or_many, table
-from jaxcalib.callables import Jittable
-from jaxcalib.columns import Columns, with_columns
+from jaxcalib._util.arrays import in_order, is_traced, one_or_many, table
+from jaxcalib._util.callables import Jittable
+from jaxcalib._util.columns import Columns, with_columns
+from jaxcalib._util.mapping import blocked
+from jaxcalib._util.names import Names
 from jaxcalib.data import Runs
-from jaxcalib.mapping import blocked
-from jaxcalib.model import AbstractModel
-from jaxcalib.names import Names
+from jaxcalib.problem.model import AbstractModel
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.record import Record

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf
+from jaxcalib._util.arrays import floats, is_traced, leaf
 from jaxcalib.data import Runs
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import namespace
+from jaxcalib._util.arrays import namespace
 
 TRANSFORMS = ("none", "asinh", "log")
 # A log turns linear this far below the smallest output, so that it is defined at zero and beyond.

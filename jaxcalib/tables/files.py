@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection
 from pathlib import Path
 
+from jaxcalib._util.text import suggestion
 from jaxcalib.tables.body import Body
 from jaxcalib.tables.delimited import split_text
 from jaxcalib.tables.grids import Grid, Request
@@ -11,7 +12,6 @@ from jaxcalib.tables.header import Header, find_header
 from jaxcalib.tables.headings import match
 from jaxcalib.tables.table import Table
 from jaxcalib.tables.text_files import is_workbook
-from jaxcalib.text import suggestion
 
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers")
 

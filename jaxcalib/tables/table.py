@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from jaxcalib._util.text import suggestion
 from jaxcalib.tables import numerals
 from jaxcalib.tables.body import Body
 from jaxcalib.tables.codes import suspects
@@ -13,7 +14,6 @@ from jaxcalib.tables.decimals import Decimals
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
 from jaxcalib.tables.reading import Reading
 from jaxcalib.tables.summaries import find_summary
-from jaxcalib.text import suggestion
 
 # A code that was stored in single precision comes back with other late digits.
 _SAME_CODE = 1e-7

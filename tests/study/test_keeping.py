@@ -236,7 +236,7 @@ def test_an_internal_error_is_not_called_bad_input(tmp_path, monkeypatch, fault)
 def test_jax_leaves_the_gpu_to_the_simulator():
     program = """if True:
         import os, pathlib, sys
-        from jaxcalib.process import prepare
+        from jaxcalib._util.process import prepare
         name = "XLA_PYTHON_CLIENT_PREALLOCATE"
         def stop(event, details):
             if event == "import" and details[0] == "jax":

@@ -14,7 +14,7 @@ from jaxcalib.design.budget import Budget
 from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 
 class Criterion(eqx.Module):

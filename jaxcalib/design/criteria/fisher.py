@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import labelled, leaf
+from jaxcalib._util.arrays import labelled, leaf
+from jaxcalib._util.mapping import blocked
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import ParameterCriterion, soft_least
 from jaxcalib.design.criteria.psi import Psi, inverse_root
@@ -17,9 +18,8 @@ from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
 from jaxcalib.gaussian import cholesky
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
 

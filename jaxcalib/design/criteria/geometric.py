@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import Criterion, soft_least
 from jaxcalib.design.estimators import Estimate
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples
-from jaxcalib.mapping import blocked
 
 
 def distances(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:

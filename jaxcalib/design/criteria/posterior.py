@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.callables import Carried
+from jaxcalib._util.callables import Carried
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import ParameterCriterion
 from jaxcalib.design.criteria.psi import Psi
@@ -17,7 +17,7 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.marginal import marginal_log_likelihood, marginal_nodes
 from jaxcalib.design.outcome import Outcome
 from jaxcalib.design.samples import Samples
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 
 Measure = Callable[[Array], Float[Array, " p"]]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxcalib.callables import Carried
+from jaxcalib._util.callables import Carried
 from jaxcalib.design.criteria.base import soft_least
 from jaxcalib.gaussian import cholesky
 

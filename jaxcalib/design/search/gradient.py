@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from jaxcalib.design.search.landscape import Landscape
 from jaxcalib.design.search.region import Region
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
 
 
 def polish(landscape: Landscape, region: Region, x: Array, cost: Array) -> Array:

@@ -4,10 +4,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcalib._util.mapping import blocked, one_by_one
 from jaxcalib.design.budget import Budget
 from jaxcalib.design.objective import Question
 from jaxcalib.design.samples import Samples
-from jaxcalib.mapping import blocked, one_by_one
 
 # Ranks above every cost: a criterion that is not finite, and above that an infeasible design.
 UNDEFINED, INFEASIBLE = 1e290, 1e295

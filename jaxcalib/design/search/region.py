@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.arrays import check_count, floats, leaf
-from jaxcalib.callables import Carried
+from jaxcalib._util.arrays import check_count, floats, leaf
+from jaxcalib._util.callables import Carried
+from jaxcalib._util.keys import numpy_generator
+from jaxcalib._util.limits import MAX_CANDIDATES
 from jaxcalib.design.criteria.geometric import distances
-from jaxcalib.keys import numpy_generator
-from jaxcalib.limits import MAX_CANDIDATES
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
 from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import unit_points
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.arrays import padded
+from jaxcalib._util.arrays import padded
 from jaxcalib.data import Observations
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first

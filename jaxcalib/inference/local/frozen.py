@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import padded
-from jaxcalib.compiling import host_jit
+from jaxcalib._util.arrays import padded
+from jaxcalib._util.compiling import host_jit
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Diagonal
-from jaxcalib.model import AbstractModel
-from jaxcalib.problem import Problem
+from jaxcalib.problem.model import AbstractModel
+from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.local.fit import ERROR_RANK
 from jaxcalib.surrogate.local.process import principal
 

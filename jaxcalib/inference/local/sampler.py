@@ -13,7 +13,8 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib.compiling import host_jit
+from jaxcalib._util.compiling import host_jit
+from jaxcalib._util.mapping import blocked
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
 from jaxcalib.inference.laplace import Hill
@@ -21,8 +22,7 @@ from jaxcalib.inference.local.field import FieldMean
 from jaxcalib.inference.local.frozen import FrozenLikelihood
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
 from jaxcalib.inference.smc import Particles, anneal
-from jaxcalib.mapping import blocked
-from jaxcalib.problem import Problem
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.surrogate.failures import FailureRegion
 

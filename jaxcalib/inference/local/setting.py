@@ -11,8 +11,8 @@ from scipy.spatial import KDTree
 from jaxcalib.data import Observations
 from jaxcalib.inference.local.field import FieldPoints
 from jaxcalib.inference.local.frozen import Evaluated, FrozenLikelihood
-from jaxcalib.problem import Problem
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
 

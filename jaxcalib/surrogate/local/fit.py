@@ -9,10 +9,10 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import padded
-from jaxcalib.compiling import host_jit
+from jaxcalib._util.arrays import padded
+from jaxcalib._util.compiling import host_jit
 from jaxcalib.gaussian import cholesky
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
 from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search_space
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 from jaxcalib.surrogate.transform import Transform

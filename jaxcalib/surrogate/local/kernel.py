@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.arrays import namespace
+from jaxcalib._util.arrays import namespace
 
 # A search sees the logs of the variances divided by this, since they range widely.
 _STRIDE = 2.0

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from jaxcalib.arrays import namespace
+from jaxcalib._util.arrays import namespace
 from jaxcalib.surrogate.local.kernel import Kernel
 from jaxcalib.surrogate.transform import Transform
 

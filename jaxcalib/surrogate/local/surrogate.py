@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcalib.arrays import padded
+from jaxcalib._util.arrays import padded
+from jaxcalib._util.limits import MAX_DENSE
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
-from jaxcalib.limits import MAX_DENSE
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.table import Table, capacity_for

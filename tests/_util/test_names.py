@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcalib as jc
-from jaxcalib.arrays import table
+from jaxcalib._util.arrays import table
 from jaxcalib.surrogate.fit import check_runs, frame_for
 from tests.cases import KEY
 

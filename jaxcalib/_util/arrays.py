@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.names import Names, check_row_labels, columns_of, is_series, positions
+from jaxcalib._util.names import Names, check_row_labels, columns_of, is_series, positions
 
 
 class CalibrationWarning(UserWarning):

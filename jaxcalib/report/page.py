@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,7 +15,6 @@ from matplotlib.figure import Figure
 
 from jaxcalib import plot
 from jaxcalib.design.optimize import Design
-from jaxcalib.keys import seeded
 from jaxcalib.loop.calibration import Calibration
 from jaxcalib.loop.robust import RobustCalibration
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
@@ -77,7 +77,7 @@ def _fit(result: Calibration, outputs: list[str]) -> Section:
     squares = np.nansum(residuals**2, axis=0) / np.maximum(np.isfinite(residuals).sum(axis=0), 1)
     for index in _worst(squares) if posterior.data.x.shape[1] else [0]:
         name = outputs[index] if posterior.data.x.shape[1] or len(outputs) == 1 else "all outputs"
-        figure = plot.predictive(seeded(0), posterior, index)
+        figure = plot.predictive(jax.random.key(0), posterior, index)
         figure.axes[0].set_ylabel(name, parse_math=False)
         figures[f"Measured and predicted: {name}"] = _embedded(figure)
     seen, noise = posterior.examination, posterior.problem.noise
@@ -114,7 +114,7 @@ def _surrogate(title: str, surrogate: Surrogate, outputs: list[str]) -> Section:
 def _robust(study: Study, result: RobustCalibration) -> Section:
     found = result.estimate
     goal = questions.robust_goal(study)
-    surveyed = survey(seeded(0), result.surrogate, goal.box, goal.source)
+    surveyed = survey(jax.random.key(0), result.surrogate, goal.box, goal.source)
     draw = plot.cost if len(goal.box) == len(surveyed.names) == 1 else plot.minimizers
     figures = {"The estimate, beside each environment's best": _embedded(draw(surveyed, found))}
     return Section(
@@ -184,9 +184,9 @@ def write_report(study: Study, results: dict[str, Any]) -> Path:
             outputs = questions.measured_outputs(study)
             sections.append(_surrogate("The surrogate", design["surrogate"], outputs))
         sections.append(_design(design["design"]))
-    loader = jinja2.PackageLoader("jaxcalib.study", ".")
+    loader = jinja2.PackageLoader("jaxcalib.report", ".")
     page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(
-        "report.html"
+        "page.html"
     )
     text = page.render(
         study=study,

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced, require_float64, table
-from jaxcalib.black_box_model import BlackBox
-from jaxcalib.callables import renewed
+from jaxcalib._util.arrays import is_traced, require_float64, table
+from jaxcalib._util.callables import renewed
+from jaxcalib._util.names import listed
 from jaxcalib.data import Observations
-from jaxcalib.discrepancy import Discrepancy, Yardstick
 from jaxcalib.gaussian import Gaussian, independent_sum
-from jaxcalib.keys import seeded
-from jaxcalib.matching import outputs_in_order
-from jaxcalib.model import AbstractModel, Model, Returned
-from jaxcalib.names import listed
-from jaxcalib.noise import Noise
-from jaxcalib.replicates import Pooled
+from jaxcalib.problem.black_box import BlackBox
+from jaxcalib.problem.discrepancy import Discrepancy, Yardstick
+from jaxcalib.problem.matching import outputs_in_order
+from jaxcalib.problem.model import AbstractModel, Model, Returned
+from jaxcalib.problem.noise import Noise
+from jaxcalib.problem.replicates import Pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import unit_points
@@ -195,9 +194,9 @@ class Problem(eqx.Module):
             y = data.every_y if isinstance(data, Pooled) else data.y.reshape(len(data), -1)
             return Yardstick(self.domain, data.x, y)
         if self.domain is not None:
-            x = self.domain.from_unit(unit_points(seeded(0), 16, len(self.domain)))
+            x = self.domain.from_unit(unit_points(jax.random.key(0), 16, len(self.domain)))
             x = x[jnp.argsort(x[:, 0])] if len(self.domain) else x[:1]
-        outputs = jax.vmap(self.model.mean, (None, 0))(x, self.prior.sample(seeded(0), 8))
+        outputs = jax.vmap(self.model.mean, (None, 0))(x, self.prior.sample(jax.random.key(0), 8))
         found = Yardstick(self.domain, x, outputs.reshape(8 * len(x), -1))
         return jax.lax.stop_gradient(found)
 

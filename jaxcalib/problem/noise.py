@@ -11,9 +11,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, leaf
-from jaxcalib.callables import Carried, check_order
-from jaxcalib.names import Names, columns_of, positions
+from jaxcalib._util.arrays import floats, is_traced, leaf
+from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.names import Names, columns_of, positions
 from jaxcalib.space.prior import Prior
 
 # A prior for a positive number may turn negative beyond so many latent sds, where it has no mass.

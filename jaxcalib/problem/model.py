@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import labelled
-from jaxcalib.callables import Carried, check_order
+from jaxcalib._util.arrays import labelled
+from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.names import Names
 from jaxcalib.gaussian import Diagonal, Gaussian
-from jaxcalib.names import Names
 
 
 class Returned(eqx.Module):

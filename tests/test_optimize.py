@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.optimize import lsq_linear
 
-from jaxcalib.search.minimize import minimize
+from jaxcalib.optimize import minimize
 
 
 @jax.jit

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxcalib.arrays import labelled, reordered
-from jaxcalib.callables import check_order
-from jaxcalib.keys import seeded
-from jaxcalib.model import AbstractModel
-from jaxcalib.names import Names, positions
+from jaxcalib._util.arrays import labelled, reordered
+from jaxcalib._util.callables import check_order
+from jaxcalib._util.names import Names, positions
+from jaxcalib.problem.model import AbstractModel
 from jaxcalib.space.prior import Prior
 
 
@@ -82,7 +81,7 @@ class BlackBox(AbstractModel):
         if self.caller.shape is not None:
             return
         with jax.ensure_compile_time_eval():
-            thetas = np.array(prior.sample(seeded(0), 16))
+            thetas = np.array(prior.sample(jax.random.key(0), 16))
         for left, theta in reversed(list(enumerate(thetas))):
             try:
                 with np.errstate(all="ignore"):

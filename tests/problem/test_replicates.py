@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxcalib as jc
-from jaxcalib.replicates import pooled
+from jaxcalib.problem.replicates import pooled
 from tests.cases import KEY
 
 PRIOR, ROWS = jc.Prior({"a": (1, 3)}), 150

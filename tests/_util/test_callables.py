@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import jaxcalib as jc
-from jaxcalib.callables import Carried
+from jaxcalib._util.callables import Carried
 from jaxcalib.robust.objectives import check_objective
 from tests.cases import KEY
 

@@ -11,10 +11,10 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import floats, is_traced, table
+from jaxcalib._util.arrays import floats, is_traced, table
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
-from jaxcalib.markov import Markov
-from jaxcalib.noise import NEGLIGIBLE, Noise
+from jaxcalib.problem.markov import Markov
+from jaxcalib.problem.noise import NEGLIGIBLE, Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.kernels import ProductMatern52, product_matern52

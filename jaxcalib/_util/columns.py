@@ -3,8 +3,8 @@
 import copy
 from typing import Any, NamedTuple, TypeVar
 
-from jaxcalib.arrays import labelled, leaf, reordered
-from jaxcalib.names import Names, check_row_labels, is_series, positions
+from jaxcalib._util.arrays import labelled, leaf, reordered
+from jaxcalib._util.names import Names, check_row_labels, is_series, positions
 
 Data = TypeVar("Data")
 

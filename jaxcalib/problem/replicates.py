@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.arrays import is_traced, leaf
+from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian, standard_log_prob
-from jaxcalib.noise import Noise
+from jaxcalib.problem.noise import Noise
 
 # Up to so many measured numbers, a likelihood takes little time however many of them repeat.
 _FEW = 256

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcalib.arrays import leaf
-from jaxcalib.snapshots import Same, Watch, is_library
+from jaxcalib._util.arrays import leaf
+from jaxcalib._util.snapshots import Same, Watch, is_library
 
 Tree = TypeVar("Tree")
 

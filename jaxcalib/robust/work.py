@@ -13,8 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from jaxcalib.arrays import is_traced
-from jaxcalib.keys import seeded
+from jaxcalib._util.arrays import is_traced
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import sobol
 from jaxcalib.space.prior import Prior
@@ -134,7 +133,7 @@ def _counted(call: Callable[..., Array], fn: Any, spaces: tuple[Space, ...]) -> 
     def trials(index: int, space: Space) -> Array:
         if isinstance(space, Record):
             return space.u[np.arange(_TRIALS) * len(space.u) // _TRIALS]
-        return sobol(seeded(index), space, _TRIALS)
+        return sobol(jax.random.key(index), space, _TRIALS)
 
     rows = [trials(index, space) for index, space in enumerate(spaces)]
     return jax.lax.map(one, rows).mean()

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxcalib.columns import with_columns
+from jaxcalib._util.columns import with_columns
+from jaxcalib._util.names import Names, listed, positions
 from jaxcalib.data import Observations, Runs
-from jaxcalib.discrepancy import Discrepancy
-from jaxcalib.names import Names, listed, positions
-from jaxcalib.noise import Noise
+from jaxcalib.problem.discrepancy import Discrepancy
+from jaxcalib.problem.noise import Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import as_box
 

@@ -1,0 +1,1 @@
+"""Plumbing for JAX, names and text, with no statistics in it."""

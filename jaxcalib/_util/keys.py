@@ -1,0 +1,23 @@
+"""Random keys: the check of a verb's first argument, and a NumPy generator for the host."""
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxcalib._util.arrays import require_float64
+
+
+def as_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """One typed key, from `jax.random.key` or from the older `jax.random.PRNGKey`."""
+    require_float64()
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and shape == () and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return key
+    if dtype == np.uint32 and np.ndim(key) == 1:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(f"The first argument is a random key, such as jax.random.key(0); got {key!r}.")
+
+
+def numpy_generator(key: PRNGKeyArray) -> np.random.Generator:
+    """A generator for choices made on the host, which compiles nothing."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))

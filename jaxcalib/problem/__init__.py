@@ -1,0 +1,1 @@
+"""A calibration problem: the model, the measurement noise and the model discrepancy."""

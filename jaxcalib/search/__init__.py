@@ -1,1 +1,0 @@
-"""The bounded optimiser that every gradient search uses."""
