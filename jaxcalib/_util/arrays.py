@@ -22,8 +22,8 @@ class CalibrationWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `CalibrationWarning` that points at the caller's own code."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("jaxcalib.", "equinox.")):
+    frame, level, wrappers = inspect.currentframe(), 1, ("jaxcalib.", "equinox.", "jaxtyping.")
+    while frame and frame.f_globals.get("__name__", "").startswith(wrappers):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 

@@ -82,9 +82,10 @@ def plan_runs(
     """
     key = as_key(key)
     count, split = check_count(count, "count", most=MAX_HYPERCUBE), _dimension(domain)
-    keys = jax.random.split(key, 3)
-    unit = _unit_hypercube(keys[0], count, split + _dimension(prior))
-    return _place(keys[1], domain, unit[:, :split]), _place(keys[2], prior, unit[:, split:])
+    unit = _unit_hypercube(key, count, split + _dimension(prior))
+    # Only joint priors and mixtures use these two keys; otherwise they are never compiled.
+    domain_key, prior_key = (jax.random.fold_in(key, index) for index in range(2))
+    return _place(domain_key, domain, unit[:, :split]), _place(prior_key, prior, unit[:, split:])
 
 
 def spread_first(points: Float[np.ndarray, "M D"], count: int, first: int = 0) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
+from scipy.special import ndtri
 
 from jaxcalib._util.arrays import floats, in_order, is_traced, leaf
 from jaxcalib._util.keys import as_key
@@ -19,7 +20,7 @@ from jaxcalib._util.names import repeated
 from jaxcalib.space.bases import Uniform
 from jaxcalib.space.blocks import Block, block_of
 from jaxcalib.space.box import Box, check_range
-from jaxcalib.space.sobol import normal_points
+from jaxcalib.space.sobol import fixed_points, normal_points
 
 
 class Prior(eqx.Module):
@@ -165,6 +166,11 @@ class Prior(eqx.Module):
         """Evenly spread latent draws from the prior."""
         return self.latent_draws(key, normal_points(key, count, self.dimension))
 
+    def fixed_latent_sample(self, count: int) -> Float[Array, "count latent"]:
+        """The same evenly spread latent draws on every call, for checks and summaries."""
+        normal = jnp.asarray(ndtri(fixed_points(count, self.dimension)))
+        return self.latent_draws(jax.random.key(0), normal)
+
     def theta(self, z: Float[Array, " latent"]) -> Float[Array, " p"]:
         """The `theta` that the model receives at latent coordinates `z`."""
         return self.complete(self.from_latent(z))
@@ -177,7 +183,7 @@ class Prior(eqx.Module):
     @jax.jit
     def spread(self) -> Float[Array, "4096 free"]:
         """One fixed set of evenly spread draws of the free values."""
-        return jax.vmap(self.from_latent)(self.latent_sample(jax.random.key(0), 4096))
+        return jax.vmap(self.from_latent)(self.fixed_latent_sample(4096))
 
     @jax.jit
     def sd(self) -> Float[Array, " free"]:
@@ -227,7 +233,7 @@ def _extent(prior: Prior) -> Float[Array, "2 p"]:
     if not all(
         block.base.reach and len(block.transforms) <= block.is_log for block in prior.blocks
     ):
-        z = jnp.concatenate([prior.latent_sample(jax.random.key(0), 512), z])
+        z = jnp.concatenate([prior.fixed_latent_sample(512), z])
     theta = jax.vmap(prior.theta)(z)
     theta = jnp.where(jnp.isfinite(theta), theta, jnp.nan)
     low, high = jnp.nanmin(theta, axis=0), jnp.nanmax(theta, axis=0)

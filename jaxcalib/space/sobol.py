@@ -47,6 +47,16 @@ def unit_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "
     return (_reverse_bits(words).astype(float) + 0.5) / 2**32
 
 
+@cache
+def fixed_points(count: int, dimension: int) -> Float[np.ndarray, "count dimension"]:
+    """The same scrambled Sobol points on every call: constants, which cost no compiling."""
+    from scipy.stats import qmc
+
+    points = qmc.Sobol(dimension, rng=0).random_base2(max(count - 1, 1).bit_length())[:count]
+    # SciPy's points are multiples of 2^-30, and may be 0.
+    return points + 2.0**-31
+
+
 def normal_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:
     """Evenly spread standard normal points."""
     return ndtri(unit_points(key, count, dimension))
