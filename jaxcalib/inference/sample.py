@@ -13,11 +13,11 @@ from jaxcalib._util.arrays import check_count, is_traced
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_DRAWS
 from jaxcalib.data import Observations
+from jaxcalib.inference.approximation import sample_cheaply
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.moves import FORGOTTEN
 from jaxcalib.inference.nuts import run_nuts
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.inference.shortcut import by_shortcut
 from jaxcalib.inference.smc import PARTICLES, Particles, temper
 from jaxcalib.inference.verdict import warn_of
 from jaxcalib.problem.problem import Problem
@@ -196,7 +196,7 @@ def draw_posterior(
     """`sample_posterior` on checked input."""
     if sampler in ("blackjax", "numpyro"):
         target.problem.need_gradients(f"sampler={sampler!r}")
-    posterior = by_shortcut(key, target, lambda own: _draw(key, own, sampler, sizes))
+    posterior = sample_cheaply(key, target, lambda own: _draw(key, own, sampler, sizes))
     warn_of(posterior)
     return posterior
 

@@ -1,5 +1,6 @@
 """The frozen likelihood, and the error of a local process in it, against dense formulas."""
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -10,11 +11,18 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib.acquisition.likelihood_error import LikelihoodError
-from jaxcalib.inference.local.frozen import FrozenLikelihood, stand_in
+from jaxcalib.inference.frozen import (
+    FrozenCovariance,
+    FrozenLikelihood,
+    distinct_rows,
+    has_constant_covariance,
+    placeholder_model,
+    with_model,
+)
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.local.tracking import from_scratch
 from jaxcalib.surrogate.transform import TRANSFORMS, Transform
-from tests.cases import KEY
+from tests.cases import KEY, at, kriging
 
 SEEDS = st.integers(0, 10**6)
 
@@ -24,7 +32,7 @@ def test_it_is_the_normal_density_with_gaps_and_an_unknown_noise(seed, size, sd)
     rng = np.random.default_rng(seed)
     y, outputs, factor = rng.normal(size=7), rng.normal(size=7), size * rng.normal(size=(3, 7))
     data, seen = jc.Observations(None, np.where(np.arange(7) == 2, np.nan, y)), np.arange(7) != 2
-    problem = jc.Problem(stand_in(data), jc.Prior({"a": (0, 1)}), dist.HalfNormal(1))
+    problem = jc.Problem(placeholder_model(data), jc.Prior({"a": (0, 1)}), dist.HalfNormal(1))
     frozen = FrozenLikelihood.exact(problem, data).with_error(factor, y, np.array([0.5, 1.0]))
     covariance = (factor.T @ factor + sd**2 * np.eye(7))[np.ix_(seen, seen)]
     found = frozen.evaluate(outputs[None], np.array([0.5, sd]))
@@ -56,7 +64,7 @@ def focus():
     domain, prior = jc.Box({"x": (0, 2)}), jc.Prior({"a": (1, 3), "b": (-1, 1)})
     points = np.array([[0.4], [1.1], [1.1], [1.9]])
     data = jc.Observations(points, [code(x, [2, 0.2]) for x in points])
-    setting = Setting(jc.Problem(stand_in(data), prior, 0.2), data, domain, prior.box())
+    setting = Setting(jc.Problem(placeholder_model(data), prior, 0.2), data, domain, prior.box())
     x, theta = map(np.asarray, jc.plan_runs(KEY, domain, prior, 14))
     y = np.array([code(*row) for row in zip(x, theta, strict=True)])
     return from_scratch(setting, setting.sample(x, theta, y), 32).local
@@ -105,3 +113,17 @@ def test_the_divergence_and_a_runs_gain_match_draws_of_the_error(focus):
     explained = fields[..., 18] @ np.linalg.lstsq(fields[..., 18], shifts)[0]
     gain = error.choose(np.array(candidate), unit[:0], 1)[1]
     assert_allclose(gain, (explained**2).mean() / 2, rtol=0.1)
+
+
+def test_a_frozen_covariance_is_the_surrogates_at_one_theta_whatever_the_mean(wave):
+    data = jc.Observations([0.2, 0.5, 0.2, 0.9], np.zeros(4))
+    reference = jax.jit(type(wave.surrogate).gaussian)(
+        wave.surrogate, distinct_rows(data.x, data), np.array([11.0])
+    )
+    problem = with_model(wave.problem, FrozenCovariance(wave.surrogate, reference))
+    gaussian = jax.jit(jc.Problem.observed)(problem, data, np.array([13.0]))
+    replicates = np.ix_([0, 1, 0, 2], [0, 1, 0, 2])
+    covariance = kriging(wave.surrogate, at([0.2, 0.5, 0.9], [11.0]))[1][replicates]
+    assert has_constant_covariance(problem) and not has_constant_covariance(wave.problem)
+    assert_allclose(gaussian.mean, kriging(wave.surrogate, at(data.x, [13.0]))[0], rtol=1e-6)
+    assert_allclose(gaussian.covariance, covariance + 0.09 * np.eye(4), atol=1e-6)

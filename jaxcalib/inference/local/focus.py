@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
+from jaxcalib.inference.frozen import LikelihoodTerms
 from jaxcalib.inference.local.field import FieldMean, error_factor
-from jaxcalib.inference.local.frozen import Evaluated
 from jaxcalib.inference.local.sampler import (
     STARTS,
     LocalTarget,
@@ -69,7 +69,7 @@ class Focus(NamedTuple):
         """The mean at the data's rows."""
         return self.target.mean(self.setting.unit(values))
 
-    def evaluate(self, values: Float[np.ndarray, "K unknowns"]) -> Evaluated:
+    def evaluate(self, values: Float[np.ndarray, "K unknowns"]) -> LikelihoodTerms:
         """The likelihood at each row of `values`."""
         return self.target.likelihood.evaluate(self.outputs(values), values)
 

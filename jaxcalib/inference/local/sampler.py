@@ -17,9 +17,9 @@ from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.mapping import blocked
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
+from jaxcalib.inference.frozen import FrozenLikelihood
 from jaxcalib.inference.laplace import Hill
 from jaxcalib.inference.local.field import FieldMean
-from jaxcalib.inference.local.frozen import FrozenLikelihood
 from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
 from jaxcalib.inference.smc import Particles, anneal
 from jaxcalib.problem.problem import Problem

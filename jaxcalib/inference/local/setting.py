@@ -9,8 +9,8 @@ from jaxtyping import Float
 from scipy.spatial import KDTree
 
 from jaxcalib.data import Observations
+from jaxcalib.inference.frozen import FrozenLikelihood, LikelihoodTerms
 from jaxcalib.inference.local.field import FieldPoints
-from jaxcalib.inference.local.frozen import Evaluated, FrozenLikelihood
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
@@ -103,7 +103,7 @@ class Setting:
         values[:, : len(self.free)] = theta[:, self.free]
         return values
 
-    def noise_sd(self, at: Evaluated) -> Float[np.ndarray, " q"]:
+    def noise_sd(self, at: LikelihoodTerms) -> Float[np.ndarray, " q"]:
         """Each output's least measurement error; infinite if it is never measured."""
         sd = at.sd[0].reshape(self.seen.shape)
         return np.where(self.seen & (sd > 0), sd, np.inf).min(axis=0)
