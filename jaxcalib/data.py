@@ -12,6 +12,9 @@ from jaxcalib._util.columns import Columns, arranged, read_columns, with_columns
 from jaxcalib._util.names import Names, check_row_labels, is_series, positions, without_affix
 from jaxcalib.gaussian import Gaussian
 
+# Grouping the replicates among fewer points gains little, and each grouping compiles anew.
+_FEWEST_TO_GROUP = 16
+
 
 def _check_rows(y: Any, **inputs: Array) -> None:
     if y.ndim not in (1, 2) or any(len(value) != len(y) for value in inputs.values()):
@@ -108,7 +111,7 @@ class Observations(eqx.Module):
     y: Float[Array, "n *q"]
     sd: Float[Array, "n *q"] | None
     cov: Float[Array, "m m"] | None
-    # Where most points are replicates: for each row, the first that has its `x`.
+    # If most points are replicates, the index of the first row with each row's `x`; else `None`.
     originals: tuple[int, ...] | None = eqx.field(static=True)
     columns: Columns = eqx.field(static=True)
 
@@ -129,8 +132,8 @@ class Observations(eqx.Module):
             raise ValueError("y needs at least one measurement, and no infinity; NaN marks a gap.")
         if sd is not None and cov is not None:
             raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
-        self.sd = None if sd is None else _own_sd(sd_in_order(sd, self.columns.y, y[0].size), y)
-        self.cov = None if cov is None else _own_covariance(cov, y, self.columns.y)
+        self.sd = None if sd is None else _checked_sd(sd_in_order(sd, self.columns.y, y[0].size), y)
+        self.cov = None if cov is None else _checked_covariance(cov, y, self.columns.y)
         self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
     def __len__(self) -> int:
@@ -160,15 +163,17 @@ class Observations(eqx.Module):
         return jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
 
     def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
-        """The log density of what was measured; `gaussian` is standard normal in the gaps."""
+        """The log density of what was measured.
+
+        `gaussian` must be standard normal in the gaps, whose constant density is taken out.
+        """
         return gaussian.log_prob(self.flat) + (1 - self.seen).sum() * 0.5 * np.log(2 * np.pi)
 
 
 def _originals(x: np.ndarray) -> tuple[int, ...] | None:
     firsts: dict[bytes, int] = {}
     originals = tuple(firsts.setdefault(row.tobytes(), index) for index, row in enumerate(x))
-    # Among few points there is little to gain, and each pattern of replicates compiles anew.
-    return originals if len(x) >= max(2 * len(firsts), 16) else None
+    return originals if len(x) >= max(2 * len(firsts), _FEWEST_TO_GROUP) else None
 
 
 def sd_in_order(sd: Any, outputs: Names | None, count: int) -> Any:
@@ -183,7 +188,7 @@ def sd_in_order(sd: Any, outputs: Names | None, count: int) -> Any:
     return reordered(sd, positions(without_affix(names, outputs), outputs, "sd"))
 
 
-def _own_sd(sd: Any, y: Any) -> Array:
+def _checked_sd(sd: Any, y: Any) -> Array:
     if y.ndim == 2 and 1 in y.shape and sd.shape == (y.size,):
         sd = sd.reshape(y.shape)
     if sd.shape not in ((), y.shape, y.shape[1:]):
@@ -196,7 +201,7 @@ def _own_sd(sd: Any, y: Any) -> Array:
     return leaf(np.where(np.isnan(y), 1.0, sd))
 
 
-def _own_covariance(cov: Any, y: Any, outputs: Names | None) -> Array:
+def _checked_covariance(cov: Any, y: Any, outputs: Names | None) -> Array:
     cov, names = labelled(cov, "cov")
     if len(y) == 1 and (order := positions(names, outputs, "cov")) is not None:
         cov = reordered(reordered(cov, order).T, order)

@@ -1,7 +1,9 @@
 """The code of the manual and of the notebooks, each with a check on what it finds."""
 
+import ast
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -10,6 +12,7 @@ import pytest
 from jaxcalib.study.spec import read_spec
 
 ROOT, slow = Path(__file__).parents[1], pytest.mark.slow
+RELEASED = tomllib.loads((ROOT / "tests" / "manual-0.1.0.toml").read_text())
 
 
 def blocks(page, language):
@@ -43,15 +46,17 @@ def code(page):
     ],
     ids=lambda text: text.split()[0],
 )
-def test_the_code_runs(page, claim, tmp_path, monkeypatch):
+def test_the_code_of_today_and_of_the_release_runs(page, claim, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAXCALIB_SMALL", "1")
-    exec(code(page), names := {})
-    plt.close("all")
-    assert eval(claim, names)
+    versions = code(page), RELEASED["pages"][page]
+    for program in {ast.dump(ast.parse(text)): text for text in versions}.values():
+        exec(program, names := {})
+        plt.close("all")
+        assert eval(claim, names)
 
 
-def test_the_study_files_are_valid(tmp_path):
-    for text in blocks("docs/study.md", "toml"):
+def test_the_study_files_of_today_and_of_the_release_are_valid(tmp_path):
+    for text in blocks("docs/study.md", "toml") + RELEASED["studies"]:
         (tmp_path / "study.toml").write_text(text)
         assert read_spec(tmp_path / "study.toml").parameters

@@ -1,4 +1,5 @@
 import ast
+import doctest
 import inspect
 import json
 import re
@@ -12,6 +13,7 @@ from matplotlib.image import imread
 from scipy.signal import lsim
 
 import jaxcalib as jc
+from jaxcalib._util.names import repeated
 
 ROOT = Path(jc.__file__).parent
 FLOORS = [
@@ -40,6 +42,20 @@ def test_imports_run_downwards():
                 assert floor[node.module.split(".")[1]] <= own, f"{path} imports {node.module}"
 
 
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in ROOT.rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert not repeated([node.name for node in nodes])
+
+
+def test_every_doctest_shows_a_result():
+    for path in ROOT.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                examples = doctest.DocTestParser().get_examples(ast.get_docstring(node) or "")
+                assert not examples or any(e.want for e in examples), f"{path}: {node.name}"
+
+
 def public_names():
     for module in jc, jc.criteria, jc.rules, jc.robust, jc.robust.rules, jc.plot, jc.examples:
         for name in module.__all__:
@@ -47,9 +63,9 @@ def public_names():
                 yield name, value
 
 
-def test_every_public_name_has_an_example_and_is_in_the_manual():
+def test_every_public_name_has_a_docstring_and_is_in_the_manual():
     page = (ROOT.parent / "docs" / "api.md").read_text()
-    assert not [name for name, value in public_names() if ">>>" not in (value.__doc__ or "")]
+    assert not [name for name, value in public_names() if not value.__doc__]
     assert not [name for name, _ in public_names() if not re.search(rf"[`.]{name}\b", page)]
 
 

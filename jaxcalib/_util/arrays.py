@@ -15,8 +15,7 @@ from jaxcalib._util.names import Names, check_row_labels, columns_of, is_series,
 class CalibrationWarning(UserWarning):
     """A result was returned, but something about it should not be trusted blindly.
 
-    >>> import warnings
-    >>> warnings.simplefilter("error", jc.CalibrationWarning)  # Stop at the first.
+    To stop at the first, call `warnings.simplefilter("error", jc.CalibrationWarning)`.
     """
 
 
@@ -81,14 +80,15 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
     if isinstance(value, np.ndarray | jax.Array) and value.dtype.names is None:
         return floats(value), None
     if isinstance(getattr(value, "x", None), jax.Array) and not isinstance(value, tuple):
-        # A design or some data stands for its points.
+        # A Design, Runs or Observations stands for its points `x`.
         names = value.columns.x if hasattr(value, "columns") else getattr(value, "names", None)
         return floats(value.x), names
-    if (found := columns_of(value, series_is_row)) is not None:
-        return _side_by_side(found[1], found[0], what), found[0]
+    if (named := columns_of(value, series_is_row)) is not None:
+        names, columns = named
+        return _stacked(columns, names, what), names
     if isinstance(value, list | tuple):
         records = (columns_of(row) for row in value if not isinstance(row, float | int | list))
-        if names := next((found[0] for found in records if found), None):
+        if names := next((record[0] for record in records if record), None):
             rows = [in_order(row, names, f"{what}[{index}]") for index, row in enumerate(value)]
             # A failed run may be a lone NaN among the records.
             gap = np.full(len(names), np.nan)
@@ -96,7 +96,7 @@ def labelled(value: Any, what: str, series_is_row: bool = True) -> tuple[Any, Na
     return floats(value), None
 
 
-def _side_by_side(columns: list[Any], names: Names | None, what: str) -> Any:
+def _stacked(columns: list[Any], names: Names | None, what: str) -> Any:
     labels = [f"{what}[{name!r}]" for name in names or range(len(columns))]
     check_row_labels(**dict(zip(labels, columns, strict=True)))
     parts = []
@@ -119,7 +119,7 @@ def reordered(array: Any, order: list[int] | None) -> Any:
 
 def _by_name(value: Any, names: Names | None, what: str) -> tuple[Any, bool]:
     """`value` as floats in the order of `names`, and whether it had names of its own."""
-    # For one variable a Series is a column, unless its one label is all the name that it has.
+    # With one variable a Series is a column, unless it is unnamed and has one labelled value.
     lone = is_series(value) and len(value) == 1 and not isinstance(value.name, str)
     array, given = labelled(value, what, series_is_row=len(names or ()) > 1 or lone)
     return reordered(array, positions(given, names, what)), given is not None
@@ -131,7 +131,7 @@ def in_order(value: Any, names: Names | None, what: str) -> Any:
 
 
 def table(value: Any, name: str, columns: Names | int | None = None) -> Float[Array, "rows k"]:
-    """`value` as rows of finite numbers, with these `columns`. One may be given as a flat array."""
+    """`value` as rows of finite numbers with these `columns`; a flat array is one column."""
     names, columns = (columns, len(columns)) if isinstance(columns, tuple) else (None, columns)
     value, named = _by_name(value, names, name)
     value = value[None] if named and value.ndim == 1 else value
@@ -151,7 +151,7 @@ def table(value: Any, name: str, columns: Names | int | None = None) -> Float[Ar
 
 
 def one_or_many(value: Any, names: Names, what: str = "theta") -> tuple[Any, bool]:
-    """`value` with a single point made into one row, and whether it was a single point."""
+    """`value` as rows, and whether it was given as a single point."""
     value, columns = in_order(value, names, what), len(names)
     single = value.shape == (columns,) or (value.shape, columns) == ((), 1)
     return value.reshape(1, columns) if single else value, single
@@ -175,5 +175,5 @@ def namespace(*trees: Any) -> Any:
 
 
 def padded(array: np.ndarray, rows: int) -> np.ndarray:
-    """`array` with rows of zeros after it, up to so many in all."""
+    """`array` with rows of zeros after it, up to `rows` in all."""
     return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])

@@ -1,4 +1,4 @@
-"""Carry a user's callable through `jit`: its numbers as leaves, the rest as structure."""
+"""Pass a user's function through `jit`: its numbers are leaves, and the rest is static."""
 
 import inspect
 from functools import lru_cache
@@ -35,15 +35,16 @@ def _nodes(structure: Any) -> list[Any]:
 
 @lru_cache(maxsize=1024)
 def _watch(structure: Any, others: tuple[Any, ...]) -> Watch:
-    """The one watch of a function. If it is forgotten, the function merely compiles again."""
+    """The change tracker of a function. If the cache drops it, the function compiles again."""
     return Watch()
 
 
 class Carried(eqx.Module):
     """Any function or pytree, as a pytree of arrays alone.
 
-    Gradients reach its arrays and floats, and new values of them do not recompile. If anything
-    else that it reads has changed since it was last carried, it has a new `version`, and does.
+    Gradients reach its arrays and floats, and new values of those do not recompile. If anything
+    else that it reads, such as a global, has changed since it was last wrapped, it gets a new
+    `version`, which makes `jit` compile it again.
     """
 
     numbers: tuple[Any, ...]
@@ -95,7 +96,7 @@ class Carried(eqx.Module):
 def check_order(fn: Any, *expected: str) -> None:
     """Refuse a function whose arguments have the `expected` names in other places.
 
-    `x` is let pass, since it is a common name for the parameters too.
+    An argument named `x` may stand anywhere, since it is a common name for the parameters too.
     """
     try:
         names = list(inspect.signature(fn).parameters)[: len(expected)]
@@ -113,7 +114,7 @@ def check_order(fn: Any, *expected: str) -> None:
 def notice_changes(strategy: Any) -> None:
     """Drop all compiled code if a criterion, rule or objective of a user's class has changed.
 
-    Such an object reaches `jit` as it is, with no version to tell the old code from the new.
+    Such an object is passed to `jit` unwrapped, so it has no version that would force a recompile.
     """
     cls: Any = type(strategy)
     if not is_library(cls.__module__):
@@ -123,8 +124,7 @@ def notice_changes(strategy: Any) -> None:
 
 
 def renewed(tree: Tree) -> Tree:
-    """`tree` with each function in it carried again, so that it reads today's values."""
-
+    """`tree` with each function in it wrapped again, so that it reads its globals afresh."""
     notice_changes(tree)
 
     def is_carried(part: Any) -> bool:

@@ -13,8 +13,8 @@ class Columns(NamedTuple):
     """The names that the columns of some data came with.
 
     Attributes:
-        titles: The names of `x` and `theta` themselves, where they are Series. They need not match.
-        pinned: Whether some rows came without names, so that the columns cannot be reordered.
+        titles: The `name` of `x` and of `theta`, if they came as Series. These only reveal a swap.
+        pinned: Whether unnamed runs were joined to named ones, which forbids reordering columns.
     """
 
     x: Names | None = None
@@ -33,8 +33,8 @@ def read_columns(**parts: Any) -> tuple[dict[str, Any], Columns]:
         check_row_labels(**parts)
     arrays = {name: a[None] if names and a.ndim == 1 else a for name, (a, names) in read.items()}
     x, theta = (_title(parts.get(name)) for name in ("x", "theta"))
-    found = {name: names for name, (_, names) in read.items()}
-    return arrays, Columns(found.get("x"), found.get("theta"), found["y"], (x, theta))
+    labels = {name: names for name, (_, names) in read.items()}
+    return arrays, Columns(labels.get("x"), labels.get("theta"), labels["y"], (x, theta))
 
 
 def _is_one_row(array: Any, names: Names | None) -> bool:
@@ -52,10 +52,10 @@ def _has_labels(part: Any) -> bool:
 
 def with_columns(data: Data, columns: Columns, **parts: Any) -> Data:
     """`data` with these names for its columns, and some of its `parts` replaced."""
-    own = copy.copy(data)
+    changed = copy.copy(data)
     for name, part in (parts | {"columns": columns}).items():
-        object.__setattr__(own, name, part)
-    return own
+        object.__setattr__(changed, name, part)
+    return changed
 
 
 def arranged(data: Any, what: str, wanted: Columns) -> Any:

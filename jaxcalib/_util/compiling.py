@@ -1,4 +1,4 @@
-"""Keep a host loop of many small steps quick: in compiling, and in its use of the cores."""
+"""Compiler and thread settings for loops on the host that make many small calls."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

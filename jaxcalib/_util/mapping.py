@@ -11,11 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 _AXIS = "jaxcalib"
-# A gradient keeps up to about so many arrays of the size of a block's largest intermediate.
+# A gradient keeps up to about this many arrays as large as a block's largest intermediate.
 _COPIES = 12
-# How many numbers that intermediate may hold: 8 MB for a CPU's cache, and for a GPU as many as keep
-# all the copies within 512 MB.
-_CPU_ROOM, _ACCELERATOR_ROOM = 2**20, 2**26 // _COPIES
+# The elements in that intermediate: 8 MB fit a CPU's cache, and on a GPU all copies fit 512 MB.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**20, 2**26 // _COPIES
 
 
 @contextmanager
@@ -38,43 +37,43 @@ def lanes() -> int:
     return mesh.shape[_AXIS] if _AXIS in mesh.auto_axes else 1
 
 
-def _side_by_side(fn: Callable[[Any], Any], rows: Any) -> Any:
+def _sharded_vmap(fn: Callable[[Any], Any], rows: Any) -> Any:
     """`vmap`, with each device taking its share of the rows."""
     if lanes() == 1:
         return jax.vmap(fn)(rows)
     rows = jax.lax.with_sharding_constraint(rows, jax.P(_AXIS))
     # Without the mesh, any maps inside `fn` stay on their own device.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        found = jax.vmap(fn)(rows)
-    found = jax.lax.with_sharding_constraint(found, jax.P(_AXIS))
-    return jax.lax.with_sharding_constraint(found, jax.P())
+        results = jax.vmap(fn)(rows)
+    results = jax.lax.with_sharding_constraint(results, jax.P(_AXIS))
+    return jax.lax.with_sharding_constraint(results, jax.P())
 
 
 def _in_blocks(fn: Callable[[Any], Any], rows: Any, most: int) -> Any:
-    """Map in equal blocks of at `most` so many rows a device, so that `fn` is compiled once."""
+    """Map in equal blocks, of at `most` this many rows a device, so that `fn` compiles once."""
     count = len(jax.tree.leaves(rows)[0])
     blocks = -(-count // (most * lanes()))
     if blocks <= 1 and not count % lanes():
-        return _side_by_side(fn, rows)
+        return _sharded_vmap(fn, rows)
     size = lanes() * -(-count // (blocks * lanes()))
 
     def split(array: Array) -> Array:
         repeats = jnp.broadcast_to(array[-1:], (blocks * size - count, *array.shape[1:]))
         return jnp.concatenate([array, repeats]).reshape(blocks, size, *array.shape[1:])
 
-    stacked = jax.lax.map(jax.checkpoint(partial(_side_by_side, fn)), jax.tree.map(split, rows))
+    stacked = jax.lax.map(jax.checkpoint(partial(_sharded_vmap, fn)), jax.tree.map(split, rows))
     return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], stacked)
 
 
-def blocked(fn: Callable[[Any], Any], rows: Any, cost: int, shared: int = 0) -> Any:
+def blocked(fn: Callable[[Any], Any], rows: Any, row_size: int, shared: int = 0) -> Any:
     """Map `fn` over the leading axis of `rows`, a block at a time.
 
-    `cost` is how many numbers the largest intermediate of one row holds. If each block reads so
-    many `shared` numbers, it may hold as many itself. The gradient recomputes each block instead
-    of storing it.
+    `row_size` is the number of elements in the largest intermediate array for one row. A block may
+    grow to `shared` elements, the size of what every block must read anyway. The gradient
+    recomputes each block instead of storing it.
     """
-    room = _CPU_ROOM if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM
-    return _in_blocks(fn, rows, max(1, max(room, shared) // max(cost, 1)))
+    capacity = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+    return _in_blocks(fn, rows, max(1, max(capacity, shared) // max(row_size, 1)))
 
 
 def one_by_one(fn: Callable[[Any], Any], rows: Any) -> Any:

@@ -45,7 +45,7 @@ def columns_of(value: Any, series_is_row: bool = True) -> tuple[Names | None, li
 
 
 def _as_names(labels: Any) -> Names | None:
-    """`labels` as text, with one spelling for each number; `None` if they only count from 0."""
+    """`labels` as text, with one spelling for each number; `None` if they are 0, 1, 2, …."""
     names = tuple(f"{float(n):.12g}" if _NUMBER.fullmatch(n) else n for n in map(str, labels))
     return None if names == tuple(map(str, range(len(names)))) else names
 
@@ -62,9 +62,9 @@ def positions(given: Names | None, wanted: Names | None, what: str) -> list[int]
         return [place[name] for name in wanted]
     numbered = [all(map(_NUMBER.fullmatch, names)) for names in (given, wanted)]
     if all(numbered):
-        unnamed = _only_count(given) and _only_count(wanted)
+        unnamed = _are_default_labels(given) and _are_default_labels(wanted)
     else:
-        unnamed = any(numbered) or _only_count(given)
+        unnamed = any(numbered) or _are_default_labels(given)
     if unnamed:
         return None
     faults = {
@@ -72,9 +72,9 @@ def positions(given: Names | None, wanted: Names | None, what: str) -> list[int]
         "has the unknown": sorted(set(given) - set(wanted)),
         "repeats": repeated(given),
     }
-    found = " and ".join(f"{fault} {listed(names)}" for fault, names in faults.items() if names)
+    fault = " and ".join(f"{verb} {listed(names)}" for verb, names in faults.items() if names)
     raise ValueError(
-        f"{what} is read by name, and {found or 'is ambiguous'}. Give it exactly "
+        f"{what} is read by name, and {fault or 'is ambiguous'}. Give it exactly "
         f"{listed(wanted)}, in any order, or give a plain array in that order."
     )
 
@@ -90,7 +90,7 @@ def without_affix(given: Names, wanted: Names) -> Names:
     return given
 
 
-def _only_count(names: Names) -> bool:
+def _are_default_labels(names: Names) -> bool:
     """Whether `names` are a library's default labels, or a slice of them."""
     first = int(names[0]) if names and names[0].isdecimal() else 0
     numbers = range(first, first + len(names))
@@ -109,15 +109,17 @@ def listed(names: Sequence[str]) -> str:
 
 def check_row_labels(**tables: Any) -> None:
     """Refuse pandas objects that label the same rows in different orders."""
-    seen: list[tuple[str, Any]] = []
-    for name, index in ((n, own.index) for n, own in tables.items() if hasattr(own, "iloc")):
-        if any(index.equals(known) for _, known in seen):
+    earlier: list[tuple[str, Any]] = []
+    for name, index in ((n, t.index) for n, t in tables.items() if hasattr(t, "iloc")):
+        if any(index.equals(known) for _, known in earlier):
             continue
-        others = (n for n, known in seen if len(known) == len(index) and set(known) == set(index))
+        others = (
+            n for n, known in earlier if len(known) == len(index) and set(known) == set(index)
+        )
         if first := next(others, None):
             raise ValueError(
                 f"{first} and {name} label the same rows in different orders. Pair them by label, "
                 f"with {name}.loc[{first}.index], or by position, with .reset_index(drop=True) on "
                 "both."
             )
-        seen.append((name, index))
+        earlier.append((name, index))

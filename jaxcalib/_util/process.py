@@ -18,11 +18,11 @@ def prepare(cache: Path) -> None:
     if version("jaxlib").startswith("0.9."):
         # The older code generator compiles a third sooner, and its code is as fast.
         settings["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
-    own = {name: value for name, value in settings.items() if name not in os.environ}
+    added = {name: value for name, value in settings.items() if name not in os.environ}
     # XLA would remark on every program that it takes from the cache. This one is set regardless,
     # since any parent process that has imported JAX passes on a lower level.
-    own["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    os.environ.update(own)
+    added["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.update(added)
     # Importing and tracing make millions of objects that last, which the collector would revisit.
     gc.set_threshold(100_000)
     import jax
@@ -37,5 +37,5 @@ def prepare(cache: Path) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # Once these libraries have read the variables, simulators must not inherit them.
     jax.jit(abs)(1)
-    for name in own:
+    for name in added:
         del os.environ[name]

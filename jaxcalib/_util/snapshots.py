@@ -55,10 +55,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
     """The globals that `code` reads, the modules that it imports, and all its attributes' names."""
     codes = list(_nested(code))
-    steps = [step for own in codes for step in dis.get_instructions(own)]
+    steps = [step for each in codes for step in dis.get_instructions(each)]
     read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
-    mentioned = frozenset(name for own in codes for name in own.co_names)
+    mentioned = frozenset(name for each in codes for name in each.co_names)
     return tuple(sorted(read)), tuple(sorted(imported)), mentioned
 
 
@@ -101,7 +101,7 @@ class Snapshot:
                 pending += inside
 
     def _inside(self, value: Any) -> list[Any]:
-        """What `value` holds. If that is not all there is to it, its identity joins the parts."""
+        """The objects that `value` refers to. Opaque values, such as arrays, go into `parts`."""
         if isinstance(value, list | tuple | set | frozenset | deque):
             if set(map(type, value)) <= {int, float}:  # A long list of numbers is one part.
                 self.parts.append(tuple(value))
@@ -137,6 +137,7 @@ class Snapshot:
         return [type(value), *attributes]
 
     def _read_by(self, fn: FunctionType) -> list[Any]:
+        """The defaults, closure cells, globals and imported modules that `fn` can read."""
         self.parts.append(Same(fn.__code__))
         read = [fn.__defaults__, fn.__kwdefaults__, *vars(fn).values()]
         for cell in fn.__closure__ or ():
@@ -193,7 +194,7 @@ class Watch:
 
     @contextmanager
     def calling(self, fn: Any) -> Iterator[None]:
-        """A block in which `fn` is called. What it changes itself, such as a memo, is no change."""
+        """A block in which `fn` is called. Its own changes, as to a memo, are ignored."""
         unchanged = Snapshot(fn).parts == self._parts
         try:
             yield

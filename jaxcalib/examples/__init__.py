@@ -2,8 +2,14 @@
 
 from jaxcalib.examples.costs import RobustExample, branin, oscillator, shallow_water
 from jaxcalib.examples.dc_motor import motor
-from jaxcalib.examples.plume import co2
-from jaxcalib.examples.problems import Example, oscillating, pharmacokinetics, quadratic, ripple
+from jaxcalib.examples.problems import (
+    Example,
+    co2,
+    oscillating,
+    pharmacokinetics,
+    quadratic,
+    ripple,
+)
 
 __all__ = [
     "Example",

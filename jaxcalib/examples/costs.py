@@ -18,6 +18,8 @@ class RobustExample(NamedTuple):
     """A JAX function `cost(theta, u)`, the parameters' ranges and the environment's prior.
 
     >>> cost, box, environment = jc.examples.branin()
+    >>> box.names, environment.names
+    (('theta',), ('u',))
     """
 
     cost: Callable[[Any, Any], Array]

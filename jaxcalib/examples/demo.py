@@ -98,12 +98,12 @@ def _verdict(demo: Demo) -> str:
 
 def text(demo: Demo) -> str:
     """Both answers beside the truth, and the verdict, in words that need no statistics."""
-    found = figures(demo)
+    report = figures(demo)
     rows = [["", "truth", "jaxcalib", "exact"]]
-    for name, own in found["parameters"].items():
-        estimates = _estimate(own["jaxcalib"]), _estimate(own["exact"])
-        rows.append([_label(name), f"{own['truth']:g}", *estimates])
-    effort = f"jaxcalib used {found['runs']} simulator runs of the {BUDGET} allowed"
+    for name, row in report["parameters"].items():
+        estimates = _estimate(row["jaxcalib"]), _estimate(row["exact"])
+        rows.append([_label(name), f"{row['truth']:g}", *estimates])
+    effort = f"jaxcalib used {report['runs']} simulator runs of the {BUDGET} allowed"
     if demo.result.stopped == "converged":
         effort += ", and stopped because more would not change the answer"
     paragraphs = (
@@ -111,21 +111,21 @@ def text(demo: Demo) -> str:
         "little because the measurements are noisy: usually by less than twice the ±.",
         _verdict(demo),
     )
-    title = f"A DC motor, from {found['measurements']} measurements of its current and speed:"
+    title = f"A DC motor, from {report['measurements']} measurements of its current and speed:"
     return "\n\n".join([title, columns(rows), *(textwrap.fill(p, _WIDTH) for p in paragraphs)])
 
 
 def _draw_fit(axes: Axes, demo: Demo, channel: int) -> None:
-    def own(outputs: Any) -> np.ndarray:
+    def series(outputs: Any) -> np.ndarray:
         return np.asarray(outputs).reshape(-1, len(CHANNELS), len(MILLISECONDS))[:, channel]
 
-    first = own([run.y for run in demo.result.history if run.kind == "space-filling"])
+    first = series([run.y for run in demo.result.history if run.kind == "space-filling"])
     lines = axes.plot(MILLISECONDS, first.T, color="0.85", linewidth=0.8, zorder=0)
     lines[0].set_label(f"the first {len(first)} runs")
-    measured = own(demo.result.posterior.data.y)[0]
+    measured = series(demo.result.posterior.data.y)[0]
     axes.plot(MILLISECONDS, measured, ".", color="black", markersize=4, zorder=3, label="measured")
-    axes.plot(MILLISECONDS, own(demo.fit.mean)[0], color=MAIN, label="fit")
-    low, high = own(demo.fit.band())
+    axes.plot(MILLISECONDS, series(demo.fit.mean)[0], color=MAIN, label="fit")
+    low, high = series(demo.fit.band())
     band = "95% band for a measurement"
     axes.fill_between(MILLISECONDS, low, high, color=MAIN, alpha=0.3, linewidth=0, label=band)
     name, (unit, _) = list(CHANNELS.items())[channel]

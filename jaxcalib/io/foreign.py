@@ -28,10 +28,10 @@ _UNUSED = "validate_args", "domain", "correlation_matrix", "covariance_matrix", 
 def find_class(name: str) -> type:
     """The class that a stored `name` stands for."""
     home, _, short = name.rpartition(".")
-    found = getattr(_HOMES.get(home), short, None)
-    if not (isinstance(found, type) and issubclass(found, _FAMILIES)):
+    cls = getattr(_HOMES.get(home), short, None)
+    if not (isinstance(cls, type) and issubclass(cls, _FAMILIES)):
         raise ValueError(f"{name!r} is not a distribution or kernel of the installed libraries")
-    return found
+    return cls
 
 
 def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
@@ -43,5 +43,7 @@ def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
     if not homes or not isinstance(value, _FAMILIES):
         return None
     attributes = {name: _ATTRIBUTES.get(name, name) for name in inspect.signature(kind).parameters}
-    kept = (name for name, own in attributes.items() if name not in _UNUSED and hasattr(value, own))
+    kept = (
+        n for n, attribute in attributes.items() if n not in _UNUSED and hasattr(value, attribute)
+    )
     return f"{homes[0]}.{kind.__name__}", {name: getattr(value, attributes[name]) for name in kept}

@@ -19,6 +19,9 @@ from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 
+# Grid points along a curve and along each side of a map: smooth enough, and quick to score.
+_LINE_STEPS, _MAP_STEPS = 201, 49
+
 
 @jax.jit
 def _with_one_more(landscape: Landscape, x: Array, points: Array) -> Array:
@@ -40,18 +43,16 @@ def design(
     The map shows one or two `controls`, by default the first; others stay at the design's median.
 
     >>> figure = jc.plot.design(key, problem, domain, [0.5, 1.0], jc.criteria.Fisher())
+    >>> figure.axes[0].get_xlabel()
+    'x'
     """
     question = Question.checked(with_domain(problem, domain), criterion, given)
-    points, controls = (
-        floats(question.problem.points(getattr(x, "x", x))),
-        controls or domain.names[:2],
-    )
+    points = floats(question.problem.points(getattr(x, "x", x)))
+    controls = controls or domain.names[:2]
     if len(controls) > 2 or set(controls) - set(domain.names):
         raise ValueError(f"controls= takes one or two of {domain.names}; got {controls}.")
-    shown, steps = (
-        [domain.names.index(name) for name in controls],
-        201 if len(controls) == 1 else 49,
-    )
+    shown = [domain.names.index(name) for name in controls]
+    steps = _LINE_STEPS if len(shown) == 1 else _MAP_STEPS
     diagonal = leaf(np.tile(np.linspace(0, 1, steps)[:, None], len(domain)))
     lines = floats(domain.from_unit(diagonal))[:, shown].T
     grid = np.tile(np.median(points, axis=0), (steps ** len(shown), 1))
@@ -89,10 +90,7 @@ def design(
 
 
 def search(design: Design) -> Figure:
-    """The best value after each round or step of the search, beside the score on fresh draws.
-
-    >>> figure = jc.plot.search(jc.optimize_design(key, problem, domain, n=2))
-    """
+    """The best value after each round or step of the search, beside the score on fresh draws."""
     with canvas() as (figure, [[axes]]):
         axes.plot(design.history, drawstyle="steps-post", color=MAIN, label="on the search's draws")
         axes.axhline(
@@ -105,11 +103,7 @@ def search(design: Design) -> Figure:
 
 
 def gain_curve(curve: GainCurve) -> Figure:
-    """The best design's criterion against its size, with bars of two standard errors.
-
-    >>> curve = jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace"))
-    >>> figure = jc.plot.gain_curve(curve)
-    """
+    """The best design's criterion against its size, with bars of two standard errors."""
     values, errors = np.array([(score.value, 2 * score.stderr) for score in curve.values()]).T
     with canvas() as (figure, [[axes]]):
         axes.errorbar(list(curve), values, errors, marker="o", color=MAIN)

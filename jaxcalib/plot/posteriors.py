@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 from matplotlib.figure import Figure
 
 from jaxcalib._util.arrays import labelled, leaf
@@ -12,16 +12,21 @@ from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import Predictive
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 
-# Bands are drawn at so many points along a curve, or beside at most so many numbered measurements.
+# Points along a curve, enough to look smooth; and the most bars that can be told apart.
 _CURVE, _BARS = 120, 300
-# A band takes all the draws, or as many as this arithmetic allows, and no fewer than the second.
-_OPERATIONS, _FEWEST_DRAWS = 2e11, 200
-# The arithmetic that one predicted number counts as, and how many are held at once.
-_PER_NUMBER, _AT_ONCE = 5000, 2**23
-# A band leaves out a discrepancy that would take more arithmetic than this for each draw.
+# A band thins the draws to fit this many operations, a few seconds' worth.
+_OPERATIONS = 2e11
+# With fewer draws than this, the 2.5% quantile would rest on under five of them.
+_FEWEST_DRAWS = 200
+# Drawing and sorting one predicted number takes about as long as this many operations.
+_PER_NUMBER = 5000
+# The predicted numbers that are held at once: 64 MB.
+_AT_ONCE = 2**23
+# A discrepancy that takes more operations for each draw is left out, and the legend says so.
 _MOST_CONDITIONING = 4e9
 # A surrogate's error adds up to about this rank to the covariance at each point.
 _SURROGATE_RANK = 128
+_DOTS = {"color": MAIN, "markersize": 2, "alpha": 0.25, "rasterized": True}
 
 
 def pairs(
@@ -29,10 +34,7 @@ def pairs(
     names: Sequence[str] | None = None,
     truth: Mapping[str, float] | Sequence[float] | None = None,
 ) -> Figure:
-    """Each value's histogram, and the draws of each pair; `truth`, a theta or by name, is marked.
-
-    >>> figure = jc.plot.pairs(posterior, truth={"a": 1.5})
-    """
+    """Each value's histogram and each pair's draws, with `truth` (a theta, or by name) marked."""
     if truth is not None:
         values, given = labelled(truth, "truth")
         truth = dict(zip(given or posterior.problem.prior.names, values, strict=True))
@@ -49,15 +51,7 @@ def pairs(
                 axes.set_yticks([])
                 axes.spines["left"].set_visible(False)
             else:
-                axes.plot(
-                    draws[column],
-                    draws[row],
-                    ".",
-                    color=MAIN,
-                    markersize=2,
-                    alpha=0.25,
-                    rasterized=True,
-                )
+                axes.plot(draws[column], draws[row], ".", **_DOTS)
                 axes.set_ylabel(names[row] if column == 0 else "")
                 axes.tick_params(labelleft=column == 0)
                 if names[row] in truth:
@@ -69,14 +63,9 @@ def pairs(
 
 
 def trace(posterior: Posterior) -> Figure:
-    """Each chain's draws in order, and its own histogram: chains that agree look alike.
-
-    >>> figure = jc.plot.trace(posterior)
-    """
-    with canvas(len(posterior.names), 2, (4.0, 2.0), sharey="row", width_ratios=[4, 1]) as (
-        figure,
-        grid,
-    ):
+    """Each chain's draws in order, and its own histogram: chains that agree look alike."""
+    rows = len(posterior.names)
+    with canvas(rows, 2, (4.0, 2.0), sharey="row", width_ratios=[4, 1]) as (figure, grid):
         for (line, histogram), (name, chains) in zip(grid, posterior.samples.items(), strict=True):
             line.plot(np.asarray(chains).T, linewidth=0.4, alpha=0.7)
             line.set_ylabel(name)
@@ -88,7 +77,7 @@ def trace(posterior: Posterior) -> Figure:
 
 
 def _conditioning(posterior: Posterior, points: int) -> float:
-    """About the arithmetic for each draw to predict the discrepancy at so many `points`."""
+    """The operations, roughly, to predict the discrepancy at this many `points` for one draw."""
     data, bias = posterior.data, posterior.problem.discrepancy
     measured, outputs = len(np.unique(data.x, axis=0)), data.y.size // len(data)
     if bias is None:
@@ -125,31 +114,29 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
 
     With one control the bands are curves along it. Otherwise the measurements are numbered, and
     at most 300 of them, evenly spaced, get a band.
-
-    >>> figure = jc.plot.predictive(key, posterior)
     """
     x, domain = np.asarray(posterior.data.x), posterior.problem.domain
     curve = x.shape[1] == 1 and np.ptp(x) > 0
 
-    def chosen(values: np.ndarray, rows: int) -> np.ndarray:
-        values = np.asarray(values).reshape(rows, -1)
+    def chosen(values: ArrayLike) -> np.ndarray:
+        values = np.asarray(values).reshape(len(x), -1)
         return values[:, output] if x.shape[1] else values[0]
 
-    y, residuals = (
-        chosen(np.asarray(posterior.data.y), len(x)),
-        chosen(posterior.examination.residuals, len(x)),
-    )
+    y, residuals = chosen(posterior.data.y), chosen(posterior.examination.residuals)
     at = x[:, 0] if curve else np.arange(1, len(y) + 1)
     shown, columns = np.arange(0, len(y), -(-len(y) // _BARS)), np.array([output])
     if curve:
         points = np.linspace(x.min(), x.max(), _CURVE)[:, None]
     else:
         points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
-    bands = {"a new measurement, 95%": (True, 0.15), "the model, 95%": (False, 0.45)}
-    if not (bias := _conditioning(posterior, len(points)) <= _MOST_CONDITIONING):
+    bands = {"the model, 95%": (False, 0.45)}
+    if posterior.problem.noise is not None:
+        bands = {"a new measurement, 95%": (True, 0.15)} | bands
+    bias = _conditioning(posterior, len(points)) <= _MOST_CONDITIONING
+    if not bias:
         bands = {f"{label}, without the discrepancy": style for label, style in bands.items()}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
-        for label, (noise, alpha) in list(bands.items())[posterior.problem.noise is None :]:
+        for label, (noise, alpha) in bands.items():
             low, high = _band(key, posterior, points, columns, noise, bias)
             if curve:
                 top.fill_between(

@@ -18,6 +18,7 @@ from jaxcalib.robust.objectives import Threshold
 from jaxcalib.robust.results import Estimate, Family, Front
 from jaxcalib.robust.surveying import Survey
 
+# Grid points along each side of a map: smooth enough, and quick for an expensive cost.
 _STEPS = 64
 _BLUES = colormaps["Blues"](np.linspace(0.02, 0.8, 12))
 
@@ -28,7 +29,7 @@ def _table(cost: Cost, unit: Float[Array, "T p"], u: Float[Array, "N d"]) -> Flo
 
 
 def _line(survey: Survey, estimate: Estimate | None, name: str | None) -> tuple[int, Array]:
-    """A parameter's index, and unit points along it through the estimate or the usual best."""
+    """A parameter's index, and unit points along it through the estimate or median minimiser."""
     if name not in (None, *survey.box.names):
         raise ValueError(f"parameter= takes one of {survey.box.names}; got {name!r}.")
     index = survey.box.names.index(name) if name else 0
@@ -42,8 +43,6 @@ def cost(survey: Survey, estimate: Estimate | None = None, parameter: str | None
     """The cost over one `parameter` and a one-dimensional environment, with the minimisers.
 
     A regret's `estimate` adds the region that it accepts. Other parameters stay at the estimate.
-
-    >>> figure = jc.plot.cost(survey, survey.estimate(jc.robust.RelativeRegret(alpha=1.5)))
     """
     if len(survey.names) != 1:
         raise ValueError("This map needs an environment of one variable; use jc.plot.minimizers.")
@@ -78,10 +77,7 @@ def gamma(
     estimate: Estimate | None = None,
     parameter: str | None = None,
 ) -> Figure:
-    """`Γ_α`, the chance of staying within α times the best cost, along one `parameter`.
-
-    >>> figure = jc.plot.gamma(survey, [1.2, 1.5])
-    """
+    """`Γ_α`, the chance of staying within α times the best cost, along one `parameter`."""
     index, unit = _line(survey, estimate, parameter)
     theta = np.asarray(survey.box.from_unit(unit))
     with canvas() as (figure, [[axes]]):
@@ -94,10 +90,7 @@ def gamma(
 
 
 def minimizers(survey: Survey, estimate: Estimate | None = None) -> Figure:
-    """The distribution of each parameter's best value over the environments.
-
-    >>> figure = jc.plot.minimizers(survey)
-    """
+    """The distribution of each parameter's best value over the environments."""
     box, best = survey.box, np.asarray(survey.best_theta)
     edges = np.asarray(box.from_unit(leaf(np.tile(np.linspace(0, 1, 61)[:, None], len(box)))))
     with canvas(len(box), 1, (5.5, max(3.2 / len(box), 1.8))) as (figure, grid):
@@ -113,10 +106,7 @@ def minimizers(survey: Survey, estimate: Estimate | None = None) -> Figure:
 
 
 def family(found: Family) -> Figure:
-    """The probability that each level of regret can reach, and the parameters that reach it.
-
-    >>> figure = jc.plot.family(survey.family([1.2, 1.5, 1.8]))
-    """
+    """The probability that each level of regret can reach, and the parameters that reach it."""
     rows, shape = len(found.names) + 1, {"height_ratios": [2] + [1] * len(found.names)}
     with canvas(rows, 1, (5.5, 2.0), sharex=True, **shape) as (figure, grid):
         lines = zip(["probability", *found.names], [found.probability, *found.theta.T], strict=True)
@@ -128,10 +118,7 @@ def family(found: Family) -> Figure:
 
 
 def pareto(front: Front) -> Figure:
-    """The cost's variance against its mean, along the front, coloured by the first parameter.
-
-    >>> figure = jc.plot.pareto(survey.pareto_front())
-    """
+    """The cost's variance against its mean, along the front, coloured by the first parameter."""
     with canvas() as (figure, [[axes]]):
         points = axes.scatter(front.mean, front.variance, c=np.asarray(front.theta)[:, 0])
         figure.colorbar(points, label=front.names[0])

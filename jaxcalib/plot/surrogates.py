@@ -9,31 +9,20 @@ from jaxcalib.surrogate.surrogate import Surrogate
 
 
 def validation(surrogate: Surrogate, output: int = 0) -> Figure:
-    """Leave-one-out predictions of one `output`, and their residuals against a normal's.
-
-    >>> figure = jc.plot.validation(surrogate)
-    """
-    found = surrogate.validate()
+    """Leave-one-out predictions of one `output`, and their residuals against a normal's."""
+    left_out = surrogate.validate()
     y, mean, sd, residuals = (
         part.reshape(len(part), -1)[:, output]
-        for part in (found.y, found.mean, found.sd, found.residuals)
+        for part in (left_out.y, left_out.mean, left_out.sd, left_out.residuals)
     )
-    q2, coverage = np.ravel(found.q2)[output], np.ravel(found.coverage)[output]
+    q2, coverage = np.ravel(left_out.q2)[output], np.ravel(left_out.coverage)[output]
     with canvas(1, 2, (4.2, 4.0)) as (figure, [[left, right]]):
         left.errorbar(y, mean, 1.96 * sd, fmt="o", color=MAIN, markersize=3, elinewidth=0.6)
         left.axline((y.mean(), y.mean()), slope=1, color=MUTED, linewidth=1)
         left.set(xlabel="simulated", ylabel="predicted from the other runs", title=f"Q² = {q2:.3f}")
-        right.plot(
-            ndtri((np.arange(len(y)) + 0.5) / len(y)),
-            np.sort(residuals),
-            "o",
-            color=MAIN,
-            markersize=3,
-        )
+        quantiles = ndtri((np.arange(len(y)) + 0.5) / len(y))
+        right.plot(quantiles, np.sort(residuals), "o", color=MAIN, markersize=3)
         right.axline((0, 0), slope=1, color=MUTED, linewidth=1)
-        right.set(
-            xlabel="normal quantile",
-            ylabel="standardised residual",
-            title=f"95% bands hold {coverage:.0%}",
-        )
+        right.set(xlabel="normal quantile", ylabel="standardised residual")
+        right.set_title(f"95% bands hold {coverage:.0%}")
     return figure

@@ -19,12 +19,17 @@ from numpyro.distributions import constraints
 
 from jaxcalib.gaussian import standard_log_prob
 
+# The levels of a normal's median and of one sd either side; these quantiles exist for any tails.
+ONE_SD_LEVELS = 0.1587, 0.5, 0.8413
+# Enough draws to find those quantiles to about a tenth of an sd.
+_PILOT_DRAWS = 128
+
 
 class Base(eqx.Module):
-    """A distribution over a few values, before any transform."""
+    """The base distribution of a block of parameters, before any transform."""
 
-    # How far out in latent coordinates the declared range ends; 0 where there is none.
-    reach: ClassVar[float] = 0.0
+    # The latent coordinate at which a declared range ends, to rounding; 0 where there is no range.
+    latent_end: ClassVar[float] = 0.0
 
     @property
     @abstractmethod
@@ -62,7 +67,7 @@ class Base(eqx.Module):
         return standard_log_prob(z)
 
     def draw(self, key: PRNGKeyArray, normal: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
-        """Latent draws that keep the even spread of the standard normal points given."""
+        """Latent draws, made where possible from the standard normal points given."""
         return normal
 
     def directions(self, moving: np.ndarray) -> Array:
@@ -73,7 +78,8 @@ class Base(eqx.Module):
 class Uniform(Base):
     """Independent uniform values."""
 
-    reach: ClassVar[float] = 40.0
+    # The normal tail beyond 40 sds underflows to 0.
+    latent_end: ClassVar[float] = 40.0
     low: Array
     high: Array
 
@@ -152,7 +158,7 @@ class Sampled(Base):
     source: Any
     size: int = eqx.field(static=True)
     centre: Array
-    spread: Array
+    scale: Array
 
     @property
     def dimension(self) -> int:
@@ -167,10 +173,10 @@ class Sampled(Base):
         return bool(self.source.event_shape)
 
     def from_latent(self, z: Array) -> Array:
-        return dist.biject_to(self.source.support)(self.centre + self.spread * z)
+        return dist.biject_to(self.source.support)(self.centre + self.scale * z)
 
     def to_latent(self, values: Array) -> Array:
-        return (_unconstrained(self.source, values) - self.centre) / self.spread
+        return (_unconstrained(self.source, values) - self.centre) / self.scale
 
     def _log_terms(self, values: Array) -> Array:
         return log_density_of(self.source, values, self.source.support(values))
@@ -179,10 +185,10 @@ class Sampled(Base):
         return self._log_terms(values).sum()
 
     def latent_log_prob(self, z: Array) -> Array:
-        free, transform = self.centre + self.spread * z, dist.biject_to(self.source.support)
+        free, transform = self.centre + self.scale * z, dist.biject_to(self.source.support)
         terms = self._log_terms(values := transform(free))
         terms += transform.log_abs_det_jacobian(free, values)
-        return (terms / len(z) if self.joint else terms) + jnp.log(self.spread)
+        return (terms / len(z) if self.joint else terms) + jnp.log(self.scale)
 
     def distribution(self) -> dist.Distribution:
         return self.source if self.joint else self.source.expand((self.size,))
@@ -215,7 +221,11 @@ def _unconstrained(source: Any, values: Array) -> Array:
 
 @eqx.filter_jit
 def sampled_base(source: Any, size: int) -> Sampled:
-    """Centre and scale the latent coordinates by a fixed sample. Any choice would be exact."""
-    sample = _sample(source, size, jax.random.key(0), 128)
+    """Centre and scale the latent coordinates by the quantiles of a fixed sample.
+
+    The choice affects only how well samplers mix, since the latent density is exact for any.
+    """
+    sample = _sample(source, size, jax.random.key(0), _PILOT_DRAWS)
     free = jnp.sort(jax.vmap(lambda values: _unconstrained(source, values))(sample), axis=0)
-    return Sampled(source, size, free[64], (free[107] - free[20]) / 2)
+    low, median, high = (free[int(level * _PILOT_DRAWS)] for level in ONE_SD_LEVELS)
+    return Sampled(source, size, median, (high - low) / 2)

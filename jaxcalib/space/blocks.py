@@ -1,4 +1,4 @@
-"""The independent pieces of a prior: each a base, then transforms."""
+"""The independent blocks of a prior: each is a base distribution followed by transforms."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _WRAPPERS = (
     | dist.MaskedDistribution
     | dist.TransformedDistribution
 )
-# The commonest transforms need no check, which would take a compilation.
+# These transforms are known to be one to one, which saves compiling the check.
 _ONE_TO_ONE = dist.transforms.ExpTransform | dist.transforms.AffineTransform
 
 
@@ -44,7 +44,13 @@ class Block(eqx.Module):
         return self.base.finite
 
     @property
+    def has_declared_ends(self) -> bool:
+        """Whether the values are uniform or log-uniform, so that their range is known exactly."""
+        return isinstance(self.base, Uniform) and len(self.transforms) == (1 if self.is_log else 0)
+
+    @property
     def _mixes(self) -> bool:
+        """Whether a transform makes each value depend on others."""
         return any(transform.codomain.event_dim for transform in self.transforms)
 
     @property
@@ -73,18 +79,19 @@ class Block(eqx.Module):
         return self.transformed(self.base.from_latent(z))
 
     def _undo(self, values: Array) -> tuple[Array, Array]:
-        log_slope = jnp.zeros(())
+        """The base's values, and the log Jacobian of the transforms there."""
+        log_jacobian = jnp.zeros(())
         for transform in reversed(self.transforms):
             values, after = transform.inv(values), values
-            log_slope += _log_slope(transform, values, after).sum()
-        return values, log_slope
+            log_jacobian += _log_jacobian(transform, values, after).sum()
+        return values, log_jacobian
 
     def to_latent(self, values: Array) -> Array:
         return self.base.to_latent(self._undo(values)[0])
 
     def log_prob(self, values: Array) -> Array:
-        values, log_slope = self._undo(values)
-        log_prob = self.base.log_prob(values) - log_slope
+        values, log_jacobian = self._undo(values)
+        log_prob = self.base.log_prob(values) - log_jacobian
         return jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
 
     def distribution(self) -> dist.Distribution:
@@ -95,7 +102,7 @@ class Block(eqx.Module):
         )
 
 
-def _log_slope(transform: Any, before: Array, after: Array) -> Array:
+def _log_jacobian(transform: Any, before: Array, after: Array) -> Array:
     if isinstance(transform, dist.transforms.PowerTransform):  # NumPyro's own formula overflows.
         return jnp.log(jnp.abs(transform.exponent * after)) - jnp.log(jnp.abs(before))
     return transform.log_abs_det_jacobian(before, after)
@@ -105,12 +112,12 @@ def _taken_apart(source: Any) -> tuple[Any, list[Any]]:
     """The distribution inside `source`, and the transforms that keep its shape."""
     transforms: list[Any] = []
     while isinstance(source, _WRAPPERS) and not isinstance(source, dist.FoldedDistribution):
-        own = getattr(source, "transforms", [])
+        outer = getattr(source, "transforms", [])
         if isinstance(source, dist.MaskedDistribution) and not np.all(source._mask):
             break
-        if own and source.base_dist.shape() != source.shape():
+        if outer and source.base_dist.shape() != source.shape():
             break
-        source, transforms = source.base_dist, [*own, *transforms]
+        source, transforms = source.base_dist, [*outer, *transforms]
     return source, transforms
 
 
@@ -121,8 +128,9 @@ def _base_of(source: Any, size: int, label: str) -> Base:
     source = without_far_ends(source)
     if type(source) is dist.Uniform:
         low, high = vector(source.low), vector(source.high)
-        for ends in () if is_traced(source) else np.column_stack([low, high]).tolist():
-            check_range(label, tuple(ends))
+        if not is_traced(source):
+            for ends in np.column_stack([low, high]).tolist():
+                check_range(label, tuple(ends))
         return Uniform(low, high)
     base: Base
     if type(source) is dist.Normal:
@@ -136,8 +144,8 @@ def _base_of(source: Any, size: int, label: str) -> Base:
         if is_traced(log_mass) or (np.abs(np.asarray(log_mass)) < _MASS_ERROR).all():
             return base
         raise _unusable(label, "its density does not integrate to 1")
-    own = (base.loc, base.scale) if isinstance(base, Normal) else (base.centre, base.spread)
-    if not is_traced(own) and not all(np.isfinite(np.asarray(part)).all() for part in own):
+    moments = (base.loc, base.scale) if isinstance(base, Normal) else (base.centre, base.scale)
+    if not is_traced(moments) and not all(np.isfinite(np.asarray(m)).all() for m in moments):
         raise _unusable(label, "its draws are not finite")
     return base
 
@@ -165,10 +173,10 @@ def _check_transforms(block: Block, label: str) -> None:
     if is_traced(block) or all(isinstance(each, _ONE_TO_ONE) for each in block.transforms):
         return
     try:
-        sound = _is_one_to_one(block)
+        one_to_one = _is_one_to_one(block)
     except NotImplementedError:
-        sound = np.False_
-    if not is_traced(sound) and not sound:
+        one_to_one = np.False_
+    if not is_traced(one_to_one) and not one_to_one:
         raise _unusable(
             label, "its transforms are not one to one (for |x|, use FoldedDistribution)"
         )

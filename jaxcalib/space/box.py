@@ -11,6 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import floats, is_traced, leaf, namespace, table, warn
 
+# A point outside a range by this share of its width is a rounded end, not extrapolation.
+_SLACK = 1e-3
+
 
 def check_range(name: Any, pair: Any) -> Any:
     """`pair` as the array `[low, high]`."""
@@ -65,6 +68,7 @@ class Box(eqx.Module):
         return f"Box({', '.join(ranges)})"
 
     def _where_log(self, fn: Any, points: Array) -> Array:
+        """`points`, with `fn` applied to the variables that are on a log scale."""
         if not any(self.log):
             return points
         xp, log = namespace(points), np.array(self.log, ndmin=points.ndim)
@@ -76,7 +80,7 @@ class Box(eqx.Module):
         return xp.asarray(self.low).reshape(axes), xp.asarray(self.high).reshape(axes)
 
     def to_unit(self, points: Any) -> Any:
-        """Scale `points[*rows, d]` so that the box becomes the unit cube. NumPy's stay NumPy's."""
+        """Scale `points[*rows, d]` so that the box becomes the unit cube. NumPy in, NumPy out."""
         xp = jnp if is_traced(self) else namespace(points)
         low, high = (self._where_log(xp.log, end) for end in self._ends(xp, points.shape))
         return (self._where_log(xp.log, points) - low) / (high - low)
@@ -95,7 +99,7 @@ class Box(eqx.Module):
         points = table(points, name, self.names)
         if not is_traced((points, self)):
             values, low, high = np.asarray(points), np.asarray(self.low), np.asarray(self.high)
-            slack = 1e-3 * (high - low)
+            slack = _SLACK * (high - low)
             if len(outside := np.argwhere((values < low - slack) | (values > high + slack))):
                 row, column = outside[0]
                 warn(

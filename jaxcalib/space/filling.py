@@ -15,36 +15,44 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
 
+# Swaps tried in a hypercube. Each takes time in proportion to the points, hence the cap.
+_SWAPS_PER_POINT, _MOST_SWAPS = 100, 30_000
+# Morris and Mitchell's `Σ distance^-p`: at this power the closest pair dominates the sum.
+_POWER = 16
+
 
 def _dimension(space: Box | Prior) -> int:
     return space.dimension if isinstance(space, Prior) else len(space)
 
 
 def _place(key: PRNGKeyArray, space: Box | Prior, unit: Array) -> Array:
+    """Map points of the unit cube into a box, or through a prior's quantiles."""
     if isinstance(space, Prior):
         return jax.vmap(space.theta)(space.latent_draws(key, ndtri(unit)))
     return space.from_unit(unit)
 
 
 def _unit_hypercube(key: PRNGKeyArray, count: int, dimension: int) -> Array:
-    """Start from a random Latin hypercube, and keep the swaps that lower `Σ distance^-16`."""
-    swaps = min(100 * count, 30_000)
-    noise = jax.random.uniform(key, (2 * count + swaps, max(dimension, 3)), minval=1e-9)
-    order, jitter = noise[:count, :dimension], noise[count : 2 * count, :dimension]
+    """Start from a random Latin hypercube, and keep the swaps that lower its crowding."""
+    swaps = min(_SWAPS_PER_POINT * count, _MOST_SWAPS)
+    randomness = jax.random.uniform(key, (2 * count + swaps, max(dimension, 3)), minval=1e-9)
+    order, jitter = randomness[:count, :dimension], randomness[count : 2 * count, :dimension]
     points = (jnp.argsort(order, axis=0) + jitter) / count
     if dimension < 2:
         return points
 
     def crowding(points: Array, pair: Array) -> Array:
         squared = ((points[pair][:, None] - points[None]) ** 2).sum(axis=2)
-        return jnp.where(jnp.arange(count)[None] == pair[:, None], 0.0, squared**-8).sum()
+        return jnp.where(
+            jnp.arange(count)[None] == pair[:, None], 0.0, squared ** -(_POWER // 2)
+        ).sum()
 
-    def swap(points: Array, chance: Array) -> tuple[Array, None]:
-        pair, column = (chance[:2] * count).astype(int), (chance[2] * dimension).astype(int)
+    def swap(points: Array, uniforms: Array) -> tuple[Array, None]:
+        pair, column = (uniforms[:2] * count).astype(int), (uniforms[2] * dimension).astype(int)
         trial = points.at[pair, column].set(points[pair[::-1], column])
         return jnp.where(crowding(trial, pair) < crowding(points, pair), trial, points), None
 
-    return jax.lax.scan(swap, points, noise[2 * count :])[0]
+    return jax.lax.scan(swap, points, randomness[2 * count :])[0]
 
 
 @partial(jax.jit, static_argnames="n")
@@ -89,7 +97,7 @@ def plan_runs(
 
 
 def spread_first(points: Float[np.ndarray, "M D"], count: int, first: int = 0) -> np.ndarray:
-    """At most `count` rows, from the `first` on, each the farthest from those before."""
+    """Farthest-point selection: the indices of at most `count` rows, starting with `first`."""
     chosen, gaps = [first], np.full(len(points), np.inf)
     while len(chosen) < min(count, len(points)):
         gaps = np.minimum(gaps, ((points - points[chosen[-1]]) ** 2).sum(axis=1))

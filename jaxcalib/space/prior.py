@@ -22,13 +22,19 @@ from jaxcalib.space.blocks import Block, block_of
 from jaxcalib.space.box import Box, check_range
 from jaxcalib.space.sobol import fixed_points, normal_points
 
+# Enough evenly spread draws for a parameter's sd to about three digits.
+_SUMMARY_DRAWS = 4096
+# The extremes of this many evenly spread draws enclose about 99.8% of an unbounded prior.
+_RANGE_DRAWS = 512
+
 
 class Prior(eqx.Module):
     """A distribution for each named parameter.
 
     An entry is a pair (uniform), a NumPyro distribution, or a number, which fixes the parameter.
-    A tuple of names takes a joint distribution. The model receives `theta`, every parameter in the
-    order declared; samples and densities concern `values`, the free ones alone.
+    A tuple of names takes a joint distribution. The model receives `theta`: every parameter, in
+    the order declared. `values` are the free parameters alone. Samplers and searches work in latent
+    coordinates `z`, which are unbounded and about standard normal under the prior.
 
     >>> prior = jc.Prior({"a": (2, 4), "g": 9.81, "b": dist.LogNormal(0, 1)})
     >>> prior.names, prior.free
@@ -88,19 +94,22 @@ class Prior(eqx.Module):
     @property
     def entries(self) -> dict[Any, Any]:
         """Entries from which `Prior` would build this prior again."""
-        found: dict[Any, Any] = dict(self.fixed)
+        entries: dict[Any, Any] = dict(self.fixed)
         for block in self.blocks:
             if block.plain:
                 ends = zip(*map(floats, jax.tree.leaves(block.base)), strict=True)
-                found |= dict(zip(block.names, ends, strict=True))
+                entries |= dict(zip(block.names, ends, strict=True))
             else:
-                found[block.names] = block.distribution()
-        first = {label: label if isinstance(label, str) else label[0] for label in found}
-        return dict(sorted(found.items(), key=lambda item: self.names.index(first[item[0]])))
+                entries[block.names] = block.distribution()
+
+        def position(label: str | tuple[str, ...]) -> int:
+            return self.names.index(label if isinstance(label, str) else label[0])
+
+        return {label: entries[label] for label in sorted(entries, key=position)}
 
     @property
     def dimension(self) -> int:
-        """The number of latent coordinates: unbounded, and about standard normal."""
+        """The number of latent coordinates."""
         return sum(block.base.dimension for block in self.blocks)
 
     def join(self, other: "Prior") -> "Prior":
@@ -114,9 +123,11 @@ class Prior(eqx.Module):
         return joined
 
     def _spans(self) -> Iterator[tuple[Block, slice]]:
+        """Each block, and its slice of the latent coordinates."""
         start = 0
         for block in self.blocks:
-            yield block, slice(start, start := start + block.base.dimension)
+            yield block, slice(start, start + block.base.dimension)
+            start += block.base.dimension
 
     def complete(self, values: Float[Array, " free"]) -> Float[Array, " p"]:
         """The `theta` that the model receives: `values` with the fixed parameters put in."""
@@ -155,7 +166,7 @@ class Prior(eqx.Module):
     def latent_draws(
         self, key: PRNGKeyArray, normal: Float[Array, "rows latent"]
     ) -> Float[Array, "rows latent"]:
-        """Turn standard normal points into latent draws from the prior, keeping their spread."""
+        """Turn standard normal points into latent draws from the prior, as evenly spread."""
         parts = [
             block.base.draw(jax.random.fold_in(key, span.start), normal[:, span])
             for block, span in self._spans()
@@ -181,9 +192,9 @@ class Prior(eqx.Module):
         return jax.vmap(self.theta)(self.latent_sample(as_key(key), count))
 
     @jax.jit
-    def spread(self) -> Float[Array, "4096 free"]:
+    def spread(self) -> Float[Array, "draws free"]:
         """One fixed set of evenly spread draws of the free values."""
-        return jax.vmap(self.from_latent)(self.fixed_latent_sample(4096))
+        return jax.vmap(self.from_latent)(self.fixed_latent_sample(_SUMMARY_DRAWS))
 
     @jax.jit
     def sd(self) -> Float[Array, " free"]:
@@ -191,14 +202,14 @@ class Prior(eqx.Module):
         return self.spread().std(axis=0)
 
     def widths(self) -> Float[Array, " free"]:
-        """A rough, cheap measure of each free parameter's spread."""
+        """Each free parameter's sd, roughly: from finite differences at the latent origin."""
         steps = jax.vmap(self.from_latent)(jnp.eye(self.dimension) / 2)
         centre = self.from_latent(jnp.zeros(self.dimension))
         return jax.lax.stop_gradient(2 * jnp.linalg.norm(steps - centre[None], axis=0))
 
     @jax.jit
     def least(self, sds: float) -> Float[Array, " p"]:
-        """The lower of each independent parameter's values at so many latent `sds` either way."""
+        """Each parameter's lower quantile, `sds` out in the normal tail, if it is independent."""
         z = jnp.outer(jnp.array([-sds, sds]), jnp.ones(self.dimension))
         return jax.vmap(self.theta)(z).min(axis=0)
 
@@ -210,7 +221,7 @@ class Prior(eqx.Module):
     @property
     def bounded(self) -> tuple[str, ...]:
         """The names of the parameters that have a declared range."""
-        return sum((block.names for block in self.blocks if block.base.reach), ())
+        return sum((block.names for block in self.blocks if block.base.latent_end), ())
 
     def directions(self, held: Sequence[str]) -> Float[Array, "latent r"]:
         """Orthonormal latent directions, as columns, along which the `held` parameters stay put."""
@@ -228,20 +239,23 @@ class Prior(eqx.Module):
 
 @jax.jit
 def _extent(prior: Prior) -> Float[Array, "2 p"]:
-    reach = np.concatenate([np.full(b.base.dimension, b.base.reach) for b in prior.blocks])
-    z = jnp.stack([-reach, reach])
-    if not all(
-        block.base.reach and len(block.transforms) <= block.is_log for block in prior.blocks
-    ):
-        z = jnp.concatenate([prior.fixed_latent_sample(512), z])
+    """The lowest and the highest `theta`: the declared ends, or else the extremes of draws."""
+    latent_end = np.concatenate(
+        [np.full(b.base.dimension, b.base.latent_end) for b in prior.blocks]
+    )
+    z = jnp.stack([-latent_end, latent_end])
+    if not all(block.has_declared_ends for block in prior.blocks):
+        z = jnp.concatenate([prior.fixed_latent_sample(_RANGE_DRAWS), z])
     theta = jax.vmap(prior.theta)(z)
     theta = jnp.where(jnp.isfinite(theta), theta, jnp.nan)
     low, high = jnp.nanmin(theta, axis=0), jnp.nanmax(theta, axis=0)
+    # A fixed parameter gets a range about its value, since a box needs low < high.
     margin = jnp.where(low < high, 0.0, jnp.where(low == 0, 1.0, jnp.abs(low)) / 2)
     return jnp.stack([low - margin, high + margin])
 
 
 def _pick(values: Array, names: Sequence[str], wanted: Sequence[str]) -> Array:
+    """Of `values`, which have these `names`, the `wanted` ones."""
     if tuple(names) == tuple(wanted):
         return values
     return jnp.asarray(values)[np.array([names.index(name) for name in wanted], dtype=int)]

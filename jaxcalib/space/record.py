@@ -1,4 +1,4 @@
-"""Samples that stand for a distribution."""
+"""An empirical distribution of environments."""
 
 from collections.abc import Mapping
 from typing import Any

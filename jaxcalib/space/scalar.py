@@ -1,7 +1,8 @@
 """Any continuous distribution of one variable, known by its density and its ends alone.
 
 NumPyro's samplers and quantile functions are missing for many families, and fail for extreme
-ones. So the density is integrated on a grid, in a coordinate `y` that has no ends.
+ones. So the density is integrated on a grid, in an unbounded coordinate `y`: the value itself, the
+log of its distance from its one end, or the logit between its two ends.
 """
 
 from dataclasses import replace
@@ -16,7 +17,7 @@ from jax.scipy.special import logsumexp, ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import is_traced, leaf
-from jaxcalib.space.bases import Base, log_density_of
+from jaxcalib.space.bases import ONE_SD_LEVELS, Base, log_density_of
 
 TRUNCATED = (
     dist.LeftTruncatedDistribution
@@ -25,15 +26,22 @@ TRUNCATED = (
 )
 # An end this many scales from the bulk cuts off no mass, and measuring from it would lose digits.
 _FAR = 1e8
-# Values keep so far from an end, or this share of its size, and no farther than the inverse.
-# Beyond, they are held, and the density goes on as the power law that it has there.
+# Floats cannot tell values apart that are closer to an end than this, absolutely or relatively.
+# Such values are clipped, and their density is continued as the power law that it has there.
 _LEAST_GAP, _LEAST_SHARE = 1e-290, 2.0**-46
-# The search for the bulk narrows some 300 times in a step, so that these reach any scale.
+# Each step of the search for the bulk zooms in some 300 times, so that this many reach any scale.
 _MOST_STEPS = 150
+# That search stops once the median and the log scale move less than this, in units of the scale.
+_SETTLED = 0.1
+# A cell whose log mass is this far below the greatest adds nothing to the integral.
+_EMPTY = 200
 
 
 def _grid() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Edges, middles and log widths of cells that are dense near 0 and reach 1e43, for tails."""
+    """Edges, middles and log widths of 8,192 quadrature cells, at `sinh(14 u + 86 u³¹)`.
+
+    They are dense near 0, for the bulk, and reach 1e43, for heavy tails.
+    """
     u = np.linspace(-1.0, 1.0, 16385)
     angle = 14 * u + 86 * u**31
     log_widths = np.log(np.cosh(angle) * (14 + 86 * 31 * u**30) * (u[2] - u[0]))
@@ -44,7 +52,7 @@ _EDGES, _MIDDLES, _LOG_WIDTHS = _grid()
 
 
 class Scalar(Base):
-    """Independent values of one family, at `y = centre + spread · z`; made by `scalar_base`.
+    """Independent values of one family, at `y = centre + scale · z`; made by `scalar_base`.
 
     Attributes:
         low, high: The ends, or `None`.
@@ -57,7 +65,7 @@ class Scalar(Base):
     low: Float[Array, " k"] | None
     high: Float[Array, " k"] | None
     centre: Float[Array, " k"]
-    spread: Float[Array, " k"]
+    scale: Float[Array, " k"]
     log_mass: Float[Array, " k"]
     limits: Float[Array, "2 k"]
     slopes: Float[Array, "2 k"]
@@ -74,14 +82,14 @@ class Scalar(Base):
         return is_traced(ends) or all(np.isfinite(end).all() for end in ends)
 
     def _values(self, y: Array) -> tuple[Array, Array]:
-        """The values at `y`, and the log slope of that map."""
+        """The values at `y`, and the log Jacobian of that map."""
         low, high = self.low, self.high
         if low is not None and high is not None:
             # Measured from the nearer end, so that no precision is lost next to it.
             inward = jnp.where(y < 0, y, -y)
             gap = (high - low) * jax.nn.sigmoid(inward)
-            log_slope = jnp.log(high - low) + inward - 2 * jnp.log1p(jnp.exp(inward))
-            return jnp.where(y < 0, low + gap, high - gap), log_slope
+            log_jacobian = jnp.log(high - low) + inward - 2 * jnp.log1p(jnp.exp(inward))
+            return jnp.where(y < 0, low + gap, high - gap), log_jacobian
         if low is not None:
             return low + jnp.exp(y), y
         return (y, jnp.zeros(y.shape)) if high is None else (high - jnp.exp(-y), -y)
@@ -102,48 +110,48 @@ class Scalar(Base):
         return log_density_of(parent, values, (low <= values) & (values <= high)) - self.log_mass
 
     def _log_density(self, y: Array) -> Array:
-        values, log_slope = self._values(held := jnp.clip(y, *self.limits))
-        beyond = jnp.where(y < held, self.slopes[0], self.slopes[1]) * (y - held)
-        return self._log_terms(values) + log_slope + beyond
+        values, log_jacobian = self._values(clipped := jnp.clip(y, *self.limits))
+        beyond = jnp.where(y < clipped, self.slopes[0], self.slopes[1]) * (y - clipped)
+        return self._log_terms(values) + log_jacobian + beyond
 
     def from_latent(self, z: Array) -> Array:
-        return self._values(jnp.clip(self.centre + self.spread * z, *self.limits))[0]
+        return self._values(jnp.clip(self.centre + self.scale * z, *self.limits))[0]
 
     def to_latent(self, values: Array) -> Array:
-        return (jnp.clip(self._coordinate(values), *self.limits) - self.centre) / self.spread
+        return (jnp.clip(self._coordinate(values), *self.limits) - self.centre) / self.scale
 
     def log_prob(self, values: Array) -> Array:
         return self._log_terms(values).sum()
 
     def latent_log_prob(self, z: Array) -> Array:
-        return self._log_density(self.centre + self.spread * z) + jnp.log(self.spread)
+        return self._log_density(self.centre + self.scale * z) + jnp.log(self.scale)
 
     def distribution(self) -> dist.Distribution:
         return self.source.expand((self.dimension,))
 
     def _log_masses(self) -> Float[Array, "cells k"]:
         z = jnp.broadcast_to(_MIDDLES[:, None], (len(_MIDDLES), self.dimension))
-        found = jax.vmap(self.latent_log_prob)(z) + _LOG_WIDTHS[:, None]
-        return jnp.where(jnp.isfinite(found), found, -jnp.inf)
+        log_masses = jax.vmap(self.latent_log_prob)(z) + _LOG_WIDTHS[:, None]
+        return jnp.where(jnp.isfinite(log_masses), log_masses, -jnp.inf)
 
     def _cells(self) -> Float[Array, "cells k"]:
-        """`_log_masses`, without the empty cells, where the gradient may overflow."""
+        """`_log_masses`, kept from evaluating empty cells, where the gradient may overflow."""
         rough = jax.lax.stop_gradient(self)._log_masses()
-        holds = rough > rough.max(axis=0, keepdims=True) - 200
-        found = jax.vmap(self.latent_log_prob)(jnp.where(holds, _MIDDLES[:, None], 0.0))
-        return jnp.where(holds, found + _LOG_WIDTHS[:, None], -jnp.inf)
+        occupied = rough > rough.max(axis=0, keepdims=True) - _EMPTY
+        log_masses = jax.vmap(self.latent_log_prob)(jnp.where(occupied, _MIDDLES[:, None], 0.0))
+        return jnp.where(occupied, log_masses + _LOG_WIDTHS[:, None], -jnp.inf)
 
     def draw(self, key: PRNGKeyArray, normal: Array) -> Array:
         return _quantiles(self._cells(), ndtr(normal))
 
 
-def _quantiles(log_masses: Float[Array, "cells k"], shares: Float[Array, "rows k"]) -> Array:
+def _quantiles(log_masses: Float[Array, "cells k"], levels: Float[Array, "rows k"]) -> Array:
     below = jnp.cumsum(jnp.pad(jax.nn.softmax(log_masses, axis=0), [(1, 0), (0, 0)]), axis=0)
-    return jax.vmap(lambda u, cdf: jnp.interp(u * cdf[-1], cdf, _EDGES), 1, 1)(shares, below)
+    return jax.vmap(lambda u, cdf: jnp.interp(u * cdf[-1], cdf, _EDGES), 1, 1)(levels, below)
 
 
-def _reach(source: Any, xp: Any) -> tuple[Any, Any]:
-    """The least and the greatest ends that make a difference to a truncated distribution."""
+def _effective_range(source: Any, xp: Any) -> tuple[Any, Any]:
+    """The range outside which a truncation cuts off no mass."""
     parent = source.base_dist
     low, high = getattr(source, "low", -np.inf), getattr(source, "high", np.inf)
     bulk = xp.clip(xp.asarray(parent.loc), xp.asarray(low), xp.asarray(high))
@@ -155,17 +163,17 @@ def without_far_ends(source: Any) -> Any:
     """`source`, with no truncation at infinity or at a huge number that stands for it."""
     if not isinstance(source, TRUNCATED) or is_traced(source):
         return source
-    least, most = _reach(source, np)
+    least, most = _effective_range(source, np)
     low, high = getattr(source, "low", -np.inf), getattr(source, "high", np.inf)
     low = None if (np.asarray(low) < least).all() else low
     high = None if (np.asarray(high) > most).all() else high
     return dist.TruncatedDistribution(source.base_dist, low, high, validate_args=False)
 
 
-def _with_tails(own: Scalar) -> Scalar:
-    """`own` with its `limits` and `slopes`."""
-    if own.low is None and own.high is None:
-        return own
+def _with_tails(base: Scalar) -> Scalar:
+    """`base` with its `limits` and `slopes`, from the density at two values next to each end."""
+    if base.low is None and base.high is None:
+        return base
 
     def two_values(end: Array | None, other: Any, inward: int) -> Array:
         steps = np.array([[1.0], [100.0]])
@@ -173,29 +181,31 @@ def _with_tails(own: Scalar) -> Scalar:
             return other[None] - inward / (_LEAST_GAP * steps)
         return end[None] + inward * steps * jnp.maximum(_LEAST_SHARE * abs(end), _LEAST_GAP)[None]
 
-    values = jnp.concatenate([two_values(own.low, own.high, 1), two_values(own.high, own.low, -1)])
-    y = jax.vmap(own._coordinate)(values)
-    heights = jax.vmap(lambda v, y: own._log_terms(v) + own._values(y)[1])(values, y)
+    values = jnp.concatenate(
+        [two_values(base.low, base.high, 1), two_values(base.high, base.low, -1)]
+    )
+    y = jax.vmap(base._coordinate)(values)
+    heights = jax.vmap(lambda v, y: base._log_terms(v) + base._values(y)[1])(values, y)
     slopes = (heights[::2] - heights[1::2]) / (y[::2] - y[1::2])
-    return replace(own, limits=y[::2], slopes=jnp.where(jnp.isfinite(slopes), slopes, 0.0))
+    return replace(base, limits=y[::2], slopes=jnp.where(jnp.isfinite(slopes), slopes, 0.0))
 
 
-def _centred(own: Scalar) -> Scalar:
-    """`own` with its median as centre and about one sd as spread. Any choice would be exact."""
-    shares = jnp.tile(jnp.array([[0.1587], [0.5], [0.8413]]), own.dimension)
+def _centred(base: Scalar) -> Scalar:
+    """`base`, centred on its median and scaled by about one sd, found by repeated zooming."""
+    levels = jnp.tile(jnp.array(ONE_SD_LEVELS)[:, None], base.dimension)
 
     def step(state: tuple[Array, Array, Array, int]) -> tuple[Array, Array, Array, int]:
-        centre, spread, _, count = state
-        masses = replace(own, centre=centre, spread=spread)._log_masses()
-        low, middle, high = _quantiles(masses, shares)
+        centre, scale, _, count = state
+        masses = replace(base, centre=centre, scale=scale)._log_masses()
+        low, middle, high = _quantiles(masses, levels)
         moved = jnp.abs(middle) + jnp.abs(jnp.log((high - low) / 2))
-        return centre + spread * middle, spread * (high - low) / 2, moved.max(), count + 1
+        return centre + scale * middle, scale * (high - low) / 2, moved.max(), count + 1
 
-    start = own.centre, own.spread, jnp.ones(()), 0
-    end = jax.lax.while_loop(lambda s: (s[2] > 0.1) & (s[3] < _MOST_STEPS), step, start)
-    # Rounded, so that the grid stays put, as gradients assume, under small changes.
-    spread = 2 ** (jnp.round(8 * jnp.log2(end[1])) / 8)
-    return replace(own, centre=jnp.round(16 * end[0] / spread) * spread / 16, spread=spread)
+    start = base.centre, base.scale, jnp.ones(()), 0
+    end = jax.lax.while_loop(lambda s: (s[2] > _SETTLED) & (s[3] < _MOST_STEPS), step, start)
+    # Gradients treat the grid as fixed, so it is rounded to stay put under small changes.
+    scale = 2 ** (jnp.round(8 * jnp.log2(end[1])) / 8)
+    return replace(base, centre=jnp.round(16 * end[0] / scale) * scale / 16, scale=scale)
 
 
 def scalar_base(source: Any, size: int) -> tuple[Scalar, Float[Array, " k"]]:
@@ -213,13 +223,13 @@ def _integrated(source: Any, low: Any, high: Any, size: int) -> tuple[Scalar, Ar
     zero = jnp.zeros(size)
     low, high = (None if end is None else end + zero for end in (low, high))
     if truncated := isinstance(source, TRUNCATED):
-        least, most = jax.lax.stop_gradient(_reach(source, jnp))
+        least, most = jax.lax.stop_gradient(_effective_range(source, jnp))
         low = None if low is None else jnp.maximum(low, least)
         high = None if high is None else jnp.minimum(high, most)
     limits = jnp.stack([zero - 1e300, zero + 1e300])
-    own = Scalar(source, low, high, zero, zero + 1, zero, limits, jnp.zeros((2, size)))
-    found = _centred(_with_tails(jax.lax.stop_gradient(own)))
-    own = replace(found, source=source, low=low, high=high)
-    log_mass = logsumexp(own._cells(), axis=0)
-    # NumPyro's own normalisation fails far out in a tail.
-    return (replace(own, log_mass=log_mass), 0 * log_mass) if truncated else (own, log_mass)
+    base = Scalar(source, low, high, zero, zero + 1, zero, limits, jnp.zeros((2, size)))
+    placed = _centred(_with_tails(jax.lax.stop_gradient(base)))
+    base = replace(placed, source=source, low=low, high=high)
+    log_mass = logsumexp(base._cells(), axis=0)
+    # NumPyro's normalisation of a truncated distribution fails far out in a tail.
+    return (replace(base, log_mass=log_mass), 0 * log_mass) if truncated else (base, log_mass)

@@ -55,7 +55,7 @@ def truncated(loc, scale, low, high):
 
 
 def transformed(base, *transforms):
-    return dist.TransformedDistribution(base, list(transforms))
+    return dist.TransformedDistribution(base, list(transforms), validate_args=False)
 
 
 def slow(*cases):
