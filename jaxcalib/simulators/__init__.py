@@ -1,1 +1,11 @@
-"""Start outside programs, and read their outputs."""
+"""Start a simulator as an outside program, and read its outputs.
+
+jobs            takes one run from its inputs to its result, restarting it if need be
+supervisor      the process that watches the program, and enforces its time-out
+call_function   the program, when the simulator is a Python function
+locks           keeps two processes from working in one folder
+
+outputs         reads the outputs from what the program wrote, whatever its form
+log             finds the last value of a name in a free-form log
+statements      interprets one line of such a log
+"""

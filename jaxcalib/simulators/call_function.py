@@ -27,42 +27,47 @@ _ROLES = {
     "u": "u",
     "environment": "u",
 }
+_STANDARD_SIGNATURES = ["x", "theta"], ["theta", "u"], ["x", "theta", "u"], ["theta"]
 
 
-def _by_role(names: list[str], needed: list[str], roles: Roles) -> dict[str, str] | None:
-    """The role that each argument takes, if the names leave no doubt."""
-    found = {name: _ROLES[name] for name in names if name in _ROLES}
-    unknown = [name for name in needed if name not in found]
-    left = [role for role in roles if roles[role] and role not in found.values()]
+def _assign_roles(names: list[str], required: list[str], roles: Roles) -> dict[str, str] | None:
+    """The role that each argument takes, or `None` if the arguments' names leave that in doubt."""
+    assigned = {name: _ROLES[name] for name in names if name in _ROLES}
+    unknown = [name for name in required if name not in assigned]
+    unassigned = [role for role in roles if roles[role] and role not in assigned.values()]
     # In `f(t, theta)` the first argument can only be the controls, even if there are none.
-    if found and len(unknown) == 1:
-        role = left.pop() if left else "x"
-        is_input = any(unknown[0] in own for own in roles.values())
-        if role not in found.values() and (not is_input or roles[role] == unknown):
-            found[unknown.pop()] = role
-    return None if unknown or left else found
+    if assigned and len(unknown) == 1:
+        role = unassigned.pop() if unassigned else "x"
+        names_an_input = any(unknown[0] in inputs for inputs in roles.values())
+        if role not in assigned.values() and (not names_an_input or roles[role] == unknown):
+            assigned[unknown.pop()] = role
+    return None if unknown or unassigned else assigned
 
 
 def arguments_for(
     function: Callable[..., Any], inputs: dict[str, float], roles: Roles
 ) -> inspect.BoundArguments:
-    """The inputs as the function's own names ask: as arrays by role, by name, or as one dict."""
+    """Bind the inputs as the arguments' names ask: by name, as arrays by role, or as one dict."""
     signature = inspect.signature(function)
-    kinds = {name: own.kind for name, own in signature.parameters.items()}
+    kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
     names = [n for n in kinds if kinds[n] not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
-    needed = [name for name in names if signature.parameters[name].default is Parameter.empty]
+    required = [name for name in names if signature.parameters[name].default is Parameter.empty]
     takes_all = set(names) >= set(inputs) or Parameter.VAR_KEYWORD in kinds.values()
-    by_name = takes_all and set(needed) <= set(inputs)
-    by_role = _by_role(names, needed, roles)
-    # These mean arrays even where the inputs have the same names, unless in other roles.
-    usual = needed in (["x", "theta"], ["theta", "u"], ["x", "theta", "u"], ["theta"])
+    by_name = takes_all and set(required) <= set(inputs)
+    by_role = _assign_roles(names, required, roles)
+    # `f(x, theta)` takes arrays even if a control is called `x` and a parameter `theta`.
+    if by_role and required in _STANDARD_SIGNATURES and all(n in roles[n] for n in required):
+        by_name = False
     values: dict[str, Any]
-    if by_name and not (usual and by_role and all(name in roles[name] for name in needed)):
+    if by_name:
         values = dict(inputs)
-    elif by_role and (len(needed) > 1 or needed == ["theta"]):
-        values = {n: np.array([inputs[own] for own in roles[r]], float) for n, r in by_role.items()}
-    elif needed == ["x"] or (len(needed) == 1 and needed[0] not in [*inputs, "theta"]):
-        values = {needed[0]: inputs}
+    elif by_role and (len(required) > 1 or required == ["theta"]):
+        values = {
+            argument: np.array([inputs[name] for name in roles[role]], float)
+            for argument, role in by_role.items()
+        }
+    elif required == ["x"] or (len(required) == 1 and required[0] not in [*inputs, "theta"]):
+        values = {required[0]: inputs}
     else:
         raise TypeError(
             f"The simulator takes ({', '.join(kinds)}), and the study's inputs are "
@@ -75,9 +80,9 @@ def arguments_for(
 
 
 def as_json(returned: Any) -> str:
-    """What the function returned, by name wherever it has names."""
+    """The return value as a JSON object if its parts have names, or else as a flat list."""
     if dataclasses.is_dataclass(returned):
-        returned = {own.name: getattr(returned, own.name) for own in dataclasses.fields(returned)}
+        returned = {f.name: getattr(returned, f.name) for f in dataclasses.fields(returned)}
     elif hasattr(returned, "_asdict"):
         returned = returned._asdict()
     elif fields := getattr(getattr(returned, "dtype", None), "names", None):
@@ -95,7 +100,7 @@ def main(folder: str, target: str, roles: str) -> None:
     """Read `input.json`, call the function, and write `output.json`."""
     os.environ.setdefault("JAX_ENABLE_X64", "1")
     sys.path.insert(0, folder)
-    # The function may change the working folder.
+    # Resolve the path now, since the function may change the working directory.
     output = Path("output.json").resolve()
     inputs = json.loads(Path("input.json").read_text("utf-8"))
     function = pkgutil.resolve_name(target)

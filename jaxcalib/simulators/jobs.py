@@ -1,7 +1,7 @@
-"""See one run through, in its own folder, on whichever machine calls `attend`.
+"""Carry out one simulator run in a folder of its own, on whichever machine calls `attend`.
 
-Attending twice is harmless: a run that is still going is waited for, one that has ended is read,
-and one that was stopped from outside is made again. So any process may die at any moment.
+All of a run's state is in its folder, so any process may die at any moment. A second call waits
+for a run that is in progress, reads one that has ended, and restarts one that was interrupted.
 """
 
 import json
@@ -20,24 +20,24 @@ from jaxcalib.simulators.outputs import parse_outputs
 from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED, write_whole
 
 MAX_OUTPUT_BYTES = 4 * 2**20
-# A program that alone is killed so many times has failed: it most likely runs out of memory.
-_KILLS = 3
-# A run whose end goes unrecorded so many times meets a fault of the machine.
-_RESTARTS = 6
-# So much of a log's end is searched for the last words of a failed run.
-_LAST_WORDS_BYTES = 600
+# A program that is killed this often, while its supervisor is not, probably runs out of memory.
+_MAX_KILLS = 3
+# If a run ends this often without recording its outcome, the machine is at fault.
+_MAX_RESTARTS = 6
+# A failure's reason quotes the log's last two lines, from within this many bytes of its end.
+_EXCERPT_BYTES = 600
 
 
 class Job(NamedTuple):
     """A `command` to run in a `folder`. It ends early if the file `stop` exists.
 
     Attributes:
-        function: Whether the command is only the arguments of `call_function.py`, which each
-            machine runs with its own Python.
-        files: The texts that the folder starts with, by name.
-        copies: The files that are copied into it, by name.
-        watched: Files of which the outcome says whether the run wrote them, by name.
-        outputs: Read from `output_file`, or if that is not `required`, from what the run prints.
+        function: Whether the simulator is a Python function. `command` then holds only the
+            arguments of `call_function.py`, which each machine runs with its own Python.
+        files: The text of each file to create in the folder, by name.
+        copies: The source of each file to copy into the folder, by name.
+        watched: Paths by name. The outcome records which of them the run wrote to.
+        required: Whether `output_file` must be written. If not, the printed output will do.
     """
 
     folder: Path
@@ -58,7 +58,7 @@ class Job(NamedTuple):
 class Result(NamedTuple):
     """How a run ended: `"done"` with `outputs`, or `"failed"` or `"timed out"` with a `reason`.
 
-    It is `"refused"` if the simulator is a function that cannot take the study's inputs.
+    The status is `"refused"` if the simulator is a function that cannot take the study's inputs.
     """
 
     status: str
@@ -77,7 +77,7 @@ def _tail(path: Path, size: int) -> str:
     return "…\n" + text.partition("\n")[2] if start else text
 
 
-def _outputs(job: Job) -> dict[str, float]:
+def _read_outputs(job: Job) -> dict[str, float]:
     path = job.folder / job.output_file
     if not path.is_file():
         if job.required:
@@ -91,37 +91,37 @@ def _outputs(job: Job) -> dict[str, float]:
     return parse_outputs(_tail(path, MAX_OUTPUT_BYTES), job.outputs, job.inputs)
 
 
-def _last_words(folder: Path) -> list[str]:
+def _last_lines(folder: Path) -> list[str]:
     for name in ERRORS, LOG:
-        lines = map(str.strip, _tail(folder / name, _LAST_WORDS_BYTES).splitlines())
-        if said := [line for line in lines if line]:
-            return said[-2:]
+        text = _tail(folder / name, _EXCERPT_BYTES)
+        if lines := [line.strip() for line in text.splitlines() if line.strip()]:
+            return lines[-2:]
     return []
 
 
-def _result(job: Job) -> Result | None:
-    """How the last attempt ended, unless it was stopped from outside or nobody saw it end."""
+def _last_attempt(job: Job) -> Result | None:
+    """The result of the last attempt; `None` if it was interrupted or has recorded no outcome."""
     outcome = locks.read_record(job.folder / OUTCOME)
     status, reason = outcome.get("status"), outcome.get("reason", "")
-    if status == "killed" and outcome["kills"] >= _KILLS:
-        status, reason = "failed", f"{reason} {_KILLS} times; it may have run out of memory"
+    if status == "killed" and outcome["kills"] >= _MAX_KILLS:
+        status, reason = "failed", f"{reason} {_MAX_KILLS} times; it may have run out of memory"
     if status not in ("done", "failed", "timed out"):
         return None
     if status == "done":
         try:
-            return Result(status, _outputs(job), "", outcome["seconds"])
+            return Result(status, _read_outputs(job), "", outcome["seconds"])
         except ValueError as error:
             status, reason = "failed", str(error)
     if job.function and reason == f"exited with status {os.EX_CONFIG}":
         return Result("refused", None, _tail(job.folder / ERRORS, 2**16).strip().split("\n")[-1])
-    if said := _last_words(job.folder):
-        reason += f"; its last output was: {' | '.join(said)}"
+    if lines := _last_lines(job.folder):
+        reason += f"; its last output was: {' | '.join(lines)}"
     return Result(status, None, reason, outcome["seconds"])
 
 
 def ended(job: Job) -> Result | None:
-    """The run's result if it is final, without waiting or starting anything."""
-    result = _result(job)
+    """The run's result, unless it is unfinished or has retries left. This starts nothing."""
+    result = _last_attempt(job)
     if result and result.status in ("failed", "timed out"):
         attempts = locks.read_record(job.folder / OUTCOME).get("attempt", 0)
         return result if attempts > job.retries else None
@@ -129,22 +129,22 @@ def ended(job: Job) -> Result | None:
 
 
 def forget(job: Job) -> None:
-    """Have `attend` make a run again that has ended."""
+    """Delete a run's outcome, so that `attend` starts it again."""
     for name in STARTED, OUTCOME:
         (job.folder / name).unlink(missing_ok=True)
 
 
-def _is_going(job: Job) -> bool:
-    """Whether a supervisor is at work on the run. A program that has lost its own is stopped."""
+def _is_in_progress(job: Job) -> bool:
+    """Whether the run has a live supervisor. A program whose supervisor has died is stopped."""
     started = locks.read_record(job.folder / STARTED)
     if "supervisor" not in started or (job.folder / OUTCOME).exists():
         return False
-    if not locks.is_here(started):
-        return locks.is_beating(job.folder / STARTED)
+    if not locks.is_local(started):
+        return locks.has_heartbeat(job.folder / STARTED)
     if locks.is_running(started["supervisor"], started["time"]):
         return True
     if not locks.is_reused(started["pid"], started["time"]):
-        supervisor.stop_family(started["pid"])
+        supervisor.stop_process_tree(started["pid"])
     return False
 
 
@@ -158,23 +158,19 @@ def alone(job: Job) -> Iterator[int]:
         )
     job.folder.mkdir(parents=True, exist_ok=True)
     with (job.folder / ".lock").open("w") as lock:
-        while not locks.try_lock(lock) or _is_going(job):
+        while not locks.try_lock(lock) or _is_in_progress(job):
             time.sleep(0.05)
         yield lock.fileno()
 
 
 def _prepare(job: Job) -> None:
-    """Fill the folder for another attempt."""
+    """Set up the folder for the next attempt. An interrupted attempt is not counted."""
     last, command = locks.read_record(job.folder / OUTCOME), job.command
-    attempt = last.get("attempt", 0) + 1 if _result(job) else last.get("attempt", 1)
+    attempt = last.get("attempt", 0) + 1 if _last_attempt(job) else last.get("attempt", 1)
     if job.function:
-        command = [
-            sys.executable,
-            "-P",
-            str(Path(__file__).with_name("call_function.py")),
-            *command,
-        ]
-    order = {
+        script = Path(__file__).with_name("call_function.py")
+        command = [sys.executable, "-P", str(script), *command]
+    instructions = {
         "command": command,
         "timeout": job.timeout,
         "stop": str(job.stop),
@@ -189,12 +185,12 @@ def _prepare(job: Job) -> None:
     for name, source in job.copies.items():
         with suppress(FileNotFoundError):
             shutil.copy2(source, job.folder / name)
-    for name, text in (job.files | {JOB: json.dumps(order)}).items():
+    for name, text in (job.files | {JOB: json.dumps(instructions)}).items():
         write_whole(job.folder / name, text)
 
 
-def _drop_copies(job: Job) -> None:
-    """Copies that a good run has only read would fill the disk."""
+def _delete_unchanged_copies(job: Job) -> None:
+    """Delete the copied files that the run has not changed, to save disk space."""
     for name, source in job.copies.items():
         with suppress(FileNotFoundError):
             copy = job.folder / name
@@ -204,11 +200,11 @@ def _drop_copies(job: Job) -> None:
 
 def attend(job: Job) -> Result | None:
     """The run's result, after running it if need be; `None` if it was asked to stop."""
-    for _ in range(job.retries + _KILLS + _RESTARTS):
+    for _ in range(job.retries + _MAX_KILLS + _MAX_RESTARTS):
         with alone(job) as lock:
             if result := ended(job):
                 if result.status == "done":
-                    _drop_copies(job)
+                    _delete_unchanged_copies(job)
                 return result
             if job.stop.exists():
                 return None

@@ -1,16 +1,30 @@
-"""Numbers as programs print them."""
+"""Numbers as programs print them, Fortran's forms included. Tables' numerals extend these."""
 
 import math
 import re
 
-# Fortran writes a D for the E in double precision, and no letter before a three-digit exponent.
-_LETTERLESS = r"[0-9]*+\.[0-9]++[+-][0-9]{3}(?![0-9.])"
-_USUAL = r"(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[ed][+-]?[0-9]++)?"
-NUMBER = re.compile(rf"[+-]?(?:{_LETTERLESS}|{_USUAL})", re.IGNORECASE)
-# What stands in a number's place when a computation has gone wrong, or a field has overflowed.
-NOT_FINITE = re.compile(
-    r"[+-]?(?:(?:[qs]?nanq?|inf(?:inity)?|na)\b(?:\(\w*\))?|1\.#\w+|\*{2,}+)", re.IGNORECASE
+# Fortran writes D for E in double precision, and drops the letter before a three-digit exponent.
+EXPONENT = r"(?:[ed][+-]?\d++)"
+_BARE_EXPONENT = r"[+-]\d{3}(?![\d.])"
+INFINITY = r"inf(?:inity)?"
+
+NUMBER = re.compile(
+    rf"""[+-]? (?: \d*+\.\d++ {_BARE_EXPONENT}
+                 | (?: \d++\.?+\d*+ | \.\d++ ) {EXPONENT}? )""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+NOT_FINITE = re.compile(
+    rf"""[+-]? (?: (?: [qs]?nanq? | {INFINITY} | na )\b (?:\(\w*\))?  # as in -nan(ind)
+                 | 1\.\#\w+     # Windows' C library: 1.#INF
+                 | \*{{2,}}+ )  # a Fortran field that has overflowed""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_FORTRAN_E = re.compile(r"d | (?<=\d)(?=[+-])", re.VERBOSE)
+
+
+def to_float(number: str) -> float:
+    """Like `float`, but it also takes Fortran's `1.5D0` and `0.4321-104`."""
+    return float(_FORTRAN_E.sub("e", number.lower()))
 
 
 def is_numeral(word: str) -> bool:
@@ -19,7 +33,5 @@ def is_numeral(word: str) -> bool:
 
 
 def value_of(word: str) -> float:
-    """The number that the word spells, or NaN."""
-    if not NUMBER.fullmatch(word):
-        return math.nan
-    return float(re.sub(r"d|(?<=[0-9])(?=[+-])", "e", word.lower()))
+    """The number that the word spells, or NaN if it spells none."""
+    return to_float(word) if NUMBER.fullmatch(word) else math.nan

@@ -1,74 +1,81 @@
-"""Read a run's outputs from what it wrote. Each is its last statement there, or the run failed."""
+"""Read a run's outputs from what it wrote: bare numbers, a JSON object, or a log."""
 
 import math
 import re
 from collections.abc import Sequence
 
-from jaxcalib.simulators.log import SEVERAL_ROWS, Log, json_text, json_value
+from jaxcalib.simulators.log import SEVERAL_ROWS, Log, json_text, parse_json
 from jaxcalib.simulators.numerals import is_numeral, value_of
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*+[A-Za-z]")
-# R prints the member of a list under its name. R and MATLAB put a mark before nameless values.
-_R_MEMBER = re.compile(r"^\$(\S++)\n\[1\]", re.MULTILINE)
-_NAMELESS = re.compile(r"\A(?:\[1\] |ans =)")
-_COMMENT, _UNIT = re.compile(r"^#.*", re.MULTILINE), re.compile(r"[(\[][^()\[\]]*+[)\]]")
+_ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*+[A-Za-z]")
+# R prints a list's member as `$y` above `[1] 5.3`.
+_R_LIST_MEMBER = re.compile(r"^\$(\S++)\n\[1\]", re.MULTILINE)
+# What R and MATLAB print before a value that has no name.
+_UNNAMED_PREFIX = re.compile(r"\A(?:\[1\] |ans =)")
+_COMMENT = re.compile(r"^#.*", re.MULTILINE)
+_BRACKETED = re.compile(r"[(\[][^()\[\]]*+[)\]]")
 _EMPTY_CELL = re.compile(r"(?:^|[,;]) *+[,;]", re.MULTILINE)
 _UNCLOSED_OBJECT = re.compile(r'^\{\s*+"[^{}]*+\Z', re.MULTILINE)
 
 
-def _in_order(text: str) -> list[str] | None:
-    """The values of a text that holds nothing else."""
-    if isinstance(whole := json_value(text), list):
-        while len(whole) == 1 and isinstance(whole[0], list):
-            whole = whole[0]
-        return None if any(isinstance(own, dict) for own in whole) else list(map(json_text, whole))
-    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else _NAMELESS.sub("", text)
-    words = re.findall(r"[^\s,;]+", inner)
-    return words if words and all(map(is_numeral, words)) and not _EMPTY_CELL.search(text) else None
+def parse_outputs(text: str, names: Sequence[str], inputs: Sequence[str] = ()) -> dict[str, float]:
+    """The value of each of the `names`, from the last place where the text states it.
+
+    Numbers are taken by position only if the text holds nothing else. The names of the run's
+    `inputs` keep an echoed input from being mistaken for an output with a similar name.
+
+    Raises:
+        ValueError: With a message that completes the sentence "The run ...".
+    """
+    text = _ANSI_ESCAPE.sub("", text).replace("−", "-").replace("\r\n", "\n").strip()
+    values = _by_position(_without_comments(text, names)) or _by_name(text, names, inputs)
+    if len(values) != len(names):
+        raise ValueError(f"wrote {len(values)} values for {len(names)} output(s)")
+    outputs = {}
+    for name, value in zip(names, values, strict=True):
+        if value is None:
+            raise ValueError(f"wrote no value for {name}. Have it write `{name} = value`")
+        outputs[name] = value_of(value)
+        if not math.isfinite(outputs[name]):
+            shown = value.lower() if is_numeral(value) else value
+            raise ValueError(f"gave {name} = {shown:.60}, which is not one finite number")
+    return outputs
 
 
 def _without_comments(text: str, names: Sequence[str]) -> str:
-    """The text without its comments, unless one has a name or could be the outputs' headings."""
-    known = set(re.findall(r"\w+", " ".join(names).lower()))
+    """Remove the comments, unless one mentions an output or could be a row of headings."""
+    name_words = set(re.findall(r"\w+", " ".join(names).lower()))
     for comment in _COMMENT.findall(text):
-        words = re.findall(r"\w+", _UNIT.sub("", comment).lower())
-        if len(words) == len(names) or known.intersection(words):
+        words = re.findall(r"\w+", _BRACKETED.sub("", comment).lower())
+        if len(words) == len(names) or name_words.intersection(words):
             return text
     return _COMMENT.sub("", text).strip()
 
 
+def _by_position(text: str) -> list[str] | None:
+    """The values in a JSON list or a plain list of numbers; `None` for any other text."""
+    if isinstance(items := parse_json(text), list):
+        while len(items) == 1 and isinstance(items[0], list):
+            items = items[0]
+        return None if any(isinstance(item, dict) for item in items) else [*map(json_text, items)]
+    in_brackets = text[:1] + text[-1:] in ("[]", "()")
+    words = re.findall(r"[^\s,;]+", text[1:-1] if in_brackets else _UNNAMED_PREFIX.sub("", text))
+    return words if words and all(map(is_numeral, words)) and not _EMPTY_CELL.search(text) else None
+
+
 def _by_name(text: str, names: Sequence[str], inputs: Sequence[str]) -> list[str | None]:
-    whole = json_value(text)
-    whole = whole[0] if isinstance(whole, list) and len(whole) == 1 else whole
-    if isinstance(whole, list) and whole:
+    """The text of each name's value in a JSON object or a log; `None` where there is none."""
+    document = parse_json(text)
+    if isinstance(document, list) and len(document) == 1:
+        document = document[0]
+    if isinstance(document, list) and document:
         return [SEVERAL_ROWS] * len(names)
-    if not isinstance(whole, dict):
-        if _UNCLOSED_OBJECT.search(text):
-            raise ValueError("wrote JSON that is cut short")
-        log = Log(_R_MEMBER.sub(r"\1 =", text), [*names, *inputs])
-        return [log.last(name) for name in names]
-    taken = {*names, *inputs}
-    spare = {key.lower(): key for key in whole if key not in taken}
-    keys = [name if name in whole else spare.get(name.lower()) for name in names]
-    return [None if key is None else json_text(whole[key]) for key in keys]
-
-
-def parse_outputs(text: str, names: Sequence[str], inputs: Sequence[str] = ()) -> dict[str, float]:
-    """The outputs of these `names`, or a `ValueError` that ends the sentence "The run ...".
-
-    Numbers count by their order only in a text of nothing else. The names of the run's `inputs`
-    keep an echo of one from being taken for an output.
-    """
-    text = _COLOUR.sub("", text).replace("−", "-").replace("\r\n", "\n").strip()
-    texts = _in_order(_without_comments(text, names)) or _by_name(text, names, inputs)
-    if len(texts) != len(names):
-        raise ValueError(f"wrote {len(texts)} values for {len(names)} output(s)")
-    outputs = {}
-    for name, given in zip(names, texts, strict=True):
-        if given is None:
-            raise ValueError(f"wrote no value for {name}. Have it write `{name} = value`")
-        outputs[name] = value_of(given)
-        if not math.isfinite(outputs[name]):
-            shown = given.lower() if is_numeral(given) else given
-            raise ValueError(f"gave {name} = {shown:.60}, which is not one finite number")
-    return outputs
+    if isinstance(document, dict):
+        exact = {*names, *inputs}
+        by_lower_case = {key.lower(): key for key in document if key not in exact}
+        keys = [name if name in document else by_lower_case.get(name.lower()) for name in names]
+        return [None if key is None else json_text(document[key]) for key in keys]
+    if _UNCLOSED_OBJECT.search(text):
+        raise ValueError("wrote JSON that is cut short")
+    log = Log(_R_LIST_MEMBER.sub(r"\1 =", text), [*names, *inputs])
+    return [log.last_value(name) for name in names]

@@ -1,53 +1,76 @@
-"""What one line of a program's output says about a name that it mentions."""
+"""Decide what one line of a log says about a name in it.
+
+A line such as `step 9: final y (mm) = 5.3 (converged)` has a label (`final`), the name, a link
+(` (mm) = `) and a value. It gives the name's value, may give it, or is about something else.
+"""
 
 import re
 from typing import NamedTuple
 
 from jaxcalib.simulators.numerals import NOT_FINITE, NUMBER
 
-# Words beside a name that leave its meaning as it is, and words that make it another quantity.
-_SAME = re.compile(
+_WORD = re.compile(r"[^\W\d]\w*")
+# Words that leave a name's meaning unchanged. Any word in neither list makes it uncertain.
+_NEUTRAL_WORD = re.compile(
     r"the|final|finally|converged|computed|calculated|result|results|output|value|of|is|was|to"
     r"|equals|simulated|predicted|info|debug|done|finished|with|and"
 )
-_OTHER = re.compile(
+# Words that make it another quantity.
+_MODIFIER = re.compile(
     r"max|maximum|min|minimum|mean|average|avg|initial|previous|old|delta|change|error|residual"
     r"|tolerance|tol|sd|std|variance|norm|target|measured|observed|expected|unit"
     r"|elapsed|cpu|wall|number|gradient|derivative|relative|rms|reference|ambient|total"
     r"|kinetic|potential|internal|inlet|outlet|inner|outer|upper|lower"
 )
-_OTHER_IN_BRACKET = re.compile(r"\s*[(\[](?:max|initial|error|residual|sd|std)[)\]]", re.I)
+_BRACKETED_MODIFIER = re.compile(r"\s*[(\[](?:max|initial|error|residual|sd|std)[)\]]", re.I)
 _TROUBLE = re.compile(r"\b(?:nan|inf|not|cannot|fail|undefined|diverge|overflow|invalid)|\*\*\*")
-_WORD = re.compile(r"[^\W\d]\w*")
-# The end of whatever came before a label: punctuation, a wide gap, a number, or a level of a log.
-_BREAK = re.compile(r"[,;:|>\])]|\t|  |\b[0-9][\w.]*(?=\s)|\b(?:INFO|DEBUG)\b[ -]*")
-# These join a name to what stands before or after it, as in `x-y`, `y.tol`, `y'` and `y+`.
-_GLUED_BEFORE = re.compile(r"[\w)\]][-+*/^._]$")
-_GLUED_AFTER = re.compile(r"[-+*/^._]\w|(?:'+|[′+*]) ")
-# These make the name an operand, as in `y <= 0.1` and `y += 1`.
-_OPERATOR = re.compile(r"[<>!+*/^']")
-# A unit has a letter; `y(3)` and `y[0]` are other quantities than `y`.
-_UNIT = r"(?P<unit>\s*+(?:\((?:[^()=]*[^\W\d][^()=]*|[-%])\)|\[(?:[^\]=]*[^\W\d][^\]=]*|[-%])\]))?"
-_ASSIGNMENT = re.compile(rf"{_UNIT}(?P<words>[^=:,;0-9]*?)(?::=|=>|->|<-|[=:≈]+)\s*")
-_LISTING = re.compile(rf"{_UNIT}(?:\s*\.{{2,}}+|[\s,;|])++(?P<words>(?:[a-z]+ +)*)")
-# What may stand before the number: its type, or the expression that LTspice has measured.
-_WRAPPER = re.compile(
-    r"(?:np\.float\d+\(|(?:[Aa]rray|tensor)\(|[\[\"']\s*|\S+\)=(?=\S+ (?:at|FROM) ))*"
+
+# A label starts after punctuation, a wide gap, a number or a logging level.
+_LABEL_START = re.compile(
+    r"[,;:|>\])] | \t | [ ][ ] | \b[0-9][\w.]*(?=\s) | \b(?:INFO|DEBUG)\b[ -]*", re.VERBOSE
 )
-_EFFORT = re.compile(r"[0-9]+ +iter", re.IGNORECASE)
-# After a number, these make it part of something else: a list, a sum, a date, a power of ten, a
-# decimal comma, or a multiple such as SPICE's `5k`. Or they withdraw it.
-_CONTINUED = re.compile(
-    r"[\s,;|]*+(?!1/[a-z])(?:[-+]?\.?[0-9]|[-+]?(?:nan|inf)\b)|\.\.|[_.]?[0-9]|#[a-z]{3}"
-    r"|\s*+(?:[*^=]|(?:[-+/:x×·]|->|to|[ed][-+]?)\s*+\.?[0-9])"
-    r"|(?:meg|[adefgijkmnpqtuµ])\b(?!/)|[a-z]++[0-9]{2}| +(?:thousand|[mb]illion)\b"
-    r"|[\s,(\[]++(?:not converged|unconverged|diverged|failed|invalid)(?:[)\]]|[.!]?$)",
-    re.IGNORECASE,
+# These attach a name to its neighbours, as in `x-y`, `y.tol`, `y'` and `y+`.
+_ATTACHED_BEFORE = re.compile(r"[\w)\]] [-+*/^._] $", re.VERBOSE)
+_ATTACHED_AFTER = re.compile(r"[-+*/^._]\w | (?: '+ | [′+*] )[ ]", re.VERBOSE)
+# These make the name an operand, as in `x - y = 2`, `y <= 0.1` and `y += 1`.
+_OPERATOR_BEFORE = re.compile(r"[\w)] +[-+*/] +$")
+_OPERATOR_AFTER = re.compile(r"[<>!+*/^']")
+
+# The two kinds of link. A unit has a letter, or is - or %; `y(3)` and `y[0]` are other quantities.
+_UNIT = r"""(?P<unit> \s*+ (?: \( (?: [^()=]* [^\W\d] [^()=]* | [-%] ) \)
+                             | \[ (?: [^\]=]* [^\W\d] [^\]=]* | [-%] ) \] ) )?"""
+_ASSIGNMENT = re.compile(
+    rf"{_UNIT} (?P<words> [^=:,;0-9]*? ) (?: := | => | -> | <- | [=:≈]+ ) \s*", re.VERBOSE
 )
+# As in `y 5.3`, `y .... 5.3` and `y converged to 5.3`.
+_JUXTAPOSITION = re.compile(
+    rf"{_UNIT} (?: \s*\.{{2,}}+ | [\s,;|] )++ (?P<words> (?:[a-z]+[ ]+)* )", re.VERBOSE
+)
+
+_BEFORE_NUMBER = re.compile(
+    r"""(?: np\.float\d+\( | (?:[Aa]rray|tensor)\(    # its type
+          | [\["']\s*                                 # a bracket or a quote
+          | \S+\)= (?= \S+[ ](?:at|FROM)[ ] )         # what LTspice measured: MAX(v(out))=
+        )*""",
+    re.VERBOSE,
+)
+# Text after a number which shows that the number alone is not the value.
+_NUMBER_CONTINUES = re.compile(
+    r"""[\s,;|]*+ (?!1/[a-z]) (?: [-+]?\.?[0-9] | [-+]?(?:nan|inf)\b )  # a list, a decimal comma
+      | \.\. | [_.]?[0-9] | \#[a-z]{3}                          # 1..2, 1_000, 1.2.3, 1.#INF
+      | \s*+ (?: [*^=] | (?: [-+/:x×·] | -> | to | [ed][-+]? ) \s*+\.?[0-9] )  # 1/3, 12:30, 2 x 10
+      | (?: meg | [adefgijkmnpqtuµ] )\b (?!/)                   # SPICE's 5k, or an imaginary 2i
+      | [a-z]++[0-9]{2}                                         # an identifier
+      | [ ]+ (?: thousand | [mb]illion )\b
+      | [\s,(\[]++ (?: not[ ]converged | unconverged | diverged | failed | invalid )
+        (?: [)\]] | [.!]?$ )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_ITERATION_COUNT = re.compile(r"[0-9]+ +iter", re.IGNORECASE)
 
 
 class Statement(NamedTuple):
-    """The `text` given for a name. Unless it is `certain`, it may be about another quantity.
+    """The `text` given as a name's value. Unless `certain`, it may be that of another quantity.
 
     `unit` is the bracket after the name, with any space before it.
     """
@@ -63,73 +86,78 @@ class Statement(NamedTuple):
         return self.unit.strip("()[] ") != earlier.unit.strip("()[] ")
 
 
-def _number(text: str) -> str:
-    """The one number that `text` begins with, less its unit or remark; else all of the text."""
-    start = _WRAPPER.match(text).end()  # type: ignore[union-attr]
-    found = NUMBER.match(text, start)
-    return found[0] if found and not _CONTINUED.match(text, found.end()) else text.strip()
-
-
-def _begins_with_numeral(text: str) -> bool:
-    return bool(NUMBER.match(text) or NOT_FINITE.match(text))
-
-
-def _is_other(label: str) -> bool:
-    """Whether a label speaks of another quantity, such as an error or a maximum."""
-    words = _WORD.findall(label.lower())
-    return any(_OTHER.fullmatch(word.removesuffix("s")) for word in words)
-
-
-def _is_plain(text: str) -> bool:
-    return all(map(_SAME.fullmatch, _WORD.findall(text.lower())))
-
-
-def _prose(before: str, label: str, after: str, quoted: bool) -> Statement | None:
-    """A sentence about the name may yet give its value, or withdraw it."""
-    if not after.strip(".!"):
-        telling = bool(_TROUBLE.search(label.lower()))
-    elif not after.startswith((" ", "(", "[")):
-        telling = before.endswith("<") and after.startswith(">")
-    elif _TROUBLE.search(after.lower()):
-        telling = quoted or _is_plain(label)
-    else:
-        lone = len(after.split()) == 1 and not (_WORD.search(after) and _is_plain(after))
-        telling = _is_plain(before) and (lone or bool(re.search("[0-9]", after)))
-    return Statement(after.strip(), certain=False) if telling else None
-
-
-def _is_part_of_a_term(before: str, after: str) -> bool:
-    """Whether the name belongs to another quantity, such as `dx/y`, `|y|` or `log(y)`."""
-    in_call = re.search(r"\w\($", before) and after.startswith(")")
-    in_bars = before.endswith("|") and re.match(r"\|+ *[=:]", after)
-    return bool(in_call or in_bars or _GLUED_BEFORE.search(before) or _GLUED_AFTER.match(after))
-
-
-def statement(before: str, after: str) -> Statement | None:
-    """What is said of a name that has `before` and `after` it on its line, if anything."""
-    if quoted := before.endswith(("'", '"')) and after.startswith(before[-1]):
+def read_statement(before: str, after: str) -> Statement | None:
+    """What a line says of the name between `before` and `after`; `None` if it gives no value."""
+    quoted = before.endswith(("'", '"')) and after.startswith(before[-1])
+    if quoted:
         after = after[1:]
     if _is_part_of_a_term(before, after):
         return None
-    label, listing = _BREAK.split(before)[-1], _LISTING.match(after)
-    listed = listing and _begins_with_numeral(after[listing.end() :])
-    if not (link := listing if listed else _ASSIGNMENT.match(after)):
-        return _prose(before, label, after, quoted)
+    label = _LABEL_START.split(before)[-1]
+    link = _JUXTAPOSITION.match(after)
+    juxtaposed = link is not None and _starts_with_numeral(after[link.end() :])
+    if not juxtaposed:
+        link = _ASSIGNMENT.match(after)
+    if link is None:
+        return _read_prose(before, label, after, quoted)
+
     words, value, unit = f"{label} {link['words']}", after[link.end() :], link["unit"] or ""
-    if (_is_other(words) or _OTHER_IN_BRACKET.fullmatch(unit)) and not NOT_FINITE.match(value):
+    modified = _has_modifier(words) or _BRACKETED_MODIFIER.fullmatch(unit)
+    if modified and not NOT_FINITE.match(value):  # `ERROR y = NaN` is about y after all.
         return None
-    in_sentence = bool(listed and link["words"])
-    if in_sentence and label.strip() and not _is_plain(words):
-        return None
-    # In `y with 100 cells: 5.3`, the first number is still part of the label.
-    unfinished = in_sentence and re.search("[=:]", value)
-    if in_sentence and _EFFORT.match(value) and not (unfinished or _is_plain(words)):
-        return None
-    # A comment, an argument, the end of a formula and a comparison all look like statements.
-    aside = "#" in before or before.count("(") > before.count(")")
-    formula = re.search(r"[\w)] +[-+*/] +$", label) or _OPERATOR.search(link["words"])
-    # In `took 3 s 200 ms` the name is a unit, and in `p: 12 iterations` the number is a count.
-    as_unit = listed and re.search("[0-9] $", before) and re.fullmatch(r"\S+ [^0-9]+", value)
-    count = "=" not in link[0] and not in_sentence and _EFFORT.match(value)
-    doubtful = aside or formula or unfinished or as_unit or count
-    return Statement(_number(value), _is_plain(words) and not doubtful, unit)
+    neutral, is_count = _is_neutral(words), _ITERATION_COUNT.match(value)
+    if juxtaposed and link["words"]:
+        # In `y with 100 cells: 5.3`, the first number is not the value.
+        doubtful = bool(re.search("[=:]", value))
+        # `Writing y to file 2` and `y converged in 12 iterations` give no value.
+        if not neutral and (label.strip() or (is_count and not doubtful)):
+            return None
+    else:
+        doubtful = bool(is_count) and "=" not in link[0]  # As in `p: 12 iterations`.
+    in_comment_or_call = "#" in before or before.count("(") > before.count(")")
+    is_operand = _OPERATOR_BEFORE.search(label) or _OPERATOR_AFTER.search(link["words"])
+    # In `took 3 s 200 ms`, the name `s` is a unit.
+    is_unit = juxtaposed and re.search("[0-9] $", before) and re.fullmatch(r"\S+ [^0-9]+", value)
+    certain = neutral and not (doubtful or in_comment_or_call or is_operand or is_unit)
+    return Statement(_leading_number(value), certain, unit)
+
+
+def _read_prose(before: str, label: str, after: str, quoted: bool) -> Statement | None:
+    """An uncertain statement, if a line without a link may still give or retract the value."""
+    if not after.strip(".!"):  # Could not compute y.
+        relevant = bool(_TROUBLE.search(label.lower()))
+    elif not after.startswith((" ", "(", "[")):  # <y>2.5</y>
+        relevant = before.endswith("<") and after.startswith(">")
+    elif _TROUBLE.search(after.lower()):  # y is undefined
+        relevant = quoted or _is_neutral(label)
+    else:  # `y N/A` and `y at t = 5: 2.5`, but not `y converged`
+        placeholder = len(after.split()) == 1 and not (_WORD.search(after) and _is_neutral(after))
+        relevant = _is_neutral(before) and (placeholder or bool(re.search("[0-9]", after)))
+    return Statement(after.strip(), certain=False) if relevant else None
+
+
+def _is_part_of_a_term(before: str, after: str) -> bool:
+    """Whether the name is part of another quantity, such as `dx/y`, `|y|` or `log(y)`."""
+    in_call = re.search(r"\w\($", before) and after.startswith(")")
+    in_bars = before.endswith("|") and re.match(r"\|+ *[=:]", after)
+    attached = _ATTACHED_BEFORE.search(before) or _ATTACHED_AFTER.match(after)
+    return bool(in_call or in_bars or attached)
+
+
+def _has_modifier(text: str) -> bool:
+    return any(_MODIFIER.fullmatch(word.removesuffix("s")) for word in _WORD.findall(text.lower()))
+
+
+def _is_neutral(text: str) -> bool:
+    return all(map(_NEUTRAL_WORD.fullmatch, _WORD.findall(text.lower())))
+
+
+def _starts_with_numeral(text: str) -> bool:
+    return bool(NUMBER.match(text) or NOT_FINITE.match(text))
+
+
+def _leading_number(text: str) -> str:
+    """The single number that `text` begins with, without its unit or remark; else all the text."""
+    prefix = _BEFORE_NUMBER.match(text)
+    number = NUMBER.match(text, prefix.end() if prefix else 0)
+    return number[0] if number and not _NUMBER_CONTINUES.match(text, number.end()) else text.strip()

@@ -1,7 +1,7 @@
-"""Watch over one run, in a process of its own, so that the run outlives whoever started it.
+"""Supervise one run from a separate process, so that the run survives the command that began it.
 
 This file is run as a script, and so imports nothing of jaxcalib. It reads `job.json` in the run's
-folder, starts the program, stops it at its time-out or on request, and leaves `outcome.json`.
+folder, starts the program, stops it at its time-out or on request, and writes `outcome.json`.
 """
 
 import json
@@ -19,20 +19,20 @@ from typing import IO, Any
 
 JOB, STARTED, OUTCOME = "job.json", "started.json", "outcome.json"
 LOG, ERRORS = "run.log", "errors.log"
-# A file is touched every so many seconds, to show other machines that its owner is alive.
+# Seconds between the touches of a file that show other machines that its owner is alive.
 HEARTBEAT = 2.0
 # Seconds between TERM and KILL, in which a wrapper can return a licence or cancel its jobs.
 _GRACE = 5.0
-# A scheduler signals a job's processes one by one, and the program may react before our turn
-# comes. So its end is believed after a pause: a share of its time, within these seconds.
+# A scheduler signals a job's processes one by one, so the program may exit before the supervisor
+# is signalled. Wait for that signal for this share of the run's time, within these seconds.
 _PAUSE_SHARE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.03, 1.0
-# These come from outside, where others, such as a segmentation fault, come from the run itself.
+# These interrupt a run from outside. Others, such as a segmentation fault, mean that it failed.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Replace the file only once the new text is complete."""
+    """Write the file so that a reader sees its old text or its new text, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(text.encode("utf-8", "surrogateescape"))
@@ -41,8 +41,8 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def stop_family(session: int, guardian: int | None = None) -> None:
-    """Send TERM, and later KILL, to a session's processes, their descendants and a guardian's."""
+def stop_process_tree(session: int, supervisor: int | None = None) -> None:
+    """Send TERM, later KILL, to a session and to all that descends from it or the `supervisor`."""
     import psutil  # Only runs that must be stopped pay for this import.
 
     known: set[psutil.Process] = set()
@@ -50,39 +50,40 @@ def stop_family(session: int, guardian: int | None = None) -> None:
     def living() -> list[psutil.Process]:
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
-                if pid == guardian or os.getsid(pid) == session:
-                    known.update([own := psutil.Process(pid)], own.children(recursive=True))
+                if pid == supervisor or os.getsid(pid) == session:
+                    parent = psutil.Process(pid)
+                    known.update([parent, *parent.children(recursive=True)])
         alive = []
         for process in known:
             with suppress(psutil.Error):
-                if process.pid != guardian and process.status() != psutil.STATUS_ZOMBIE:
+                if process.pid != supervisor and process.status() != psutil.STATUS_ZOMBIE:
                     alive.append(process)
         return alive
 
     def send(number: int, processes: list[psutil.Process]) -> None:
-        # Parents come first, so that a wrapper hears of it before it sees its child end.
-        for process in sorted(processes, key=lambda own: own.pid):
+        # Parents come first, so that a wrapper gets the signal before it sees its child exit.
+        for process in sorted(processes, key=lambda process: process.pid):
             with suppress(psutil.Error):
                 process.send_signal(number)
 
     send(signal.SIGTERM, living())
     start = time.monotonic()
-    while (left := living()) and (waited := time.monotonic() - start) < 2 * _GRACE:
+    while (survivors := living()) and (waited := time.monotonic() - start) < 2 * _GRACE:
         if waited > _GRACE:
-            send(signal.SIGKILL, left)
+            send(signal.SIGKILL, survivors)
         time.sleep(0.05)
 
 
 def _adopt_orphans() -> None:
-    """Have Linux hand us the descendants whose parents end, so that none can slip away."""
+    """On Linux, become the parent of orphaned descendants, so that they too can be stopped."""
     if sys.platform == "linux":
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _ending(code: int) -> tuple[str, str]:
-    """The status and its reason. A shell reports its child's signal as 128 and the number."""
+def _exit_status(code: int) -> tuple[str, str]:
+    """The status and reason for an exit code. A shell reports a signal as 128 plus its number."""
     number = -code if code < 0 else code - 128
     if number in (*_STOP_SIGNALS, signal.SIGKILL):
         return "killed", f"was ended by {signal.Signals(number).name}"
@@ -107,13 +108,14 @@ def _watch(job: dict[str, Any], folder: Path, log: IO[bytes], errors: IO[bytes])
         )
     except OSError as error:
         return "failed", f"could not start: {error}"
-    start, beat = time.monotonic(), -math.inf
+    start, last_beat = time.monotonic(), -math.inf
     owner = {"pid": program.pid, "supervisor": os.getpid(), "host": os.uname().nodename}
     started = json.dumps(owner | {"time": time.time()})
-    (waiter := threading.Thread(target=program.wait)).start()
+    waiter = threading.Thread(target=program.wait)
+    waiter.start()
     while True:
-        if time.monotonic() > beat + HEARTBEAT:
-            beat = time.monotonic()
+        if time.monotonic() > last_beat + HEARTBEAT:
+            last_beat = time.monotonic()
             with suppress(OSError):
                 write_whole(folder / STARTED, started)
         waiter.join(0.1)
@@ -121,23 +123,23 @@ def _watch(job: dict[str, Any], folder: Path, log: IO[bytes], errors: IO[bytes])
             break
         overdue = time.monotonic() - start > (job["timeout"] or math.inf)
         if overdue or signals or Path(job["stop"]).exists():
-            stop_family(program.pid, guardian=os.getpid())
+            stop_process_tree(program.pid, supervisor=os.getpid())
             if overdue:
                 return "timed out", f"was stopped after {job['timeout']:g} s"
             return "stopped", ""
     pause = max(_PAUSE_SHARE * (time.monotonic() - start), _SHORTEST_PAUSE)
     time.sleep(min(pause, _LONGEST_PAUSE))
-    status, reason = ("stopped", "") if signals else _ending(program.returncode)
+    status, reason = ("stopped", "") if signals else _exit_status(program.returncode)
     if status in ("stopped", "killed"):
-        stop_family(program.pid, guardian=os.getpid())
-    # A daemon that has left the group, such as a licence server, may serve other runs.
+        stop_process_tree(program.pid, supervisor=os.getpid())
+    # Kill only the process group: a daemon that left it, like a licence server, may serve others.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(program.pid, signal.SIGKILL)
     return status, reason
 
 
-def _modified(paths: dict[str, str]) -> dict[str, int | None]:
-    """When each file was last written."""
+def _mtimes(paths: dict[str, str]) -> dict[str, int | None]:
+    """When each file was last written; `None` if it is absent."""
     times: dict[str, int | None] = dict.fromkeys(paths)
     for name, path in paths.items():
         with suppress(OSError, ValueError):
@@ -146,10 +148,10 @@ def _modified(paths: dict[str, str]) -> dict[str, int | None]:
 
 
 def main() -> None:
-    """Make the run whose folder is the working one."""
+    """Carry out the run in the working directory."""
     folder = Path.cwd()
     job, start = json.loads((folder / JOB).read_text("utf-8")), time.monotonic()
-    before = _modified(job["watched"])
+    before = _mtimes(job["watched"])
     with (folder / LOG).open("w+b") as log, (folder / ERRORS).open("w+b") as errors:
         status, reason = _watch(job, folder, log, errors)
         # A program that tidies up may have deleted its logs, or its whole folder.
@@ -159,14 +161,14 @@ def main() -> None:
                 file.seek(0)
                 with (folder / name).open("wb") as restored:
                     shutil.copyfileobj(file, restored)
-    after = _modified(job["watched"])
+    after = _mtimes(job["watched"])
     outcome = {
         "status": status,
         "reason": reason,
         "seconds": time.monotonic() - start,
         "attempt": job["attempt"],
         "kills": job["kills"] + (status == "killed"),
-        "wrote": {name: None if own == before[name] else own for name, own in after.items()},
+        "wrote": {name: None if mtime == before[name] else mtime for name, mtime in after.items()},
     }
     write_whole(folder / OUTCOME, json.dumps(outcome))
 

@@ -1,4 +1,4 @@
-"""A file as rows of cells, and what a study looks for in it."""
+"""A file as rows of text cells, what a study looks for in it, and the limits on its size."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 MAX_TABLE_BYTES, MAX_ROWS, MAX_CELLS = 200 * 2**20, 200_000, 25_000_000
 MAX_WORKBOOK_BYTES, MAX_UNPACKED_BYTES = 20 * 2**20, 400 * 2**20
+# The header is sought in this many rows, since an instrument may write hundreds above it.
+MAX_HEADER_ROW = 1000
 
 
 class Row(NamedTuple):
@@ -15,7 +17,7 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Merge(NamedTuple):
+class MergedRange(NamedTuple):
     """A range of merged cells, from the row numbered `top` to `bottom`."""
 
     top: int
@@ -27,13 +29,13 @@ class Merge(NamedTuple):
 class Grid:
     """One way to see a file as rows: a workbook's sheet, or text split at one separator.
 
-    What follows is filled in as the rows are read.
+    `rows` is lazy, and the attributes below are filled in as it is consumed.
 
     Attributes:
-        named_rows: Rows whose first cell is set off from the others, as a row name is.
+        named_rows: Rows whose first cell is formatted as R and pandas format a row name.
         hidden_rows: Rows that a spreadsheet program does not show.
-        merged: The merged ranges, whose cells each repeat the first.
-        totals: Cells whose formula sums up a range of their own column, by row number and column.
+        merged: The merged ranges. Each of their cells repeats the text of the first.
+        totals: (row number, column) of each formula over a range of its own column.
     """
 
     file: str
@@ -43,7 +45,7 @@ class Grid:
     rows: Iterator[Row] = field(default_factory=lambda: iter(()))
     named_rows: set[int] = field(default_factory=set)
     hidden_rows: set[int] = field(default_factory=set)
-    merged: list[Merge] = field(default_factory=list)
+    merged: list[MergedRange] = field(default_factory=list)
     totals: set[tuple[int, int]] = field(default_factory=set)
 
     @property
@@ -53,18 +55,18 @@ class Grid:
 
 
 class Request(NamedTuple):
-    """What a study looks for in a table, and what its user has said about the table.
+    """What a study looks for in a table, and the options that the user has set for it.
 
     Attributes:
-        role: As in `Reading`.
-        section: Where in the study file the table's options go, as in `"[field]"`.
+        role: `"field"`, `"runs"`, `"environment"`, `"candidates"` or `"tell"`.
+        section: The section of the study file that holds the options, such as `"[field]"`.
         names: Every name that a column may have.
-        inputs: The names that a whole table has.
-        outputs: Names of which a whole table has at least one, if any are known.
-        ranges: The values that each input is expected to lie between.
-        missing: Codes for a missing value; `None` if the user has not said.
-        not_missing: Values that look like codes, and are data.
-        decimal: The decimal mark.
+        inputs: The columns that a complete table must have.
+        outputs: A complete table has at least one of these. Empty if they are not declared.
+        ranges: The expected (low, high) of each input.
+        missing: Codes for a missing value; `None` if the option is not set.
+        not_missing: Values that look like codes, but are data.
+        decimal: The decimal mark, if the user has set it.
     """
 
     role: str

@@ -1,8 +1,7 @@
-"""Put a study's tables together: files side by side, or one below another."""
+"""Combine a study's tables: side by side with their rows paired, or one below another."""
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -11,143 +10,26 @@ from jaxcalib.tables.numerals import is_number, parse
 from jaxcalib.tables.table import Table
 
 Columns = dict[str, np.ndarray]
-Keys = list[str | float]
-# Two files may round one value differently, by this share of it.
+Key = str | float
+# Values are equal within this relative tolerance, since two files may round them differently.
 SAME_VALUE = 1e-5
-# A float cannot tell apart whole numbers with more digits.
-_EXACT_DIGITS = 15
-# So many whole numbers, all different, may be labels under any heading.
-_LEAST_LABELS = 3
-
-
-def differs(values: np.ndarray, fixed: float) -> np.ndarray:
-    """Where a value is given, and is not the `fixed` one."""
-    return np.abs(values - fixed) > SAME_VALUE * abs(fixed)
-
-
-def keys(table: Table, index: int) -> Keys:
-    """A column's cells as labels, in which `7` and `7.0` are the same."""
-    found: Keys = [*table.cells_at(index)]
-    for row, cell in enumerate(found):
-        with suppress(ValueError):
-            if len(str(cell)) <= _EXACT_DIGITS or not str(cell).isdecimal():
-                found[row] = "" if np.isnan(value := parse(str(cell), ".")) else value
-    return found
-
-
-def are_labels(table: Table, index: int) -> bool:
-    """Whether a column has the heading of labels, and no fractions, as a quantity would."""
-    return heading(table.header[index]).is_label and all(
-        isinstance(key, str) or key.is_integer() for key in keys(table, index)
-    )
-
-
-def _indices(table: Table) -> dict[str, int]:
-    """The columns by their names in the study, or else by their own. Row numbers have `""`.
-
-    Of several columns of row numbers, the last is kept: each export puts a new one in front.
-    """
-    own = {}
-    for index, cell in enumerate(table.header):
-        if cell or not index:
-            own["" if heading(cell).is_row_number else heading(cell).loose] = index
-    known = {indices[0]: name for name, indices in table.matches.items()}
-    return {known.get(index, name): index for name, index in own.items()}
-
-
-def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, list[str]]:
-    """The columns that tell the rows apart. A label such as `run_07.out` becomes `7`."""
-    found = {}
-    for name, index in _indices(table).items():
-        cells = table.cells_at(index)
-        if name in shared or table.has(name) or len(set(cells)) < max(len(cells), 2):
-            continue
-        whole = len(cells) >= _LEAST_LABELS and all(map(str.isdecimal, cells))
-        if whole or not any(map(is_number, cells)) or are_labels(table, index):
-            digits = [re.findall(r"0*(\d{1,18})", cell.removesuffix(".0")) for cell in cells]
-            found[name] = [own[0] for own in digits] if set(map(len, digits)) == {1} else cells
-    return found
-
-
-def _is_shuffled(labels: list[str]) -> bool:
-    """Whether the labels are consecutive numbers, out of their order."""
-    if not all(map(str.isdecimal, labels)):
-        return False
-    numbers = [float(label) for label in labels]
-    return max(numbers) - min(numbers) == len(set(numbers)) - 1 and numbers != sorted(numbers)
-
-
-def _check_same_order(first: Table, other: Table, shared: Collection[str]) -> None:
-    """Refuse to join by row if labels that the tables do not share show another order."""
-    labels = {table: _unshared_labels(table, shared) for table in (first, other)}
-    for table, partner in (first, other), (other, first):
-        for name, column in labels[table].items():
-            rivals = [own for own in labels[partner].values() if set(own) == set(column)]
-            if column not in rivals and (rivals or _is_shuffled(column)):
-                raise ValueError(
-                    f"{first.label} and {other.label} cannot be joined by row, as the labels in "
-                    f"column {name!r} of {table.label} are in another order. Give both files the "
-                    "same column of labels."
-                )
-
-
-def _shared_keys(
-    first: Table, other: Table, outputs: Collection[str]
-) -> dict[str, tuple[Keys, Keys]]:
-    """The columns that hold the same cells in both tables, in whatever order."""
-    both = f"{first.label} and {other.label}"
-    mine, theirs = _indices(first), _indices(other)
-    shared: dict[str, tuple[Keys, Keys]] = {}
-    for name in sorted(mine.keys() & theirs.keys() - set(outputs)):
-        a, b = keys(first, mine[name]), keys(other, theirs[name])
-        overlap = len(set(a)) == len(a) and 2 * len(set(a) & set(b)) > len(a)
-        if sorted(map(str, a)) == sorted(map(str, b)):
-            shared[name] = a, b
-        elif name and not first.has(name) and (overlap or are_labels(first, mine[name])):
-            raise ValueError(
-                f"Column {first.header[mine[name]]!r} must hold the same labels in {both}. If it "
-                "does not pair their rows, rename it in one of them."
-            )
-    return shared
-
-
-def _align(first: Table, other: Table, outputs: Collection[str]) -> None:
-    """Put the rows of `other` in the order of `first`, by the columns that the two share."""
-    if len(first) != len(other):
-        raise ValueError(
-            f"{first.label} has {len(first)} rows and {other.label} has {len(other)}, so they "
-            "cannot be joined. Write NaN, not an empty row, where a run has no result."
-        )
-    shared = _shared_keys(first, other, outputs)
-    agreed = set(shared)
-    # Each export numbers its rows afresh, so equal row numbers say nothing about the pairs.
-    if "" in shared and shared[""][0] == shared[""][1]:
-        del shared[""]
-    a_rows, b_rows = (list(zip(*(own[i] for own in shared.values()), strict=True)) for i in (0, 1))
-    names = ", ".join(repr(name) if name else "row numbers" for name in shared)
-    if shared and len(set(a_rows)) == len(first) and set(a_rows) == set(b_rows):
-        places = {key: row for row, key in enumerate(b_rows)}
-        other.rows = other.rows[[places[key] for key in a_rows]]
-        other.notes.append(f"joined with {first.label} by {names}")
-    elif a_rows == b_rows:
-        _check_same_order(first, other, agreed)
-        other.notes.append(f"joined with {first.label} by row")
-    else:
-        raise ValueError(
-            f"{first.label} and {other.label} have {names} in different orders, and that does not "
-            "pair their rows. Give both a column `run`, and no other column in common."
-        )
+# Whole numbers with more digits are compared as text, since floats cannot tell them apart.
+_FLOAT_DIGITS = 15
+# This many distinct whole numbers may be row labels, whatever their heading.
+_MIN_LABELS = 3
+_ROW_NUMBERS = ""  # The name under which a column of row numbers is matched.
 
 
 class Join:
-    """Tables side by side, whose rows are paired."""
+    """Tables side by side. Creating one reorders the tables' rows so that they pair up."""
 
     def __init__(self, tables: Sequence[Table], outputs: Collection[str]) -> None:
         self.tables = tables
         for index, table in enumerate(tables[1:], 1):
-            # A file may have its labels in common with a file other than the first.
-            common = [len(_indices(own).keys() & _indices(table)) for own in tables[:index]]
-            _align(tables[int(np.argmax(common))], table, outputs)
+            # Pair each table with the earlier one with which it shares most columns.
+            names = _columns_by_name(table).keys()
+            shared = [len(names & _columns_by_name(earlier)) for earlier in tables[:index]]
+            _align(tables[int(np.argmax(shared))], table, outputs)
 
     def __len__(self) -> int:
         return len(self.tables[0])
@@ -165,11 +47,12 @@ class Join:
 
     def numbers(self, name: str, failures: bool = False) -> np.ndarray:
         """The column's values, which must be the same in every table that has it."""
-        values = (first := self.holder(name)).numbers(name, failures)
+        first = self.holder(name)
+        values = first.numbers(name, failures)
         for table in self.tables:
             if table is not first and table.has(name):
-                own = table.numbers(name, failures)
-                same = np.isclose(values, own, SAME_VALUE, 0, equal_nan=True)
+                copy = table.numbers(name, failures)
+                same = np.isclose(values, copy, rtol=SAME_VALUE, atol=0, equal_nan=True)
                 if len(rows := np.flatnonzero(~same)):
                     raise ValueError(
                         f"{table.where(rows[0], name)} differs from {first.where(rows[0])}, with "
@@ -183,38 +66,168 @@ class Join:
         return np.array(columns).reshape(len(names), len(self)).T
 
     def inputs(self, names: Sequence[str]) -> np.ndarray:
-        """The values of columns that may have no gap, `[rows, names]`."""
+        """The values of input columns, `[rows, names]`. A missing value is refused."""
         values = self.matrix(names)
-        for name, own in zip(names, values.T, strict=True):
-            if len(rows := np.flatnonzero(np.isnan(own))):
-                place = self.holder(name).where(rows[0], name)
+        for name, column in zip(names, values.T, strict=True):
+            table = self.holder(name)
+            if len(rows := np.flatnonzero(np.isnan(column))):
+                place = table.where(rows[0], name)
                 raise ValueError(f"{place} has no value. Fill it in, or delete the row.")
-            self.holder(name).refuse_codes(name, own, np.zeros(0))
-            self.holder(name).refuse_namesake(name, own)
+            table.refuse_codes(name, column, context=np.zeros(0))
+            table.refuse_lookalike(name, column)
         return values
 
     def check_results(self, names: Sequence[str], values: np.ndarray) -> None:
-        """Refuse codes and merged cells in `values`, which may have earlier results below them."""
-        for name, own in zip(names, values.T, strict=True):
-            self.holder(name).refuse_merged(name, own[: len(self)])
-            self.holder(name).refuse_codes(name, own, values[:1].ravel())
+        """Refuse codes and merged cells. Earlier results may be appended to `values` as rows."""
+        for name, column in zip(names, values.T, strict=True):
+            self.holder(name).refuse_merged(name, column[: len(self)])
+            self.holder(name).refuse_codes(name, column, context=values[:1].ravel())
 
     def leave_out(self, unused: np.ndarray, reason: str) -> None:
-        """Take the rows that are marked `unused` out of use."""
+        """Stop using the rows where `unused` is true, and record the reason."""
         for table in self.tables:
             table.leave_out(unused, reason)
 
 
 def join(tables: Sequence[Table], inputs: Sequence[str], outputs: Sequence[str]) -> list[Join]:
-    """The tables in sets that have every column. One that lacks some is joined with the next."""
-    needed, joins, group = [*inputs, *outputs], [], list[Table]()
+    """Group consecutive tables until each group has every column. Callers stack the groups."""
+    joins, absent = [], [*inputs, *outputs]
+    group: list[Table] = []
     for table in tables:
-        if group and all(map(table.has, needed)):
-            break
+        if group and all(map(table.has, [*inputs, *outputs])):
+            break  # A complete table cannot be the partner of the incomplete ones before it.
         group.append(table)
-        if all(any(own.has(name) for own in group) for name in needed):
+        absent = [name for name in absent if not table.has(name)]
+        if not absent:
             joins.append(Join(group, outputs))
-            group = []
+            group, absent = [], [*inputs, *outputs]
     if group:
-        raise group[-1].lacks(next(n for n in needed if not any(own.has(n) for own in group)))
+        raise group[-1].lacks(absent[0])
     return joins
+
+
+def differs(values: np.ndarray, fixed: float) -> np.ndarray:
+    """Where a value is given, and is not the `fixed` one."""
+    return np.abs(values - fixed) > SAME_VALUE * abs(fixed)
+
+
+def keys(table: Table, index: int) -> list[Key]:
+    """A column's cells as join keys, in which `7` and `7.0` are equal."""
+    return [_as_key(cell) for cell in table.cells_at(index)]
+
+
+def _as_key(cell: str) -> Key:
+    if len(cell) > _FLOAT_DIGITS and cell.isdecimal():
+        return cell
+    try:
+        value = parse(cell, ".")
+    except ValueError:
+        return cell
+    return "" if np.isnan(value) else value
+
+
+def are_labels(table: Table, index: int) -> bool:
+    """Whether a column is headed like row labels, and has no fractions, as a quantity would."""
+    return heading(table.header[index]).is_label and all(
+        isinstance(key, str) or key.is_integer() for key in keys(table, index)
+    )
+
+
+def _columns_by_name(table: Table) -> dict[str, int]:
+    """The index of each column, by its name in the study or else by its heading.
+
+    Of several columns of row numbers the last is kept, since each export adds a new one in front.
+    """
+    indices = {}
+    for index, cell in enumerate(table.header):
+        if cell or index == 0:
+            indices[_ROW_NUMBERS if heading(cell).is_row_number else heading(cell).loose] = index
+    study_names = {columns[0]: name for name, columns in table.matches.items()}
+    return {study_names.get(index, name): index for name, index in indices.items()}
+
+
+def _align(first: Table, second: Table, outputs: Collection[str]) -> None:
+    """Put the rows of `second` in the order of `first`, by the columns that the two share."""
+    if len(first) != len(second):
+        raise ValueError(
+            f"{first.label} has {len(first)} rows and {second.label} has {len(second)}, so they "
+            "cannot be joined. Write NaN, not an empty row, where a run has no result."
+        )
+    shared = _shared_keys(first, second, outputs)
+    # Each export numbers its rows afresh, so equal row numbers are no evidence of a pairing.
+    used = {name: (a, b) for name, (a, b) in shared.items() if name != _ROW_NUMBERS or a != b}
+    first_keys = list(zip(*(a for a, _ in used.values()), strict=True))
+    second_keys = list(zip(*(b for _, b in used.values()), strict=True))
+    names = ", ".join("row numbers" if name == _ROW_NUMBERS else repr(name) for name in used)
+    if used and len(set(first_keys)) == len(first) and set(first_keys) == set(second_keys):
+        row_of = {key: row for row, key in enumerate(second_keys)}
+        second.rows = second.rows[[row_of[key] for key in first_keys]]
+        second.notes.append(f"joined with {first.label} by {names}")
+    elif first_keys == second_keys:
+        _check_same_order(first, second, shared)
+        second.notes.append(f"joined with {first.label} by row")
+    else:
+        raise ValueError(
+            f"{first.label} and {second.label} have {names} in different orders, and that does not "
+            "pair their rows. Give both a column `run`, and no other column in common."
+        )
+
+
+def _shared_keys(
+    first: Table, second: Table, outputs: Collection[str]
+) -> dict[str, tuple[list[Key], list[Key]]]:
+    """The columns that hold the same keys in both tables, in any order."""
+    first_columns, second_columns = _columns_by_name(first), _columns_by_name(second)
+    shared = {}
+    for name in sorted((first_columns.keys() & second_columns.keys()) - set(outputs)):
+        index = first_columns[name]
+        a, b = keys(first, index), keys(second, second_columns[name])
+        if sorted(map(str, a)) == sorted(map(str, b)):
+            shared[name] = a, b
+        elif name != _ROW_NUMBERS and not first.has(name):
+            unique_and_mostly_shared = len(set(a)) == len(a) and 2 * len(set(a) & set(b)) > len(a)
+            if unique_and_mostly_shared or are_labels(first, index):
+                raise ValueError(
+                    f"Column {first.header[index]!r} must hold the same labels in {first.label} "
+                    f"and {second.label}. If it does not pair their rows, rename it in one of them."
+                )
+    return shared
+
+
+def _check_same_order(first: Table, second: Table, shared: Collection[str]) -> None:
+    """Refuse to join by row if labels under different headings show that the orders differ."""
+    labels = {table: _unshared_labels(table, shared) for table in (first, second)}
+    for table, partner in (first, second), (second, first):
+        for name, column in labels[table].items():
+            counterparts = [
+                other for other in labels[partner].values() if set(other) == set(column)
+            ]
+            if column not in counterparts and (counterparts or _is_shuffled(column)):
+                raise ValueError(
+                    f"{first.label} and {second.label} cannot be joined by row, as the labels in "
+                    f"column {name!r} of {table.label} are in another order. Give both files the "
+                    "same column of labels."
+                )
+
+
+def _unshared_labels(table: Table, shared: Collection[str]) -> dict[str, list[str]]:
+    """The other columns that identify the rows. A label such as `run_07.out` becomes `7`."""
+    labels = {}
+    for name, index in _columns_by_name(table).items():
+        cells = table.cells_at(index)
+        if name in shared or table.has(name) or len(set(cells)) < max(len(cells), 2):
+            continue
+        integers = len(cells) >= _MIN_LABELS and all(map(str.isdecimal, cells))
+        if integers or not any(map(is_number, cells)) or are_labels(table, index):
+            numbers = [re.findall(r"0*(\d{1,18})", cell.removesuffix(".0")) for cell in cells]
+            one_each = set(map(len, numbers)) == {1}
+            labels[name] = [number for (number,) in numbers] if one_each else cells
+    return labels
+
+
+def _is_shuffled(labels: list[str]) -> bool:
+    """Whether the labels are consecutive numbers, out of order."""
+    if not all(map(str.isdecimal, labels)):
+        return False
+    numbers = [float(label) for label in labels]
+    return max(numbers) - min(numbers) == len(set(numbers)) - 1 and numbers != sorted(numbers)

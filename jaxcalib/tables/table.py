@@ -1,57 +1,205 @@
-"""A table whose columns are read by name, and which keeps account of what was read."""
+"""A table whose columns are read by name, and the record of what was read from it."""
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcalib._util.text import suggestion
-from jaxcalib.tables import numerals
-from jaxcalib.tables.body import Body
-from jaxcalib.tables.codes import suspects
-from jaxcalib.tables.decimals import Decimals
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
-from jaxcalib.tables.reading import Reading
-from jaxcalib.tables.summaries import find_summary
+from jaxcalib.tables.numerals import DecimalMarks, is_failure, parse, parse_floats
+from jaxcalib.tables.rows import Body
+from jaxcalib.tables.screening import find_summary_row, suspected_codes
 
-# A code that was stored in single precision comes back with other late digits.
-_SAME_CODE = 1e-7
+# Codes match to this relative tolerance, since they may have been stored in single precision.
+_CODE_RTOL = 1e-7
+# A sentence lists at most this many rows or columns of one kind; the JSON form has them all.
+_MAX_LISTED = 6
 
 
-def _among(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        close = (np.abs(values - code) <= _SAME_CODE * abs(code) for code in codes)
-        return reduce(np.logical_or, close, np.zeros(len(values), bool))
+class Reading(NamedTuple):
+    """What was read from one table. Every command reports this.
+
+    Attributes:
+        role: As in `Request`.
+        columns: The heading of the column that was read for each of the study's names.
+        other_columns: The headings of the columns that were not read.
+        left_out: The file's numbers for the rows that were not used, by reason.
+        notes: How it was joined, how many runs failed, and the like.
+    """
+
+    role: str
+    file: str
+    sheet: str | None
+    rows_used: int
+    columns: dict[str, str]
+    other_columns: list[str]
+    left_out: dict[str, list[int]]
+    notes: list[str]
+
+    @property
+    def rows_left_out(self) -> int:
+        """How many rows were not used, not counting empty ones and the header."""
+        return sum(map(len, self.left_out.values()))
+
+    @property
+    def sentence(self) -> str:
+        """The record as plain text."""
+        place = f"{self.file}, sheet {self.sheet!r}" if self.sheet else self.file
+        counts = f"{self.rows_used:,} row(s) used, {self.rows_left_out:,} left out"
+        if reasons := [f"row {_listed(rows)}: {why}" for why, rows in self.left_out.items()]:
+            counts += f" ({'; '.join(reasons)})"
+        columns = [
+            repr(cell) if cell == name else f"{cell!r} as {name}"
+            for name, cell in self.columns.items()
+        ]
+        parts = [counts, f"columns {_listed(columns) or 'none'}"]
+        if self.other_columns:
+            parts.append(f"not read: {_listed(list(map(repr, self.other_columns)))}")
+        return f"Read {place} ({self.role}): {'; '.join(parts + self.notes)}."
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The record for `--json`."""
+        left_out = [{"reason": why, "rows": rows} for why, rows in self.left_out.items()]
+        return self._asdict() | {"rows_left_out": self.rows_left_out, "left_out": left_out}
 
 
 class Table:
-    """Columns of text under their headings. `rows` are the indices of those in use, in order."""
+    """Columns of text under their headings. Methods see only the rows in use, in their order.
+
+    Attributes:
+        columns: The cells of every row of data, whether in use or not.
+        row_numbers: The file's number for each of those rows.
+        rows: The indices of the rows in use. Leaving out rows and joining tables change it.
+        matches: The columns that each of the study's names could refer to.
+        used: The column that was read for each name so far.
+    """
 
     def __init__(self, body: Body) -> None:
         self.grid, self.request, self.label = body.grid, body.request, body.grid.label
         self.header, self.left_out = body.header, body.left_out
-        self.units = [heading(a).unit or b for a, b in zip(body.header, body.units, strict=True)]
-        self.names = {heading(cell).name for cell in self.header}
-        cells = zip(*(row.cells for row in body.rows), strict=True)
-        self.columns: list[Sequence[str]] = [*cells] or [()] * len(self.header)
+        headings = [heading(cell) for cell in self.header]
+        self.names = {parsed.name for parsed in headings}
+        self.units = [a.unit or b for a, b in zip(headings, body.units, strict=True)]
+        transposed = zip(*(row.cells for row in body.rows), strict=True)
+        self.columns: list[Sequence[str]] = list(transposed) or [()] * len(self.header)
         self.row_numbers = np.array([row.number for row in body.rows], int)
         self.rows = np.arange(len(body.rows))
         self.notes: list[str] = []
         self.used: dict[str, int] = {}
+        # For each column `<name>_unit` the name, and for a column `unit` an empty string.
         self._unit_columns = {
-            index: found[1].strip()
-            for index, cell in enumerate(self.header)
-            if (found := re.fullmatch("(.* |)units?", heading(cell).loose))
+            index: unit_column[1].strip()
+            for index, parsed in enumerate(headings)
+            if (unit_column := re.fullmatch("(.* |)units?", parsed.loose))
         }
-        self._decimals = Decimals(self.columns, self.grid.separator, self.request.decimal)
+        self._decimal_marks = DecimalMarks(self.columns, self.grid.separator, self.request.decimal)
         self.look_for(self.request.names)
-        self._refuse_summary(body.columns)
+        self._refuse_summary(body.data_columns)
 
-    def _refuse_summary(self, data: list[int]) -> None:
-        totals = {number for number, column in self.grid.totals if column in data}
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def look_for(self, names: Iterable[str]) -> None:
+        """Match the headings with these names, in place of any earlier ones."""
+        self.matches = match(self.header, set(names))
+        self._name_of_column: dict[int, str] = {}
+
+    def has(self, name: str) -> bool:
+        """Whether there is a column of this name."""
+        return name in self.matches
+
+    def lacks(self, name: str) -> ValueError:
+        """The error to raise for a column that is absent."""
+        advice = suggestion(name, filter(None, self.header))
+        return ValueError(f"{self.label} has no column {name!r}; {advice}")
+
+    def index(self, name: str) -> int:
+        """The index of this name's column. Names and columns must pair one to one."""
+        if not self.has(name):
+            raise self.lacks(name)
+        index, *others = self.matches[name]
+        if others:
+            raise ValueError(
+                f"{self.label} has several columns for {name!r}: {self.header[index]!r} and "
+                f"{self.header[others[0]]!r}. Rename all but one."
+            )
+        if (other_name := self._name_of_column.setdefault(index, name)) != name:
+            raise ValueError(
+                f"{self.label}: column {self.header[index]!r} could be {name!r} or {other_name!r}. "
+                "Spell it as the study does."
+            )
+        return index
+
+    def where(self, row: int, name: str | None = None) -> str:
+        """The place of a row or a cell, for a message."""
+        place = f"{self.label}, row {self.row_numbers[self.rows[row]]}"
+        return f"{place}, column {self.header[self.index(name)]!r}" if name else place
+
+    def unit(self, name: str) -> str:
+        """The unit in the column's heading, in a row of units, or in a column of units."""
+        index = self.index(name)
+        units = sorted(self._units_by_row(index))
+        if others := [unit for unit in units if units_differ(unit, units[0])]:
+            raise ValueError(
+                f"{self.label} has {name!r} in both {units[0]!r} and {others[0]!r}. Units are not "
+                "converted: convert its rows to one unit."
+            )
+        return self.units[index] or (units[0] if units else "")
+
+    def _units_by_row(self, index: int) -> set[str]:
+        """The units in a column `<name>_unit`, or in a column `unit` right after this one."""
+        name = heading(self.header[index]).loose
+        for position, subject in self._unit_columns.items():
+            units = set(self.cells_at(position)) - {""}
+            if subject == name or (not subject and position == index + 1 and are_units(units)):
+                return units
+        return set()
+
+    def cells(self, name: str) -> list[str]:
+        """The column's text. This records the column as read."""
+        self.used[name] = self.index(name)
+        return self.cells_at(self.used[name])
+
+    def cells_at(self, index: int) -> list[str]:
+        """The text of the column at this index."""
+        column = self.columns[index]
+        return [column[row] for row in self.rows.tolist()]
+
+    def numbers(self, name: str, failures: bool = False) -> np.ndarray:
+        """The column's values, NaN where missing. With `failures`, words like `failed` are NaN."""
+        cells = self.cells(name)
+        if units_differ(heading(name).unit, self.unit(name)):
+            raise ValueError(
+                f"{self.label} has {name!r} in {self.unit(name)!r}. Units are not converted: "
+                "convert the column, or if the unit is the same, spell it alike."
+            )
+        codes, decimal = self.request.missing or (), self._decimal_marks.for_column(cells)
+        word_codes = {code.casefold() for code in codes if isinstance(code, str)}
+        values = parse_floats(cells) if decimal == "." and not word_codes else None
+        if values is None:
+            values = np.full(len(cells), np.nan)
+            for row, cell in enumerate(cells):
+                try:
+                    if cell.casefold() not in word_codes:
+                        values[row] = parse(cell, decimal)
+                except ValueError as error:
+                    if not (failures and is_failure(cell)):
+                        raise ValueError(f"{self.where(row, name)}: {error}.") from None
+        coded = _is_among(values, [code for code in codes if not isinstance(code, str)])
+        return np.where(coded & ~self._in_range(name, values), np.nan, values)
+
+    def _in_range(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Where the values are in an input's range, and so are never taken for codes."""
+        low, high = self.request.ranges.get(name, (np.inf, -np.inf))
+        return (low <= values) & (values <= high)
+
+    def _refuse_summary(self, data_columns: list[int]) -> None:
+        totals = {number for number, column in self.grid.totals if column in data_columns}
         numbers = sorted(totals.intersection(self.row_numbers.tolist()))
-        if (row := find_summary(self.columns, data)) is not None:
+        if (row := find_summary_row(self.columns, data_columns)) is not None:
             numbers.append(self.row_numbers[row])
         if numbers:
             raise ValueError(
@@ -59,113 +207,17 @@ class Table:
                 "data, give it a label like theirs and plain values."
             )
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def look_for(self, names: Iterable[str]) -> None:
-        """Match the headings with these names, in place of those of the request."""
-        self.matches = match(self.header, set(names))
-        self._owners: dict[int, str] = {}
-
-    def has(self, name: str) -> bool:
-        """Whether there is a column of this name."""
-        return name in self.matches
-
-    def lacks(self, name: str) -> ValueError:
-        """The error for a column that is not there."""
-        mend = suggestion(name, filter(None, self.header))
-        return ValueError(f"{self.label} has no column {name!r}; {mend}")
-
-    def index(self, name: str) -> int:
-        """The one column of this name."""
-        if not self.has(name):
-            raise self.lacks(name)
-        index, *others = self.matches[name]
-        if others:
-            headings = " and ".join(repr(self.header[own]) for own in (index, others[0]))
-            raise ValueError(
-                f"{self.label} has several columns for {name!r}: {headings}. Rename all but one."
-            )
-        if (owner := self._owners.setdefault(index, name)) != name:
-            raise ValueError(
-                f"{self.label}: column {self.header[index]!r} could be {name!r} or {owner!r}. "
-                "Spell it as the study does."
-            )
-        return index
-
-    def unit(self, name: str) -> str:
-        """The unit in the column's heading, in the row below it, or in a column of units."""
-        index = self.index(name)
-        units = sorted(self._listed_units(index))
-        if others := [own for own in units if units_differ(own, units[0])]:
-            raise ValueError(
-                f"{self.label} has {name!r} in both {units[0]!r} and {others[0]!r}. Units are not "
-                "converted: convert its rows to one unit."
-            )
-        return self.units[index] or next(iter(units), "")
-
-    def _listed_units(self, index: int) -> set[str]:
-        """The units in a column `<name>_unit`, or in a column `unit` right after this one."""
-        own = heading(self.header[index]).loose
-        for place, owner in self._unit_columns.items():
-            units = set(self.cells_at(place)) - {""}
-            if owner == own or (not owner and place == index + 1 and are_units(units)):
-                return units
-        return set()
-
-    def where(self, row: int, name: str | None = None) -> str:
-        """The place of a row or a cell, for a message."""
-        place = f"{self.label}, row {self.row_numbers[self.rows[row]]}"
-        return f"{place}, column {self.header[self.index(name)]!r}" if name else place
-
-    def cells(self, name: str) -> list[str]:
-        """The column's text."""
-        self.used[name] = self.index(name)
-        return self.cells_at(self.used[name])
-
-    def cells_at(self, index: int) -> list[str]:
-        """The text of the column at this index."""
-        return list(map(self.columns[index].__getitem__, self.rows.tolist()))
-
-    def numbers(self, name: str, failures: bool = False) -> np.ndarray:
-        """The column's values, with NaN where it has none. Words for `failures` may be NaN too."""
-        cells = self.cells(name)
-        if units_differ(heading(name).unit, self.unit(name)):
-            raise ValueError(
-                f"{self.label} has {name!r} in {self.unit(name)!r}. Units are not converted: "
-                "convert the column, or if the unit is the same, spell it alike."
-            )
-        codes, decimal = self.request.missing or (), self._decimals.mark(cells)
-        words = {code.casefold() for code in codes if isinstance(code, str)}
-        values = numerals.parse_simple(cells) if decimal == "." and not words else None
-        if values is None:
-            values = np.full(len(cells), np.nan)
-            for row, cell in enumerate(cells):
-                try:
-                    if cell.casefold() not in words:
-                        values[row] = numerals.parse(cell, decimal)
-                except ValueError as error:
-                    if not (failures and numerals.is_failure(cell)):
-                        raise ValueError(f"{self.where(row, name)}: {error}.") from None
-        numeric = [code for code in codes if not isinstance(code, str)]
-        return np.where(_among(values, numeric) & ~self._in_range(name, values), np.nan, values)
-
-    def _in_range(self, name: str, values: np.ndarray) -> np.ndarray:
-        """An input's value inside its range is never a code."""
-        low, high = self.request.ranges.get(name, (np.inf, -np.inf))
-        return (low <= values) & (values <= high)
-
     def refuse_codes(self, name: str, values: np.ndarray, context: np.ndarray) -> None:
-        """Refuse a value that looks like a code, unless the user has said that it is none.
+        """Refuse a value that looks like a code for a missing one, unless it is declared as data.
 
-        `values` begin with the column's own; any after them are earlier values of that name.
+        `values` are the column's, followed by any earlier results of that name for comparison.
         """
-        request, own = self.request, values[: len(self)]
-        if request.missing is not None and not request.missing:
+        request, column = self.request, values[: len(self)]
+        if request.missing is not None and len(request.missing) == 0:
             return
-        data = self._in_range(name, own) | _among(own, request.not_missing)
-        for code in suspects(values, context):
-            if len(rows := np.flatnonzero((own == code) & ~data)):
+        is_data = self._in_range(name, column) | _is_among(column, request.not_missing)
+        for code in suspected_codes(values, context):
+            if len(rows := np.flatnonzero((column == code) & ~is_data)):
                 codes = ", ".join(map(repr, [*(request.missing or ()), code]))
                 raise ValueError(
                     f"{self.where(rows[0], name)}: {code:.10g} looks like a code for a missing "
@@ -174,30 +226,32 @@ class Table:
                     "missing = [] if the table has no codes."
                 )
 
-    def refuse_namesake(self, name: str, values: np.ndarray) -> None:
-        """Refuse `T` for the input `t`, if none of its values is in that input's range."""
-        own, wanted = heading(self.header[self.index(name)]).name, heading(name).name
-        other_case = own != wanted and name in self.request.ranges
-        if other_case and len(values) and not self._in_range(name, values).any():
+    def refuse_lookalike(self, name: str, values: np.ndarray) -> None:
+        """Refuse a column `T` for the input `t`, if none of its values is in that input's range."""
+        spelling = heading(self.header[self.index(name)]).name
+        inexact = spelling != heading(name).name and name in self.request.ranges
+        if inexact and len(values) and not self._in_range(name, values).any():
             raise ValueError(
-                f"{self.label} has no column {name!r}. {own!r} is spelt otherwise and lies outside "
-                f"the range of {name!r}; if it is meant, spell it as the study does."
+                f"{self.label} has no column {name!r}. {spelling!r} is spelt otherwise and lies "
+                f"outside the range of {name!r}; if it is meant, spell it as the study does."
             )
 
     def refuse_merged(self, name: str, values: np.ndarray) -> None:
         """Refuse a result in a merged cell, which would count once for each row that it spans."""
         index, numbers = self.index(name), self.row_numbers[self.rows]
-        for top, bottom, columns in (own for own in self.grid.merged if index in own.columns):
-            first = top + 1 if index == columns.start else top
-            repeats = (first <= numbers) & (numbers <= bottom) & ~np.isnan(values)
-            if len(rows := np.flatnonzero(repeats)):
+        for top, bottom, columns in self.grid.merged:
+            if index not in columns:
+                continue
+            first_copy = top + 1 if index == columns.start else top
+            copies = (first_copy <= numbers) & (numbers <= bottom) & ~np.isnan(values)
+            if len(rows := np.flatnonzero(copies)):
                 raise ValueError(
                     f"{self.where(rows[0], name)} is part of a merged cell, so its value may be of "
                     "one cell or of several. Unmerge it, and fill in the cells that it is of."
                 )
 
     def leave_out(self, unused: np.ndarray, reason: str) -> None:
-        """Take the rows that are marked `unused` out of use."""
+        """Stop using the rows where `unused` is true, and record the reason."""
         if unused.any():
             numbers = self.row_numbers[self.rows[unused]].tolist()
             self.left_out.setdefault(reason, []).extend(numbers)
@@ -205,16 +259,29 @@ class Table:
 
     @property
     def reading(self) -> Reading:
-        """The account of what was read."""
+        """The record of what has been read so far."""
         hidden = self.grid.hidden_rows.intersection(self.row_numbers[self.rows].tolist())
         read = set(self.used.values())
         return Reading(
-            self.request.role,
-            self.grid.file,
-            self.grid.sheet,
-            len(self),
-            {name: self.header[index] for name, index in self.used.items()},
-            [cell for index, cell in enumerate(self.header) if cell and index not in read],
-            {reason: sorted(rows) for reason, rows in self.left_out.items()},
-            self.notes + ([f"{len(hidden):,} of the rows used are hidden"] if hidden else []),
+            role=self.request.role,
+            file=self.grid.file,
+            sheet=self.grid.sheet,
+            rows_used=len(self),
+            columns={name: self.header[index] for name, index in self.used.items()},
+            other_columns=[cell for i, cell in enumerate(self.header) if cell and i not in read],
+            left_out={reason: sorted(rows) for reason, rows in self.left_out.items()},
+            notes=self.notes + ([f"{len(hidden):,} of the rows used are hidden"] if hidden else []),
         )
+
+
+def _listed(items: Sequence[Any]) -> str:
+    text = ", ".join(map(str, items[:_MAX_LISTED]))
+    return f"{text} and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else text
+
+
+@np.errstate(over="ignore")
+def _is_among(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
+    among = np.zeros(len(values), bool)
+    for code in codes:
+        among |= np.abs(values - code) <= _CODE_RTOL * abs(code)
+    return among

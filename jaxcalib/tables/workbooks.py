@@ -1,4 +1,4 @@
-"""The sheets of an Excel workbook as rows of cells."""
+"""Read the sheets of an Excel workbook as grids of cells."""
 
 import io
 import re
@@ -13,20 +13,44 @@ from zipfile import ZipFile
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
-from jaxcalib.tables.grids import MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES, Grid, Merge, Row
+from jaxcalib.tables.grids import MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES, Grid, MergedRange, Row
 from jaxcalib.tables.numerals import spell
 from jaxcalib.tables.text_files import check_size
 
-_SHEET_ROWS = 2**20
-_TRUE = ("1", "true")
-# Most sheets have no formula, merged cell or hidden row, and need no second pass.
-_SPECIAL = re.compile(rb"mergeCell|hidden=.[1t]|[<:]f[\s>/]")
-_TOTAL = re.compile(r"\$?\b([A-Z]{1,3})\$?\d+:\$?\1\$?\d+\b")
+_EXCEL_MAX_ROWS = 2**20
+_XML_TRUE, _XML_FALSE = ("1", "true"), ("0", "false")
+# A merged range, a hidden row or a formula. Most sheets have none, and need no second pass.
+_HAS_MARKUP = re.compile(rb"mergeCell | hidden=.[1t] | [<:]f[\s>/]", re.VERBOSE)
+# A range within one column, such as B2:B9 or $B$2:$B$9. The group is the column's letters.
+_COLUMN_RANGE = re.compile(r"\$?\b([A-Z]{1,3}) \$?\d+ : \$?\1 \$?\d+\b", re.VERBOSE)
+
+
+def workbook_grids(path: Path, file: str) -> list[Grid]:
+    """One grid for each sheet, hidden ones too. `file` is the workbook's name in messages."""
+    check_size(path, MAX_WORKBOOK_BYTES)
+    data = io.BytesIO(path.read_bytes())
+    with _refusing_damage(file):
+        reader = ExcelReader(data, read_only=True, data_only=True, keep_links=False)
+    if (size := sum(part.file_size for part in reader.archive.infolist())) > MAX_UNPACKED_BYTES:
+        raise ValueError(
+            f"{file} unpacks to {size >> 20} MB, above the limit of {MAX_UNPACKED_BYTES >> 20} MB. "
+            "Save the table as CSV."
+        )
+    with _refusing_damage(file):
+        reader.read()
+        uncalculated = _is_uncalculated(reader.archive.read(reader.parser.workbook_part_name))
+        parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+    grids = []
+    for sheet in reader.wb.worksheets:
+        grid = Grid(file, sheet.title, hidden=sheet.sheet_state != "visible")
+        grid.rows = _rows(grid, sheet, reader.archive, parts[sheet.title], uncalculated)
+        grids.append(grid)
+    return grids
 
 
 @contextmanager
-def _opening(file: str) -> Iterator[None]:
-    """A damaged workbook makes openpyxl raise errors of every type."""
+def _refusing_damage(file: str) -> Iterator[None]:
+    """Turn openpyxl's errors, which can be of any type, into a refusal."""
     try:
         yield
     except MemoryError:
@@ -38,72 +62,35 @@ def _opening(file: str) -> Iterator[None]:
         ) from error
 
 
-def _awaits_calculation(workbook_xml: bytes) -> bool:
-    """Whether the writer left the formulas to be calculated, and so stored 0 for each.
+def _is_uncalculated(workbook_xml: bytes) -> bool:
+    """Whether the writer left the formulas to be calculated on opening, and stored 0 for each.
 
-    openpyxl cannot say: it reports `fullCalcOnLoad` for a workbook that does not set it.
+    openpyxl cannot tell: it reports `fullCalcOnLoad` even for a workbook that does not set it.
     """
     return any(
-        own.get("fullCalcOnLoad") in _TRUE or own.get("calcOnSave") in ("0", "false")
-        for own in ElementTree.fromstring(workbook_xml).findall("{*}calcPr")
+        settings.get("fullCalcOnLoad") in _XML_TRUE or settings.get("calcOnSave") in _XML_FALSE
+        for settings in ElementTree.fromstring(workbook_xml).findall("{*}calcPr")
     )
 
 
-class _Structure:
-    """What openpyxl does not give when it streams a sheet: formulas, merges and hidden rows."""
-
-    def __init__(self, grid: Grid, xml: bytes, uncalculated: bool) -> None:
-        self.grid, self.uncalculated = grid, uncalculated
-        self.formulas: dict[int, dict[int, str]] = {}
-        self.merges: dict[int, list[Merge]] = {}
-        if _SPECIAL.search(xml):
-            for _, element in ElementTree.iterparse(io.BytesIO(xml)):
-                self._note(element)
-
-    def _note(self, element: ElementTree.Element) -> None:
-        tag = element.tag.rpartition("}")[2]
-        if tag == "c" and any(child.tag.endswith("}f") for child in element):
-            self._note_formula(element)
-        elif tag == "mergeCell":
-            left, top, right, bottom = range_boundaries(element.attrib["ref"])
-            self.merges.setdefault(top, []).append(Merge(top, bottom, range(left - 1, right)))
-        elif tag == "row":
-            if element.get("hidden") in _TRUE:
-                self.grid.hidden_rows.add(int(element.attrib["r"]))
-            element.clear()
-
-    def _note_formula(self, cell: ElementTree.Element) -> None:
-        place, formula, value = cell.attrib["r"], cell.findtext("{*}f", ""), cell.findtext("{*}v")
-        row, column = coordinate_to_tuple(place)
-        if (self.uncalculated and value in ("0", "0.0")) or not (value or cell.get("t") == "str"):
-            self.formulas.setdefault(row, {})[column - 1] = f"={formula}"
-        elif "!" not in formula and place.rstrip("0123456789") in _TOTAL.findall(formula):
-            self.grid.totals.add((row, column - 1))
-
-
-def _text(value: Any) -> str:
-    if value is None:
-        return ""
-    return spell(value) if isinstance(value, float) else str(value).strip()
-
-
 def _rows(grid: Grid, sheet: Any, archive: ZipFile, part: str, uncalculated: bool) -> Iterator[Row]:
-    with _opening(grid.file):
-        structure = _Structure(grid, archive.read(part), uncalculated)
+    """The rows as text, with merged cells filled in and uncalculated formulas as `=...`."""
+    with _refusing_damage(grid.file):
+        formulas, merges = _read_markup(grid, archive.read(part), uncalculated)
         sheet.reset_dimensions()  # Some writers state too few rows.
-        spans: dict[Merge, str] = {}
-        for number, values in enumerate(islice(sheet.values, _SHEET_ROWS), 1):
-            cells = list(map(_text, values))
-            for column, formula in structure.formulas.get(number, {}).items():
+        spanning: dict[MergedRange, str] = {}  # The ranges that reach this row, and their text.
+        for number, values in enumerate(islice(sheet.values, _EXCEL_MAX_ROWS), 1):
+            cells = list(map(_as_text, values))
+            for column, formula in formulas.get(number, {}).items():
                 cells[column] = formula
-            spans = {merge: text for merge, text in spans.items() if merge.bottom >= number}
-            for merge in structure.merges.get(number, []):
+            spanning = {merge: text for merge, text in spanning.items() if merge.bottom >= number}
+            for merge in merges.get(number, []):
                 if merge.columns.start < len(cells) and cells[merge.columns.start]:
-                    spans[merge] = cells[merge.columns.start]
+                    spanning[merge] = cells[merge.columns.start]
                     grid.merged.append(merge)
             if not any(cells):
                 continue
-            for (_, _, columns), text in spans.items():
+            for (_, _, columns), text in spanning.items():
                 cells += [""] * (columns.stop - len(cells))
                 cells[columns.start : columns.stop] = [text] * len(columns)
             while not cells[-1]:
@@ -111,23 +98,45 @@ def _rows(grid: Grid, sheet: Any, archive: ZipFile, part: str, uncalculated: boo
             yield Row(number, cells)
 
 
-def open_sheets(path: Path, file: str) -> list[Grid]:
-    """Every sheet of cells, hidden ones too. `file` is the workbook's name in messages."""
-    check_size(path, MAX_WORKBOOK_BYTES)
-    data = io.BytesIO(path.read_bytes())
-    with _opening(file):
-        reader = ExcelReader(data, read_only=True, data_only=True, keep_links=False)
-    if (size := sum(part.file_size for part in reader.archive.infolist())) > MAX_UNPACKED_BYTES:
-        raise ValueError(
-            f"{file} unpacks to {size >> 20} MB, above the limit of {MAX_UNPACKED_BYTES >> 20} MB. "
-            "Save the table as CSV."
-        )
-    with _opening(file):
-        reader.read()
-        uncalculated = _awaits_calculation(reader.archive.read(reader.parser.workbook_part_name))
-        parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
-    grids = []
-    for sheet in reader.wb.worksheets:
-        grids.append(grid := Grid(file, sheet.title, hidden=sheet.sheet_state != "visible"))
-        grid.rows = _rows(grid, sheet, reader.archive, parts[sheet.title], uncalculated)
-    return grids
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return spell(value) if isinstance(value, float) else str(value).strip()
+
+
+def _read_markup(
+    grid: Grid, xml: bytes, uncalculated: bool
+) -> tuple[dict[int, dict[int, str]], dict[int, list[MergedRange]]]:
+    """Read from a sheet's XML what openpyxl omits when it streams.
+
+    Returns the formulas without a value, by row and column, and the merged ranges, by top row.
+    Hidden rows and totals are recorded in `grid`.
+    """
+    formulas: dict[int, dict[int, str]] = {}
+    merges: dict[int, list[MergedRange]] = {}
+    if not _HAS_MARKUP.search(xml):
+        return formulas, merges
+    for _, element in ElementTree.iterparse(io.BytesIO(xml)):
+        tag = element.tag.rpartition("}")[2]
+        if tag == "c" and any(child.tag.endswith("}f") for child in element):
+            address, formula = element.attrib["r"], element.findtext("{*}f", "")
+            row, column = coordinate_to_tuple(address)
+            value = element.findtext("{*}v")
+            has_value = value or element.get("t") == "str"
+            if not has_value or (uncalculated and value in ("0", "0.0")):
+                formulas.setdefault(row, {})[column - 1] = f"={formula}"
+            elif _refers_to_own_column(formula, address):
+                grid.totals.add((row, column - 1))
+        elif tag == "mergeCell":
+            left, top, right, bottom = range_boundaries(element.attrib["ref"])
+            merges.setdefault(top, []).append(MergedRange(top, bottom, range(left - 1, right)))
+        elif tag == "row":
+            if element.get("hidden") in _XML_TRUE:
+                grid.hidden_rows.add(int(element.attrib["r"]))
+            element.clear()
+    return formulas, merges
+
+
+def _refers_to_own_column(formula: str, address: str) -> bool:
+    other_sheet = "!" in formula
+    return not other_sheet and address.rstrip("0123456789") in _COLUMN_RANGE.findall(formula)

@@ -126,7 +126,7 @@ def test_a_bad_slot_is_refused(tmp_path, slot, message):
 
 def test_another_machine_owns_a_folder_only_while_its_heart_beats(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    monkeypatch.setattr(locks, "_SILENCE", 0.5)
+    monkeypatch.setattr(locks, "_HEARTBEAT_TIMEOUT", 0.5)
     with locks.owning(tmp_path, "it"), pytest.raises(RuntimeError, match="Another jaxcalib"):
         locks.owning(tmp_path, "it").__enter__()
 
