@@ -9,10 +9,10 @@ demo: .venv/.installed
 	$(BIN)/jaxcalib demo
 
 test: .venv/.developing
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -p tests.shapes -n 2 --dist loadfile -m "not slow"
 
 test-all: .venv/.developing
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -p tests.shapes -n 2 --dist loadfile
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

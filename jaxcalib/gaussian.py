@@ -1,4 +1,8 @@
-"""The Gaussian that every method sees, in six structures, each with its own cheap algebra."""
+"""Multivariate normal distributions, with one class for each structure of covariance.
+
+Likelihoods, design criteria and run selection use only the methods of `Gaussian`, so each gets the
+cheapest algebra that the structure allows. The `m = n·q` numbers are ordered point by point.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -14,8 +18,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxcalib._util.limits import MAX_DENSE
 
-# A factor of repeated rows is quicker written out, up to so many numbers.
-_MOST_WRITTEN_OUT = 2**17
+# Up to this many numbers, copying a factor's repeated rows is quicker than indexing them.
+_MAX_COPIED_FACTOR = 2**17
 
 
 def standard_log_prob(z: Array) -> Array:
@@ -28,7 +32,7 @@ def cholesky(matrix: Array) -> Array:
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-def _rows(factor: Array, array: Array) -> Array:
+def _scale_rows(factor: Array, array: Array) -> Array:
     """Multiply each row of a vector or matrix by its own factor."""
     return factor.reshape(-1, *[1] * (array.ndim - 1)) * array
 
@@ -36,7 +40,7 @@ def _rows(factor: Array, array: Array) -> Array:
 class Gaussian(eqx.Module):
     """A normal distribution over `m` numbers, with covariance `V`.
 
-    Each structure chooses one square root `R`, with `R Rᵀ = V`; it need not be triangular.
+    Each subclass chooses one square root `R`, with `R Rᵀ = V`; it need not be triangular.
     """
 
     mean: Float[Array, " m"]
@@ -59,7 +63,7 @@ class Gaussian(eqx.Module):
     @property
     @abstractmethod
     def operations(self) -> int:
-        """About how much arithmetic a log density takes. It needs only the arrays' shapes."""
+        """Roughly how many arithmetic operations a log density takes, from the shapes alone."""
 
     @abstractmethod
     def whiten(self, residual: Float[Array, "m *k"]) -> Float[Array, "m *k"]:
@@ -75,17 +79,21 @@ class Gaussian(eqx.Module):
 
     @abstractmethod
     def split(self, head: Float[Array, " h"]) -> tuple["Gaussian", "Gaussian"]:
-        """The distribution of the first points' numbers, and of the rest once those are `head`."""
+        """The marginal of the first points, and the conditional of the rest given `head` there."""
+
+    def with_mean(self, mean: Float[Array, " m"]) -> Self:
+        """The same covariance about another mean."""
+        return replace(self, mean=mean)
 
     def plus(self, covariance: Float[Array, "m m"]) -> "Dense":
         """The distribution after adding an independent error with this covariance."""
         return Dense(self.mean, self.covariance + covariance)
 
     def repeated(self, rows: np.ndarray) -> "Gaussian":
-        """The distribution of these `rows`, which are whole points, some of them more than once."""
+        """The distribution of `self[rows]`, where `rows` lists whole points and may repeat them."""
         jitter = jnp.diag(1e-10 * self.variance + 1e-200)
         root = cholesky(self.covariance + jitter)
-        return LowRank(self.mean, jnp.zeros(len(root)), root).repeated(rows)
+        return LowRank.of(self.mean, jnp.zeros(len(root)), root).repeated(rows)
 
     def log_prob(self, y: Float[Array, " m"]) -> Float[Array, ""]:
         """The log density of `y`."""
@@ -118,7 +126,7 @@ class Diagonal(Gaussian):
         return len(self.mean)
 
     def whiten(self, residual: Array) -> Array:
-        return _rows(1 / jnp.sqrt(self.diagonal), residual)
+        return _scale_rows(1 / jnp.sqrt(self.diagonal), residual)
 
     def sample(self, normal: Array) -> Array:
         return self.mean + jnp.sqrt(self.diagonal) * normal
@@ -128,9 +136,8 @@ class Diagonal(Gaussian):
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         h = len(head)
-        return Diagonal(self.mean[:h], self.diagonal[:h]), Diagonal(
-            self.mean[h:], self.diagonal[h:]
-        )
+        first = Diagonal(self.mean[:h], self.diagonal[:h])
+        return first, Diagonal(self.mean[h:], self.diagonal[h:])
 
 
 class Dense(Gaussian):
@@ -167,9 +174,9 @@ class Dense(Gaussian):
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         h = len(head)
         first = Dense(self.mean[:h], self.matrix[:h, :h])
-        link = first.whiten(self.matrix[:h, h:])
-        mean = self.mean[h:] + first.whiten(head - first.mean) @ link
-        return first, Dense(mean, self.matrix[h:, h:] - link.T @ link)
+        cross = first.whiten(self.matrix[:h, h:])
+        mean = self.mean[h:] + first.whiten(head - first.mean) @ cross
+        return first, Dense(mean, self.matrix[h:, h:] - cross.T @ cross)
 
 
 class Blocks(Gaussian):
@@ -177,18 +184,16 @@ class Blocks(Gaussian):
 
     matrices: Float[Array, "q n n"]
 
-    def _each(self, fn: Callable[..., Any], *arrays: Array) -> Any:
-        """`fn` of each output's Gaussian and its part of the `arrays`, with outputs second."""
+    def _map(self, fn: Callable[..., Any], *arrays: Array) -> Any:
+        """Apply `fn` to each output's `Dense` Gaussian and its part of the `arrays`."""
         q = len(self.matrices)
-        mean, *parts = (a.reshape(-1, q, *a.shape[1:]) for a in (self.mean, *arrays))
-        mapped = jax.vmap(
-            lambda matrix, mean, *own: fn(Dense(mean, matrix), *own), (0, *[1] * (1 + len(parts)))
-        )
-        return mapped(self.matrices, mean, *parts)
+        by_output = [a.reshape(-1, q, *a.shape[1:]).swapaxes(0, 1) for a in (self.mean, *arrays)]
+        mapped = jax.vmap(lambda matrix, mean, *parts: fn(Dense(mean, matrix), *parts))
+        return mapped(self.matrices, *by_output)
 
     @staticmethod
-    def _joined(each: Dense) -> "Blocks":
-        return Blocks(each.mean.T.ravel(), each.matrix)
+    def _from_stack(stacked: Dense) -> "Blocks":
+        return Blocks(stacked.mean.T.ravel(), stacked.matrix)
 
     @property
     def variance(self) -> Array:
@@ -196,39 +201,45 @@ class Blocks(Gaussian):
 
     @property
     def covariance(self) -> Array:
-        spread = jnp.einsum("aij,ab->iajb", self.matrices, np.eye(len(self.matrices)))
-        return spread.reshape(len(self.mean), -1)
+        full = jnp.einsum("aij,ab->iajb", self.matrices, np.eye(len(self.matrices)))
+        return full.reshape(len(self.mean), -1)
 
     @property
     def half_log_det(self) -> Array:
-        return self._each(lambda own: own.half_log_det).sum()
+        return self._map(lambda block: block.half_log_det).sum()
 
     @property
     def operations(self) -> int:
         return self.matrices.size * self.matrices.shape[1]
 
     def whiten(self, residual: Array) -> Array:
-        return self._each(Dense.whiten, residual).swapaxes(0, 1).reshape(residual.shape)
+        return self._map(Dense.whiten, residual).swapaxes(0, 1).reshape(residual.shape)
 
     def sample(self, normal: Array) -> Array:
-        return self._each(Dense.sample, normal).T.ravel()
+        return self._map(Dense.sample, normal).T.ravel()
 
     def measured(self, gain: Array, variance: Array) -> "Blocks":
-        return self._joined(self._each(Dense.measured, gain, variance))
+        return self._from_stack(self._map(Dense.measured, gain, variance))
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
-        first, rest = self._each(Dense.split, head)
-        return self._joined(first), self._joined(rest)
+        first, rest = self._map(Dense.split, head)
+        return self._from_stack(first), self._from_stack(rest)
 
 
-class _Woodbury(Gaussian):
-    """`V = D + U Uᵀ`, at a cost linear in `m`.
+class _DiagonalPlusLowRank(Gaussian):
+    """`V = D + U Uᵀ` for `U = diag(gain) F`, at a cost linear in `m` by the Woodbury identity.
 
     With `W = D^-½ U` and `L Lᵀ = I + WᵀW`, the root is `R = D^½ (I + W (I + L)⁻¹ Wᵀ)`, whose
-    inverse is `(I − W (I + L)⁻ᵀ L⁻¹ Wᵀ) D^-½`. Factorising needs `D > 0`.
+    inverse is `(I − W (I + L)⁻ᵀ L⁻¹ Wᵀ) D^-½`. It needs `D > 0`. Subclasses say how `F` is stored.
     """
 
     diagonal: Float[Array, " m"]
+    gain: Float[Array, " m"]
+
+    @property
+    @abstractmethod
+    def _full_factor(self) -> Float[Array, "m rank"]:
+        """`F` as a matrix."""
 
     @property
     @abstractmethod
@@ -236,152 +247,121 @@ class _Woodbury(Gaussian):
         """`WᵀW`."""
 
     @abstractmethod
-    def _inward(self, array: Float[Array, "m *k"]) -> Float[Array, "rank *k"]:
-        """`Wᵀ array`."""
+    def _transpose_times(self, array: Float[Array, "m *k"]) -> Float[Array, "rank *k"]:
+        """`Fᵀ array`."""
 
     @abstractmethod
-    def _outward(self, array: Float[Array, "rank *k"]) -> Float[Array, "m *k"]:
-        """`W array`."""
+    def _times(self, array: Float[Array, "rank *k"]) -> Float[Array, "m *k"]:
+        """`F array`."""
 
-    def _roots(self) -> tuple[Array, Array]:
-        """`L` and `I + L`."""
-        identity = jnp.eye(len(gram := self._gram))
-        lower = cholesky(identity + gram)
-        return lower, identity + lower
+    @property
+    def _weights(self) -> Float[Array, " m"]:
+        """What turns each row of `F` into that of `W`."""
+        return self.gain / jnp.sqrt(self.diagonal)
+
+    @property
+    def _lower(self) -> Float[Array, "rank rank"]:
+        """`L`."""
+        gram = self._gram
+        return cholesky(jnp.eye(len(gram)) + gram)
+
+    def _solve(self, lower: Array, array: Float[Array, "m *k"]) -> Float[Array, "rank *k"]:
+        """`lower⁻¹ Wᵀ array`."""
+        reduced = self._transpose_times(_scale_rows(self._weights, array))
+        return solve_triangular(lower, reduced, lower=True)
+
+    @property
+    def low_rank_root(self) -> Float[Array, "m rank"]:
+        """`U` as a matrix."""
+        return _scale_rows(self.gain, self._full_factor)
+
+    @property
+    def covariance(self) -> Array:
+        return jnp.diag(self.diagonal) + self.low_rank_root @ self.low_rank_root.T
 
     @property
     def half_log_det(self) -> Array:
-        return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._roots()[0])).sum()
+        return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._lower)).sum()
 
     def whiten(self, residual: Array) -> Array:
-        lower, raised = self._roots()
-        residual = _rows(1 / jnp.sqrt(self.diagonal), residual)
-        inner = solve_triangular(lower, self._inward(residual), lower=True)
-        return residual - self._outward(solve_triangular(raised, inner, lower=True, trans=1))
+        lower, scaled = self._lower, _scale_rows(1 / jnp.sqrt(self.diagonal), residual)
+        inner = self._solve(lower, scaled)
+        inner = solve_triangular(jnp.eye(len(lower)) + lower, inner, lower=True, trans=1)
+        return scaled - _scale_rows(self._weights, self._times(inner))
 
     def sample(self, normal: Array) -> Array:
-        inner = solve_triangular(self._roots()[1], self._inward(normal), lower=True)
-        return self.mean + jnp.sqrt(self.diagonal) * (normal + self._outward(inner))
-
-
-class LowRank(_Woodbury):
-    """A diagonal covariance plus `factor @ factor.T`."""
-
-    factor: Float[Array, "m rank"]
-
-    @property
-    def _scaled(self) -> Array:
-        return _rows(1 / jnp.sqrt(self.diagonal), self.factor)
-
-    @property
-    def _gram(self) -> Array:
-        return self._scaled.T @ self._scaled
-
-    def _inward(self, array: Array) -> Array:
-        return self._scaled.T @ array
-
-    def _outward(self, array: Array) -> Array:
-        return self._scaled @ array
-
-    @property
-    def variance(self) -> Array:
-        return self.diagonal + (self.factor**2).sum(axis=1)
-
-    @property
-    def covariance(self) -> Array:
-        return jnp.diag(self.diagonal) + self.factor @ self.factor.T
-
-    @property
-    def operations(self) -> int:
-        return (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
-
-    def measured(self, gain: Array, variance: Array) -> "LowRank":
-        diagonal = gain**2 * self.diagonal + variance
-        return LowRank(gain * self.mean, diagonal, _rows(gain, self.factor))
-
-    def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
-        h = len(head)
-        first = LowRank(self.mean[:h], self.diagonal[:h], self.factor[:h])
-        lower = first._roots()[0]
-        factor = solve_triangular(lower, self.factor[h:].T, lower=True).T
-        pull = first._inward((head - first.mean) / jnp.sqrt(first.diagonal))
-        mean = self.mean[h:] + factor @ solve_triangular(lower, pull, lower=True)
-        return first, LowRank(mean, self.diagonal[h:], factor)
-
-    def repeated(self, rows: np.ndarray) -> Gaussian:
-        by_number = self.mean[rows], self.diagonal[rows]
-        if len(rows) * self.factor.shape[1] <= _MOST_WRITTEN_OUT:
-            return LowRank(*by_number, self.factor[rows])
-        return Repeated(*by_number, jnp.ones(len(rows)), jnp.asarray(rows), self.factor)
-
-
-class _Implicit(_Woodbury):
-    """A factor too large to form. Its rows are multiplied by `gain`."""
-
-    gain: Float[Array, " m"]
-
-    @property
-    @abstractmethod
-    def expanded(self) -> LowRank:
-        """The same distribution, with its factor written out."""
-
-    @property
-    def covariance(self) -> Array:
-        return self.expanded.covariance
+        lower = self._lower
+        inner = self._solve(jnp.eye(len(lower)) + lower, normal)
+        return self.mean + jnp.sqrt(self.diagonal) * normal + self.gain * self._times(inner)
 
     def measured(self, gain: Array, variance: Array) -> Self:
         diagonal = gain**2 * self.diagonal + variance
         return replace(self, mean=gain * self.mean, diagonal=diagonal, gain=gain * self.gain)
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
-        return self.expanded.split(head)
+        h, root = len(head), self.low_rank_root
+        first = LowRank.of(self.mean[:h], self.diagonal[:h], root[:h])
+        lower = first._lower
+        factor = solve_triangular(lower, root[h:].T, lower=True).T
+        shift = factor @ first._solve(lower, (head - first.mean) / jnp.sqrt(first.diagonal))
+        return first, LowRank.of(self.mean[h:] + shift, self.diagonal[h:], factor)
 
 
-class Repeated(_Implicit):
-    """A diagonal covariance plus that of a `factor` whose `rows` repeat, as for replicates."""
+class LowRank(_DiagonalPlusLowRank):
+    """`F` is `factor`. For replicates it is `factor[rows]`, which is never formed."""
 
-    rows: Int[Array, " m"]
     factor: Float[Array, "u rank"]
+    rows: Int[Array, " m"] | None = None
+
+    @classmethod
+    def of(cls, mean: Array, diagonal: Array, factor: Float[Array, "m rank"]) -> "LowRank":
+        """The Gaussian of covariance `diag(diagonal) + factor @ factor.T`."""
+        return cls(mean, diagonal, jnp.ones(len(mean)), factor)
+
+    def _repeat(self, array: Float[Array, "u *k"]) -> Float[Array, "m *k"]:
+        return array if self.rows is None else array[self.rows]
+
+    def _sum_repeats(self, array: Float[Array, "m *k"]) -> Float[Array, "u *k"]:
+        if self.rows is None:
+            return array
+        return jax.ops.segment_sum(array, self.rows, len(self.factor))
 
     @property
-    def _weights(self) -> Float[Array, " m"]:
-        return self.gain / jnp.sqrt(self.diagonal)
-
-    @property
-    def operations(self) -> int:
-        return (
-            len(self.mean) + (len(self.factor) + self.factor.shape[1]) * self.factor.shape[1] ** 2
-        )
-
-    def _totals(self, array: Array) -> Array:
-        return jax.ops.segment_sum(_rows(self._weights, array), self.rows, len(self.factor))
+    def _full_factor(self) -> Array:
+        return self._repeat(self.factor)
 
     @property
     def _gram(self) -> Array:
-        return self.factor.T @ _rows(self._totals(self._weights), self.factor)
+        return self.factor.T @ _scale_rows(self._sum_repeats(self._weights**2), self.factor)
 
-    def _inward(self, array: Array) -> Array:
-        return self.factor.T @ self._totals(array)
+    def _transpose_times(self, array: Array) -> Array:
+        return self.factor.T @ self._sum_repeats(array)
 
-    def _outward(self, array: Array) -> Array:
-        return _rows(self._weights, (self.factor @ array)[self.rows])
-
-    @property
-    def expanded(self) -> LowRank:
-        return LowRank(self.mean, self.diagonal, _rows(self.gain, self.factor[self.rows]))
+    def _times(self, array: Array) -> Array:
+        return self._repeat(self.factor @ array)
 
     @property
     def variance(self) -> Array:
-        return self.diagonal + self.gain**2 * (self.factor**2).sum(axis=1)[self.rows]
+        return self.diagonal + self.gain**2 * self._repeat((self.factor**2).sum(axis=1))
+
+    @property
+    def operations(self) -> int:
+        distinct, rank = self.factor.shape
+        return len(self.mean) + (distinct + rank) * rank**2
+
+    def repeated(self, rows: np.ndarray) -> "LowRank":
+        vectors = self.mean[rows], self.diagonal[rows], self.gain[rows]
+        if len(rows) * self.factor.shape[1] <= _MAX_COPIED_FACTOR:
+            return LowRank(*vectors, self._full_factor[rows])
+        return LowRank(*vectors, self._full_factor, jnp.asarray(rows))
 
 
-class Factored(_Implicit):
-    """A diagonal covariance plus `C` independent components over `n` points and `q` outputs.
+class Factored(_DiagonalPlusLowRank):
+    """`F` holds `C` independent components over `n` points and `q` outputs, and is never formed.
 
-    Component `c` has covariance `roots[c] @ roots[c].T` at `u` knots, `bases[c]` carries it to the
-    points, and `loadings[:, c]` to the outputs, which are then multiplied by `gain`. The factor of
-    `n·q` by `C·u` numbers is never formed. Under `vmap`, if only the mean and the roots vary, the
-    sum over points and outputs in `WᵀW` is taken once.
+    Component `c` has covariance `roots[c] @ roots[c].T` at `u` knots. `bases[c]` interpolates it to
+    the points, and `loadings[:, c]` spreads it over the outputs. Under `vmap`, if only the mean and
+    the roots vary, the sum over points and outputs in `WᵀW` is computed once.
     """
 
     loadings: Float[Array, "q C"]
@@ -389,35 +369,28 @@ class Factored(_Implicit):
     roots: Float[Array, "C u u"]
 
     @property
-    def _weights(self) -> Float[Array, "n q"]:
-        return (self.gain / jnp.sqrt(self.diagonal)).reshape(-1, len(self.loadings))
+    def _full_factor(self) -> Array:
+        factor = jnp.einsum("cik,ac->iack", self.bases @ self.roots, self.loadings)
+        return factor.reshape(len(self.mean), -1)
 
     @property
     def _gram(self) -> Array:
         (q, components), knots = self.loadings.shape, self.roots.shape[1]
         pairs = (self.loadings[:, :, None] * self.loadings[:, None]).reshape(q, -1)
-        by_point = (self._weights**2 @ pairs).reshape(-1, components, components)
+        by_point = (self._weights.reshape(-1, q) ** 2 @ pairs).reshape(-1, components, components)
         weighted = jnp.einsum("icd,dil->cidl", by_point, self.bases)
         by_knot = jnp.einsum("cik,cidl->ckdl", self.bases, weighted)
         half = jnp.einsum("cka,ckdl->cadl", self.roots, by_knot)
         return jnp.einsum("cadl,dlb->cadb", half, self.roots).reshape(components * knots, -1)
 
-    def _inward(self, array: Array) -> Array:
-        weighted = _rows(self._weights.ravel(), array).reshape(*self._weights.shape, -1)
-        by_point = jnp.einsum("iaz,ac->ciz", weighted, self.loadings)
+    def _transpose_times(self, array: Array) -> Array:
+        by_output = array.reshape(self.bases.shape[1], len(self.loadings), -1)
+        by_point = jnp.einsum("iaz,ac->ciz", by_output, self.loadings)
         return (self.roots.mT @ (self.bases.mT @ by_point)).reshape(-1, *array.shape[1:])
 
-    def _outward(self, array: Array) -> Array:
+    def _times(self, array: Array) -> Array:
         by_point = self.bases @ (self.roots @ array.reshape(*self.roots.shape[:2], -1))
-        spread = jnp.einsum("ciz,ac->iaz", by_point, self.loadings)
-        return _rows(self._weights.ravel(), spread.reshape(-1, *array.shape[1:]))
-
-    @property
-    def expanded(self) -> LowRank:
-        factor = jnp.einsum("cik,ac->iack", self.bases @ self.roots, self.loadings)
-        return LowRank(
-            self.mean, self.diagonal, _rows(self.gain, factor.reshape(len(self.mean), -1))
-        )
+        return jnp.einsum("ciz,ac->iaz", by_point, self.loadings).reshape(-1, *array.shape[1:])
 
     @property
     def variance(self) -> Array:
@@ -427,29 +400,27 @@ class Factored(_Implicit):
     @property
     def operations(self) -> int:
         components, points, knots = self.bases.shape
-        return (
-            len(self.mean) * components**2
-            + (points + components * knots) * (components * knots) ** 2
-        )
+        rank = components * knots
+        return len(self.mean) * components**2 + (points + rank) * rank**2
 
     def repeated(self, rows: np.ndarray) -> "Factored":
         q = len(self.loadings)
-        by_number = self.mean[rows], self.diagonal[rows], self.gain[rows]
-        return Factored(*by_number, self.loadings, self.bases[:, rows[::q] // q], self.roots)
+        vectors = self.mean[rows], self.diagonal[rows], self.gain[rows]
+        return Factored(*vectors, self.loadings, self.bases[:, rows[::q] // q], self.roots)
 
 
 def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:
     """The distribution of `a + b`, in the cheapest structure that holds it."""
     mean = a.mean + b.mean
     if isinstance(a, Diagonal):
-        return eqx.tree_at(lambda g: g.mean, b.measured(jnp.ones(len(mean)), a.diagonal), mean)
+        return b.measured(jnp.ones(len(mean)), a.diagonal).with_mean(mean)
     if isinstance(a, Blocks) and isinstance(b, Blocks):
         return Blocks(mean, a.matrices + b.matrices)
     if isinstance(b, Blocks) and b.matrices.shape[1] == 1:
         return independent_sum(Diagonal(b.mean, b.variance), a)
-    a = a.expanded if isinstance(a, Factored) else a
-    if isinstance(a, LowRank) and isinstance(b, LowRank):
-        return LowRank(mean, a.diagonal + b.diagonal, jnp.concatenate([a.factor, b.factor], axis=1))
+    if isinstance(a, _DiagonalPlusLowRank) and isinstance(b, _DiagonalPlusLowRank):
+        factor = jnp.concatenate([a.low_rank_root, b.low_rank_root], axis=1)
+        return LowRank.of(mean, a.diagonal + b.diagonal, factor)
     if len(mean) > MAX_DENSE:
         raise ValueError(
             f"The surrogate's error and the discrepancy make a dense covariance of {len(mean):,} "

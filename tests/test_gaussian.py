@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 from tinygp.kernels import Matern52
 
-from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank, Repeated
-from jaxcalib.problem.markov import Markov
+from jaxcalib.gaussian import Dense, Diagonal, Factored, LowRank
+from jaxcalib.problem.matern import Quasiseparable
 
 
 def build(structure, rng):
@@ -22,21 +22,24 @@ def build(structure, rng):
         total = sum(np.kron(root @ root.T, np.outer(loading, loading)) for root, loading in parts)
         covariance = np.diag(diagonal) + np.outer(gain, gain) * total
         return Factored(mean, diagonal, gain, loadings, bases, roots), covariance
-    if structure is Markov:
+    if structure is Quasiseparable:
         scale, places = rng.normal(size=6), rng.choice(rng.normal(size=4), 3)
         across = np.kron(Matern52()(places, places), np.eye(2))
         covariance = np.diag(diagonal) + np.outer(scale, scale) * across
-        return Markov(mean, diagonal, scale, places), covariance
-    if structure is Repeated:
+        return Quasiseparable(mean, diagonal, scale, places), covariance
+    if structure == "repeated rows":
         gain, rows = rng.uniform(size=6), rng.integers(0, 3, 6)
         written = gain[:, None] * factor[rows]
-        return Repeated(mean, diagonal, gain, rows, factor), np.diag(diagonal) + written @ written.T
+        return LowRank(mean, diagonal, gain, factor, rows), np.diag(diagonal) + written @ written.T
     covariance = np.diag(diagonal) + factor @ factor.T
-    gaussian = Dense(mean, covariance) if structure is Dense else LowRank(mean, diagonal, factor)
-    return gaussian, covariance
+    if structure is Dense:
+        return Dense(mean, covariance), covariance
+    return LowRank.of(mean, diagonal, factor), covariance
 
 
-@pytest.mark.parametrize("structure", [Diagonal, Dense, LowRank, Factored, Repeated, Markov])
+@pytest.mark.parametrize(
+    "structure", [Diagonal, Dense, LowRank, Factored, "repeated rows", Quasiseparable]
+)
 @given(seed=st.integers(0, 2**32))
 def test_every_structure_agrees_with_dense_algebra(structure, seed):
     rng = np.random.default_rng(seed)

@@ -43,6 +43,17 @@ class Kind(NamedTuple):
     build: Callable[..., Any]
 
 
+class Code(NamedTuple):
+    """A field that may hold the user's code, which is not stored but passed to `load` as `role=`.
+
+    If it is `optional`, the object can be rebuilt without it.
+    """
+
+    role: str
+    value: Any
+    optional: bool = False
+
+
 def attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
     """A function that reads these attributes of an object."""
     return lambda value: {name: getattr(value, name) for name in names}

@@ -153,7 +153,7 @@ class Planner:
         if self.obstacles.failing is not None:
             log_drawn[self.obstacles.failing.contains(setting.unit(pool))] = np.inf
         for _ in range(count):
-            process = focus.process.expecting(self.made)
+            process = focus.process.kriging_believer(self.made)
             process = process.inflated(1.0 if len(process.z) % _CAUTIOUS_EVERY else _CAUTION)
             nodes = resampled_nodes(focus, process, pool, log_drawn, _POWER, self.rng)
             grid = self._grid(nodes.values)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxcalib._util.arrays import floats, leaf, table
 from jaxcalib.data import Runs
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import Table, capacity_for
+from jaxcalib.surrogate.training import TrainingSet, capacity_for
 
 Rows = tuple[Float[Array, "C d"], Float[Array, "C p"]]
 Inputs = tuple[np.ndarray, np.ndarray]
@@ -31,35 +31,35 @@ def inputs_of(runs: Any, name: str, surrogate: Surrogate) -> Inputs:
     return x, theta
 
 
-def failure_table(x: np.ndarray, theta: np.ndarray, surrogate: Surrogate) -> Table:
+def failure_table(x: np.ndarray, theta: np.ndarray, surrogate: Surrogate) -> TrainingSet:
     """Failed runs, padded like the surrogate's own so that a first failure recompiles nothing."""
-    own = surrogate.table
+    own = surrogate.training
     size = max(len(own.mask), capacity_for(len(x)))
 
     def padded(part: np.ndarray, filler: Array) -> Array:
         return leaf(np.concatenate([part, np.repeat(floats(filler)[:1], size - len(part), axis=0)]))
 
     nothing, mask = leaf(np.zeros((size, 0))), leaf(np.arange(size) < len(x))
-    return Table(padded(x, own.x), padded(theta, own.theta), nothing, mask)
+    return TrainingSet(padded(x, own.x), padded(theta, own.theta), nothing, mask)
 
 
-def likely_to_fail(surrogate: Surrogate, failed: Table, rows: Rows) -> Array:
+def likely_to_fail(surrogate: Surrogate, failed: TrainingSet, rows: Rows) -> Array:
     """Whether failed runs outweigh finished ones near each row, as they do at their own."""
-    frame = surrogate.frame
+    inputs = surrogate.inputs
 
-    def nearness(runs: Table) -> Array:
-        offsets = frame.unit(*rows)[:, None] - frame.unit(runs.x, runs.theta)[None]
+    def nearness(runs: TrainingSet) -> Array:
+        offsets = inputs.unit(*rows)[:, None] - inputs.unit(runs.x, runs.theta)[None]
         return ((offsets**2).sum(axis=2) + 1e-30) ** -3 @ runs.mask
 
     return jax.lax.cond(
         failed.mask.any(),
-        lambda: nearness(failed) > nearness(surrogate.table),
+        lambda: nearness(failed) > nearness(surrogate.training),
         lambda: jnp.zeros(len(rows[0]), bool),
     )
 
 
 def best_row(
-    surrogate: Surrogate, failed: Table, rows: Rows, merit: Float[Array, " C"]
+    surrogate: Surrogate, failed: TrainingSet, rows: Rows, merit: Float[Array, " C"]
 ) -> tuple[Float[Array, " d"], Float[Array, " p"]]:
     """The row of highest `merit` among those that should not fail."""
     merit = jnp.clip(jnp.nan_to_num(merit, nan=-1e200), -1e200, 1e200)

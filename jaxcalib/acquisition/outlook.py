@@ -15,7 +15,7 @@ from jaxcalib.inference.density import Target
 from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.process import Process, Projection
 from jaxcalib.surrogate.stationary import GlobalSurrogate, each
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet
 
 _GROUP = 16
 
@@ -37,7 +37,7 @@ class Outlook(eqx.Module):
     theta: Float[Array, "T p"]
     nodes: Float[Array, "K latent"]
     log_drawn: Float[Array, " K"]
-    failed: Table
+    failed: TrainingSet
 
     @property
     def surrogate(self) -> GlobalSurrogate:
@@ -80,8 +80,8 @@ class Outlook(eqx.Module):
         factorisation for each node serves every row.
         """
         surrogate, target, prior = self.surrogate, self.target, self.problem.prior
-        data, frame = target.data, surrogate.frame
-        seen, variance = each(lambda process: process.at_rows(frame, *rows), surrogate.process)
+        data, inputs = target.data, surrogate.inputs
+        seen, variance = each(lambda process: process.at_rows(inputs, *rows), surrogate.process)
         # For each process, the loadings of its components: one, or all if the kernel is shared.
         loadings = surrogate.outputs.loadings.T.reshape(len(variance), -1, data.y.size // len(data))
 
@@ -96,7 +96,7 @@ class Outlook(eqx.Module):
                 if surrogate.knots is not None:
                     x, basis = (
                         surrogate.knots,
-                        process.at_knots(frame, x, surrogate.knots, theta)[1],
+                        process.at_knots(inputs, x, surrogate.knots, theta)[1],
                     )
 
                 def of_component(loading: Array) -> tuple[Array, Array]:
@@ -104,7 +104,7 @@ class Outlook(eqx.Module):
                     # Only the part of the whitened space that this component reaches matters.
                     reach = white if len(white) == len(x) else jnp.linalg.qr(white, mode="r")
                     both = jnp.concatenate([reach, (residual @ white)[None]])
-                    cross = process.cross(frame, x, theta, rows, seen, both)
+                    cross = process.cross(inputs, x, theta, rows, seen, both)
                     explained = (
                         sum(row**2 for row in cross[:-1])
                         if len(cross) <= 16

@@ -29,7 +29,7 @@ from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.knots import choose_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet
 
 _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
 # Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
@@ -75,7 +75,7 @@ def _outlook(
     x: Array,
     theta: Array,
     particles: Particles,
-    failed: Table,
+    failed: TrainingSet,
 ) -> Outlook:
     every = len(particles.z) // _NODES
     log_drawn = particles.power * particles.log_likelihood[::every]
@@ -90,7 +90,7 @@ def _choose(
     data: Observations | None,
     x: Array,
     particles: Particles | None,
-    failed: Table,
+    failed: TrainingSet,
 ) -> tuple[Array, Array]:
     prior = problem.prior
     if data is None or particles is None:
@@ -108,7 +108,7 @@ def _worth(
     data: Observations | None,
     run: tuple[Array, Array],
     particles: Particles | None,
-    failed: Table,
+    failed: TrainingSet,
 ) -> tuple[Array, Array]:
     """The nats that the `run` should reveal, and that the simulator itself would."""
     if data is None or particles is None:
@@ -167,7 +167,7 @@ def _check_size(problem: Problem, data: Observations, count: int) -> None:
     """Refuse a proposal whose runs, a population of draws each, would take too long."""
     surrogate, data = problem.model, pooled(data, problem.noise)
     assert isinstance(surrogate, GlobalSurrogate)
-    check_field_points(data, surrogate.table.size)
+    check_field_points(data, surrogate.training.size)
     model = replace(surrogate, knots=choose_knots(surrogate, problem, data)[0])
     operations = check_likelihood(
         eqx.tree_at(lambda p: p.model, problem, model), data, _POPULATIONS
@@ -208,9 +208,9 @@ def propose(
 
     for index in range(count):
         own = jax.random.fold_in(key, index)
-        surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
-        doubt = rule.doubt(surrogate.table.size + len(failed[0]))
-        current, particles = state(own, surrogate.doubted(doubt))
+        surrogate = surrogate.kriging_believer(*pending) if len(pending[0]) else surrogate
+        doubt = rule.doubt(surrogate.training.size + len(failed[0]))
+        current, particles = state(own, surrogate.inflated(doubt))
         x = numpy_generator(own).permutation(field)[:_FIELD_POINTS]
         run = _choose(own, rule, current, data, x, particles, failures)
         if doubt != 1:  # The inflated variance guides the choice, but is no part of the figures.

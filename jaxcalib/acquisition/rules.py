@@ -15,7 +15,7 @@ from jaxcalib.acquisition.failures import Rows
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.inference.density import Target
 from jaxcalib.space.sobol import normal_points, unit_points
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet
 
 __all__ = ["EIVAR", "ExpectedImprovement", "Information", "MaxVariance", "ParameterGain", "Rule"]
 
@@ -179,7 +179,7 @@ class ExpectedImprovement(Rule):
             raise ValueError(f'points= takes "variance", "tradeoff" or "all"; got {self.points!r}.')
 
     def _theta(self, key: PRNGKeyArray, outlook: Outlook, complete: Array) -> Array:
-        problem, data, table = outlook.problem, outlook.target.data, outlook.surrogate.table
+        problem, data, table = outlook.problem, outlook.target.data, outlook.surrogate.training
         free = len(problem.prior.free)
         nuisance = jax.vmap(problem.unknowns.from_latent)(outlook.nodes)[:, free:].mean(axis=0)
         normal = normal_points(key, 128, data.y.size)
@@ -209,9 +209,9 @@ class ExpectedImprovement(Rule):
         surrogate, x = outlook.surrogate, outlook.x
         if self.points == "all":
             x = outlook.target.data.x
-            made, last = surrogate.table, surrogate.table.mask.sum().astype(int) - 1
+            made, last = surrogate.training, surrogate.training.mask.sum().astype(int) - 1
 
-            def run_at(runs: Table, theta: Array) -> Array:
+            def run_at(runs: TrainingSet, theta: Array) -> Array:
                 same = (runs.theta == theta[None]).all(axis=1) & (runs.mask > 0)
                 return ((x[:, None] == runs.x[None]).all(axis=2) & same[None]).any(axis=1)
 
@@ -224,7 +224,7 @@ class ExpectedImprovement(Rule):
             theta = jnp.where(unfinished, made.theta[last], self._theta(key, outlook, complete))
             return x[jnp.where(unfinished, todo.argmax(), 0)], theta
 
-        theta = self._theta(key, outlook, jnp.zeros(len(surrogate.table.mask), bool))
+        theta = self._theta(key, outlook, jnp.zeros(len(surrogate.training.mask), bool))
         rows = x, jnp.tile(theta, (len(x), 1))
         merit = _relative_variance(outlook, rows)
         if self.points == "tradeoff":

@@ -19,14 +19,14 @@ from jaxcalib._util.mapping import blocked
 from jaxcalib._util.names import repeated
 from jaxcalib._util.result import saved
 from jaxcalib._util.text import columns
+from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.model import AbstractModel, Model
-from jaxcalib.problem.problem import Problem, check_names
+from jaxcalib.problem.problem import Problem
 from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.record import Record, as_record
 from jaxcalib.space.sobol import unit_points
-from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 
 _SCRAMBLES = 8
@@ -153,7 +153,7 @@ def _own_spaces(problem: Problem) -> tuple[Any, ...]:
     if problem.domain is None:
         raise ValueError("The problem has no domain; give the spaces: (problem, domain, prior).")
     fitted = surrogate_of(problem.model)
-    controls = None if fitted is None else (fitted.frame.distributions or [None])[0]
+    controls = None if fitted is None else (fitted.inputs.distributions or [None])[0]
     if fitted is None or controls is None:
         return problem.domain, problem.prior
     same = is_traced(problem.domain) or eqx.tree_equal(problem.domain, fitted.domain)
@@ -209,7 +209,7 @@ def sobol_indices(
         raise ValueError(f"The name {twice[0]!r} is used twice; rename one.")
     if fitted is not None:
         varied = (space.free if isinstance(space, Prior) else _names(space) for space in checked)
-        refuse_constant(fitted.table, fitted.input_names, sum(varied, ()))
+        fitted.check_varied(sum(varied, ()))
     model = renewed(model) if isinstance(model, Model) else model
     called = model if isinstance(model, AbstractModel) else Carried(model)
     shapes = {f"argument {i + 1}": (len(space),) for i, space in enumerate(checked)}

@@ -27,7 +27,8 @@ from jaxcalib.design.search.anneal import anneal
 from jaxcalib.design.search.landscape import UNDEFINED, Landscape
 from jaxcalib.design.search.region import Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
-from jaxcalib.problem.problem import Problem, check_names
+from jaxcalib.problem.matching import check_names
+from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 
 METHODS = ("auto", "forward", "gradient", "anneal")

@@ -47,15 +47,15 @@ def _freeze(key: PRNGKeyArray, target: Target) -> tuple[Target, Float[Array, " K
     """The target with its covariance frozen; and true over frozen variance at some prior draws."""
     problem, data, surrogate = target.problem, target.data, target.problem.model
     assert isinstance(surrogate, GlobalSurrogate)
-    x, frame, knots = distinct_rows(data.x, data), surrogate.frame, surrogate.knots
+    x, inputs, knots = distinct_rows(data.x, data), surrogate.inputs, surrogate.knots
     z = problem.unknowns.latent_sample(key, _PRIOR_DRAWS)
     theta = jax.vmap(problem.prior.theta)(z[:, : problem.prior.dimension])
 
     def covariance_parts(theta: Array) -> tuple[Array, ...]:
         """The processes' covariance; with knots, also what interpolates it to the points."""
         if knots is None:
-            return each(lambda process: process.at_theta(frame, x, theta)[1:], surrogate.process)
-        return each(lambda process: process.at_knots(frame, x, knots, theta), surrogate.process)
+            return each(lambda process: process.at_theta(inputs, x, theta)[1:], surrogate.process)
+        return each(lambda process: process.at_knots(inputs, x, knots, theta), surrogate.process)
 
     average = blocked(lambda theta: covariance_parts(theta)[0], theta, target.cost).mean(axis=0)
     means = surrogate.process_means(x, theta[0])
@@ -129,7 +129,7 @@ def sample_cheaply(
     exact = accurate = Target(problem, data)
     knots = None
     if isinstance(model, GlobalSurrogate):
-        check_field_points(data, model.table.size)
+        check_field_points(data, model.training.size)
         candidates, enough = choose_knots(model, problem, data)
         if enough and candidates is not None:
             # The exact covariance is too expensive even for the weights, so they use twice the

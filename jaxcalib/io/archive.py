@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxcalib._util.arrays import require_float64
+from jaxcalib._util.result import Code
 from jaxcalib.io.foreign import describe, find_class
-from jaxcalib.io.kinds import Code
 from jaxcalib.io.migrations import FROM_FORMAT_1
 from jaxcalib.io.schema import KINDS
 
@@ -67,7 +67,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _absent(role: str, optional: bool) -> Any:
-    """A stand-in for a function that the file lacks, which says so only when it is called."""
+    """A placeholder for a function that the file lacks. It raises an error when it is called."""
 
     def function(*arguments: Any) -> NoReturn:
         raise _CodeNeeded(role)

@@ -1,4 +1,4 @@
-"""What is stored of each kind of object, and how it is rebuilt.
+"""What is stored of spaces, data and problems. Results name their own fields, with `@saved`.
 
 The kinds' and fields' names are the file format: they stay when the classes behind them change.
 """
@@ -11,14 +11,11 @@ import numpy as np
 import jaxcalib
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.columns import Columns, with_columns
-from jaxcalib._util.result import SAVED, Kind, attributes
+from jaxcalib._util.result import SAVED, Code, Kind, attributes
 from jaxcalib.data import Observations, Runs
-from jaxcalib.io.kinds import Code, plain
 from jaxcalib.io.surrogates import SURROGATES
 from jaxcalib.problem.black_box import BlackBox
-from jaxcalib.problem.discrepancy import Discrepancy
 from jaxcalib.problem.model import Model
-from jaxcalib.problem.noise import Grouped
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
@@ -65,8 +62,8 @@ def _problem_fields(problem: Problem) -> dict[str, Any]:
 
 def _problem(model: Any, prior: Prior, **fields: Any) -> Problem:
     """A surrogate whose file did not hold its prior takes that of its problem."""
-    if isinstance(model, GlobalSurrogate) and model.frame.distributions is None:
-        model = replace(model, frame=replace(model.frame, distributions=(None, prior)))
+    if isinstance(model, GlobalSurrogate) and model.inputs.distributions is None:
+        model = replace(model, inputs=replace(model.inputs, distributions=(None, prior)))
     return Problem(model, prior, **fields)
 
 
@@ -74,11 +71,9 @@ KINDS = {
     **SAVED,
     **SURROGATES,
     "box": Kind(Box, _box_fields, Box),
-    "prior": plain(Prior, "entries"),
+    "prior": Kind(Prior, attributes("entries"), Prior),
     "record": Kind(Record, attributes("u", "names"), lambda u, names: Record(leaf(u), names)),
     "runs": _of_data(Runs, "x", "theta", "y"),
     "observations": _of_data(Observations, "x", "y", "sd", "cov"),
-    "discrepancy": Kind(Discrepancy, lambda discrepancy: discrepancy.given, Discrepancy),
-    "grouped noise": plain(Grouped, "entries", "places"),
     "problem": Kind(Problem, _problem_fields, _problem),
 }

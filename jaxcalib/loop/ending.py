@@ -62,7 +62,7 @@ def final_posterior(
         conclusion.examination(local, pooled),
         draws,
         problem=goal.problem(
-            conclusion.surrogate(goal.frame, runs, local, fits.whole, pooled, failures)
+            conclusion.surrogate(goal.input_transform, runs, local, fits.whole, pooled, failures)
         ),
         data=goal.data,
         sampler="smc",

@@ -21,8 +21,7 @@ from jaxcalib.loop.ending import final_posterior
 from jaxcalib.loop.goal import Stage
 from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.loop.posterior_goal import PosteriorGoal
-from jaxcalib.surrogate.coverage import refuse_constant
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet, refuse_constant
 
 # Space-filling runs for each input, and at least: enough for a linear fit and its error.
 _FIRST_RUNS, _FEWEST_FIRST_RUNS = 3, 8
@@ -56,7 +55,9 @@ class FollowingGoal(PosteriorGoal):
 
     def __init__(self, *question: Any) -> None:
         super().__init__(*question)
-        self.setting = Setting(self.modelless, self.data, self.frame.domain, self.frame.parameters)
+        self.setting = Setting(
+            self.modelless, self.data, self.input_transform.domain, self.input_transform.parameters
+        )
         self.fits: Fits | None = None
         self.concluded: dict[int, Posterior] = {}
 
@@ -73,8 +74,8 @@ class FollowingGoal(PosteriorGoal):
         finished = ledger.finished
         sample = self.setting.sample(*ledger.inputs(finished), np.array([r.y for r in finished]))
         if self.fits is None:
-            names = self.frame.domain.names + self.frame.parameters.names
-            refuse_constant(Table.of(ledger.runs()), names, self.modelless.prior.free)
+            names = self.input_transform.domain.names + self.input_transform.parameters.names
+            refuse_constant(TrainingSet.of(ledger.runs()), names, self.modelless.prior.free)
             # Checks that an earlier loop made are predicted now, from the runs before them.
             checks = track_record.last_checks(finished)
             earlier = Sample(*(part[: len(finished) - len(checks)] for part in sample))

@@ -12,10 +12,10 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.filling import plan_runs
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import fit
-from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.search import STARTS
 from jaxcalib.surrogate.stationary import GlobalSurrogate
-from jaxcalib.surrogate.table import capacity_for
+from jaxcalib.surrogate.training import capacity_for
 
 
 class Stage(NamedTuple):
@@ -51,12 +51,12 @@ class Goal(ABC):
 
     Attributes:
         spaces: Where the controls and the parameters lie.
-        frame: The shape of the surrogate.
+        input_transform: The shape of the surrogate.
         outputs: How many numbers one run returns.
     """
 
     spaces: tuple[Box | Prior, Box | Prior]
-    frame: Frame
+    input_transform: InputTransform
     outputs: int
 
     @property
@@ -105,7 +105,7 @@ class GlobalGoal(Goal):
         self.surrogate = fit(
             stage.key(1),
             runs,
-            self.frame,
+            self.input_transform,
             starts=starts,
             capacity=stage.capacity,
             previous=self.surrogate,

@@ -69,9 +69,11 @@ class Loop:
         initial = check_count(goal.initial(budget) if initial is None else initial, "initial", 2)
         pool = None if executor is None else pool_for(executor)
         at_once = check_count(workers or 1, "workers")
-        ledger = Ledger(simulator, pool, goal.sizes, at_once, OutputReader(goal.frame.output_names))
+        ledger = Ledger(
+            simulator, pool, goal.sizes, at_once, OutputReader(goal.input_transform.output_names)
+        )
         if runs is not None:
-            ledger.add_given(check_runs(runs, goal.frame))
+            ledger.add_given(check_runs(runs, goal.input_transform))
         size = (lambda: max(pool.size(), 1)) if pool and not workers else (lambda: at_once)
         return cls(as_key(key), goal, ledger, budget, initial, size, [callback] if callback else [])
 

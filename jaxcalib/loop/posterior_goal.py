@@ -22,7 +22,7 @@ from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.surrogate.failures import FailureRegion
-from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.fit import input_transform_for
 
 # A divergence of so many nats is below what 4,000 posterior draws can show.
 TOLERANCE = 1e-3
@@ -45,7 +45,7 @@ class PosteriorGoal(Goal):
         trend: Any = "constant",
     ) -> None:
         self.spaces = domain, as_prior(prior)
-        self.frame = frame_for(domain, prior, kernel, trend, data.columns.y)
+        self.input_transform = input_transform_for(domain, prior, kernel, trend, data.columns.y)
         self.outputs, self.data, self.tolerance = data.y.size // len(data), data, tolerance
         self.problem = partial(
             Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy
@@ -60,9 +60,9 @@ class PosteriorGoal(Goal):
 
     def failure_region(self, ledger: Ledger, controls: bool = False) -> FailureRegion | None:
         """Where runs fail: among the scaled parameters, or among the `controls` and those."""
-        (x, theta), frame = ledger.inputs(ledger.failed + ledger.finished), self.frame
-        unit = frame.parameters.to_unit(theta)
-        unit = np.column_stack([frame.domain.to_unit(x), unit]) if controls else unit
+        (x, theta), inputs = ledger.inputs(ledger.failed + ledger.finished), self.input_transform
+        unit = inputs.parameters.to_unit(theta)
+        unit = np.column_stack([inputs.domain.to_unit(x), unit]) if controls else unit
         return FailureRegion.fit(unit, np.arange(len(unit)) < len(ledger.failed))
 
 
@@ -87,5 +87,7 @@ class RuleGoal(PosteriorGoal, GlobalGoal):
 
     def conclude(self, stage: Stage, stopped: str) -> Calibration:
         failures = self.failure_region(stage.ledger)
-        target = Target(self.problem(self.refit(stage, final=True).failing(failures)), self.data)
+        target = Target(
+            self.problem(self.refit(stage, final=True).with_failures(failures)), self.data
+        )
         return Calibration(draw_posterior(stage.key(3), target), stage.ledger.entries, stopped)

@@ -27,7 +27,7 @@ from jaxcalib.robust.results import Estimate
 from jaxcalib.robust.rules import AtEstimate, Rule, rule_for
 from jaxcalib.robust.verbs import check_question, survey_for
 from jaxcalib.space.box import Box
-from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
 
 # The last runs are made at the estimate: one for each so many of the budget, and at most so many.
@@ -64,7 +64,7 @@ class RobustGoal(GlobalGoal):
         self.source = source = check_question(environment, objective)
         self.rule = rule_for(objective, rule, len(self.box))
         self.spaces = source.box() if isinstance(source, Record) else source, self.box
-        self.frame, self.outputs = frame_for(source, self.box, kernel, trend), 1
+        self.input_transform, self.outputs = input_transform_for(source, self.box, kernel, trend), 1
 
     def initial(self, budget: int) -> int:
         return max(min(budget // 3, 10 * self.inputs), self.inputs + 2)
@@ -74,7 +74,7 @@ class RobustGoal(GlobalGoal):
         if not isinstance(self.source, Record):
             return u, theta
         # A mix of two recorded environments may be one that cannot occur.
-        record, box = np.asarray(self.source.u), self.frame.domain
+        record, box = np.asarray(self.source.u), self.input_transform.domain
         width = np.asarray(box.high) - np.asarray(box.low)
         return record[[(((record - row) / width) ** 2).sum(axis=1).argmin() for row in u]], theta
 

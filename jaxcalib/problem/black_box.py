@@ -14,11 +14,16 @@ from jaxcalib._util.names import Names, positions
 from jaxcalib.problem.model import AbstractModel
 from jaxcalib.space.prior import Prior
 
+# The errors that count as a failed run, where others are bugs and are raised.
+_FAILURES = ArithmeticError, ValueError, RuntimeError
+# A simulator that fails at this many prior draws in a row is taken to be broken.
+_ATTEMPTS = 16
+
 
 class OutputReader:
     """Turns what a simulator returns into arrays, with named outputs in the order of `names`.
 
-    Without `names`, the first outputs that have any set the order.
+    If no `names` are given, the first named output sets the order.
     """
 
     def __init__(self, names: Names | None = None) -> None:
@@ -45,6 +50,7 @@ class _Caller:
         self.shape: tuple[int, ...] | None = None
 
     def once(self, x: np.ndarray, theta: np.ndarray) -> Any:
+        """What the simulator returns for all the points `x` at one `theta`."""
         return self.fn(x, theta) if self.batched else [self.fn(row, theta) for row in x]
 
     def __call__(self, x: Array, theta: Array) -> np.ndarray:
@@ -57,10 +63,15 @@ class _Caller:
             for index in np.ndindex(batch):
                 try:
                     output = self.once(xs[index].copy(), thetas[index].copy())
-                except (ArithmeticError, ValueError, RuntimeError):
+                except _FAILURES:
                     output = np.nan
                 outputs[index] = self.read(output, series_is_row=False)
         return outputs
+
+
+@jax.jit
+def _trial_thetas(prior: Prior) -> Array:
+    return jax.vmap(prior.theta)(prior.fixed_latent_sample(_ATTEMPTS))
 
 
 class BlackBox(AbstractModel):
@@ -76,21 +87,20 @@ class BlackBox(AbstractModel):
     def output_names(self) -> Names | None:
         return self.caller.read.names
 
-    def probe(self, x: Array, prior: Prior) -> None:
+    def prepare(self, x: Array, prior: Prior) -> None:
         """Learn the output's shape from one call. A simulator that always raises does so here."""
         if self.caller.shape is not None:
             return
         with jax.ensure_compile_time_eval():
-            thetas = np.array(prior.sample(jax.random.key(0), 16))
-        for left, theta in reversed(list(enumerate(thetas))):
+            thetas = np.array(_trial_thetas(prior))
+        for attempt, theta in enumerate(thetas, start=1):
             try:
                 with np.errstate(all="ignore"):
                     returned = self.caller.once(np.array(x), theta)
-            except (ArithmeticError, ValueError, RuntimeError):
-                if not left:
-                    raise
-            else:
                 break
+            except _FAILURES:
+                if attempt == len(thetas):
+                    raise
         output, self.caller.read.names = labelled(returned, "output", series_is_row=False)
         if output.ndim not in (1, 2) or len(output) != len(x):
             raise ValueError(f"The simulator gave shape {output.shape} for {len(x)} points.")
@@ -114,6 +124,8 @@ def black_box(fn: Callable[..., Any], *, batched: bool = False) -> BlackBox:
     error, it counts as NaN.
 
     >>> problem = jc.Problem(jc.black_box(lambda x, theta: np.sin(theta[0] * x[0])), prior, 0.1)
+    >>> round(float(jc.log_posterior(problem, jc.Observations([1.0], [np.sin(2)]), [2.0])), 2)
+    0.69
     """
     if not callable(fn):
         raise TypeError(f"black_box takes a function of (x, theta); got {fn!r}.")

@@ -1,4 +1,4 @@
-"""What the model gets wrong, as a Gaussian process (Kennedy and O'Hagan 2001)."""
+"""The bias between the model and reality, as a Gaussian process (Kennedy and O'Hagan 2001)."""
 
 import copy
 from typing import Any, NamedTuple
@@ -12,32 +12,36 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import floats, is_traced, table
+from jaxcalib._util.result import saved
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
-from jaxcalib.problem.markov import Markov
-from jaxcalib.problem.noise import NEGLIGIBLE, Noise
+from jaxcalib.problem.matern import ProductMatern52, Quasiseparable
+from jaxcalib.problem.noise import TAIL_SDS, Noise
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
-from jaxcalib.surrogate.kernels import ProductMatern52, product_matern52
 
-# The knots along the outputs leave at most this share of any output's variance to a term of its
-# own: for a known length, and for an unknown one at the short end of its prior.
-_LEFT_OF_KNOWN, _LEFT_OF_UNKNOWN = 1e-4, 1e-2
-# That short end, in latent sds: the 10% point.
-_SHORT = 1.28
+# Among many outputs, the bias is interpolated from a few of them, the knots. These are the shares
+# of an output's variance that may be missed: for a known length scale, and for a short unknown one.
+_KNOWN_TOLERANCE, _UNKNOWN_TOLERANCE = 1e-4, 1e-2
+# "Short" is the 10% quantile of the length scale's prior, this many sds below its median.
+_SHORT_SDS = 1.28
 # Fewer knots for each coordinate save no time. With more in all, a likelihood takes a second.
-_FEWEST_KNOTS, _MOST_KNOTS = 16, 1000
-# Up to so many points, a dense covariance is as quick as a Kalman filter.
-_MOST_DENSE = 128
+_MIN_KNOTS, _MAX_KNOTS = 16, 1000
+# Up to this many points, a dense covariance is as quick as a quasiseparable one.
+_MAX_DENSE_POINTS = 128
 
 
-class Yardstick(NamedTuple):
-    """What sizes are relative to: the domain, or else the points `x`, and typical outputs."""
+class ReferenceScales(NamedTuple):
+    """What a discrepancy's length scales and default size are relative to.
+
+    Lengths are shares of the `domain`, or else of the range of `x`. The size is a share of the
+    spread of typical `outputs`.
+    """
 
     domain: Box | None
     x: Float[Array, "n d"]
     outputs: Float[Array, "rows q"]
 
-    def scaled(self, x: Float[Array, "m d"]) -> Float[Array, "m d"]:
+    def to_unit(self, x: Float[Array, "m d"]) -> Float[Array, "m d"]:
         """Points in units of each control's range."""
         return x / _ranges(self.x)[None] if self.domain is None else self.domain.to_unit(x)
 
@@ -49,6 +53,7 @@ class Yardstick(NamedTuple):
         return jnp.broadcast_to(jnp.nan_to_num(spread), outputs.shape[1:])
 
 
+@saved("discrepancy")
 class Discrepancy(eqx.Module):
     """A smooth, unknown bias between the model and reality, added to the measurements' covariance.
 
@@ -58,7 +63,7 @@ class Discrepancy(eqx.Module):
         length: Its length scale as a share of each range: a number or a distribution. By default
             each is unknown, about 0.1 to 2.5, and sampled as `"discrepancy_length[name]"`.
         output_coordinates: Where each output lies, `[q]` or `[q, k]`, such as its time. The bias
-            is then smooth along these too. Without them, each output has a bias of its own.
+            is then smooth along these too. Without them, each output has an independent bias.
 
     >>> jc.Problem(surrogate, prior, 0.1, discrepancy=jc.Discrepancy()).names
     ('a', 'discrepancy_size', 'discrepancy_length[x]')
@@ -68,88 +73,91 @@ class Discrepancy(eqx.Module):
     length: Prior
     coordinates: Float[Array, "q k"] | None
     knots: tuple[int, ...] = eqx.field(static=True)
+    # `length` for each control and each output coordinate, once the domain is known.
     lengths: Prior
     size: Prior
 
     def __init__(self, sd: Any = None, length: Any = None, output_coordinates: Any = None) -> None:
         self.sd = None if sd is None else Noise(sd, "discrepancy_sd")
         self.length = Prior({"length": dist.LogNormal(-0.7, 0.8) if length is None else length})
-        least = self.length.fixed["length"] if self.length.fixed else self.length.least(NEGLIGIBLE)
-        if not is_traced(least) and (np.asarray(least) < 1e-9 * len(self.length.fixed)).any():
+        fixed = self.length.fixed
+        least, limit = (fixed["length"], 1e-9) if fixed else (self.length.least(TAIL_SDS), 0.0)
+        if not is_traced(least) and (np.asarray(least) < limit).any():
             raise ValueError(f"length must be positive, as a share of each range; got {length!r}.")
         default = {"discrepancy_size": dist.LogNormal(np.log(0.2), 1.2)}
         self.size = Prior(default) if self.sd is None else self.sd.prior
         self.coordinates, self.knots, self.lengths = None, (), self.length
         if output_coordinates is not None:
             self.coordinates = table(output_coordinates, "output_coordinates")
-            self.knots = _knots(self.coordinates, self.length)
+            self.knots = tuple(range(len(self.coordinates)))
+            if not is_traced((self.coordinates, self.length)):
+                self.knots = _choose_knots(floats(self.coordinates), self.length) or self.knots
 
-    def over(self, domain: Box | None) -> "Discrepancy":
+    def for_domain(self, domain: Box | None) -> "Discrepancy":
         """The discrepancy with a length scale for each control; one for all, without a domain."""
         labels = [""] if domain is None else [f"[{name}]" for name in domain.names]
         columns = 0 if self.coordinates is None else self.coordinates.shape[1]
         labels += [f"[outputs{'' if columns == 1 else j}]" for j in range(columns)]
-        entry, own = self.given["length"], copy.copy(self)
-        lengths = Prior({f"discrepancy_length{label}": entry for label in labels})
-        object.__setattr__(own, "lengths", lengths)
-        return own
+        lengths = Prior({f"discrepancy_length{label}": self.stored()["length"] for label in labels})
+        changed = copy.copy(self)
+        object.__setattr__(changed, "lengths", lengths)
+        return changed
 
-    @property
-    def given(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         """The arguments from which this discrepancy would be built again."""
         (length,) = self.length.entries.values()
-        return {
-            "sd": self.sd and self.sd.given,
-            "length": length,
-            "output_coordinates": self.coordinates,
-        }
+        sd = None if self.sd is None else self.sd.given
+        return {"sd": sd, "length": length, "output_coordinates": self.coordinates}
 
     def rank(self, points: int) -> int:
-        """About how many numbers its covariance holds for each measurement at so many `points`."""
-        return points * max(len(self.knots), 2 * _FEWEST_KNOTS)
+        """Roughly the rank of its covariance at this many `points`."""
+        return points * max(len(self.knots), 2 * _MIN_KNOTS)
 
     @property
     def prior(self) -> Prior:
         """The prior of what is unknown: the size, then the length scales."""
         return self.size.join(self.lengths)
 
-    def is_markov(self, x: Float[Array, "n d"]) -> bool:
-        """Whether the points are many and along one control, so that a filter is quickest."""
-        return x.shape[1] == 1 and len(x) > _MOST_DENSE and self.coordinates is None
+    def is_quasiseparable(self, x: Float[Array, "n d"]) -> bool:
+        """Whether the points are many and along one control, so that the linear solver is used."""
+        return x.shape[1] == 1 and len(x) > _MAX_DENSE_POINTS and self.coordinates is None
 
     def gaussian(
         self,
         x: Float[Array, "n d"],
         mean: Float[Array, "n *q"],
         theta: Float[Array, " p"],
-        values: Float[Array, " own"],
-        yardstick: Yardstick,
+        values: Float[Array, " nuisances"],
+        reference: ReferenceScales,
     ) -> Gaussian:
-        """The bias at `x`, flattened row by row, where the model predicts `mean`."""
-        n, q, split = len(x), mean[0].size, len(values) - len(self.lengths.free)
+        """The bias at `x`, where the model predicts `mean`, for these `values` of its `prior`."""
+        n, q, sizes = len(x), mean[0].size, len(values) - len(self.lengths.free)
         if self.sd is None:
-            sd = jnp.tile(values[0] * yardstick.spread(self.coordinates is not None), (n, 1))
+            sd = jnp.tile(values[0] * reference.spread(self.coordinates is not None), (n, 1))
         else:
-            sd = self.sd.sd(x, mean, theta, values[:split]).reshape(n, q)
-        lengths, zero = self.lengths.complete(values[split:]), jnp.zeros(n * q)
-        own = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
-        if self.is_markov(x):
-            return Markov(zero, zero, sd.ravel(), yardstick.scaled(x)[:, 0] / lengths[0])
-        across = _correlation(yardstick.scaled(x), yardstick.scaled(x), lengths[:own])
+            sd = self.sd.sd(x, mean, theta, values[:sizes]).reshape(n, q)
+        lengths, zero = self.lengths.complete(values[sizes:]), jnp.zeros(n * q)
+        controls = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
+        scaled = reference.to_unit(x) / lengths[None, :controls]
+        if self.is_quasiseparable(x):
+            return Quasiseparable(zero, zero, sd.ravel(), scaled[:, 0])
+        in_x = ProductMatern52()(scaled, scaled)
         if self.coordinates is None:
-            matrices = jnp.einsum("ia,ij,ja->aij", sd, across, sd)
+            matrices = jnp.einsum("ia,ij,ja->aij", sd, in_x, sd)
             return Dense(zero, matrices[0]) if q == 1 else Blocks(zero, matrices)
         if len(self.coordinates) != q:
             raise ValueError(
                 f"output_coordinates has {len(self.coordinates)} rows, but there are {q} outputs."
             )
-        knots, scales = self.coordinates[np.array(self.knots)], _ranges(self.coordinates)
-        along = _correlation(knots, self.coordinates, lengths[own:] * scales)
+        knots = np.array(self.knots)
+        coordinates = self.coordinates / (lengths[controls:] * _ranges(self.coordinates))[None]
+        in_outputs = ProductMatern52()(coordinates[knots], coordinates)
         if len(knots) == q:
-            return Dense(zero, jnp.outer(sd, sd) * jnp.kron(across, along))
-        along = solve_triangular(_root(along[:, np.array(self.knots)]), along, lower=True).T
-        left = sd**2 * jnp.maximum(1 - (along**2).sum(axis=1), 0.0)[None]
-        return LowRank(zero, left.ravel(), sd.reshape(-1, 1) * jnp.kron(_root(across), along))
+            return Dense(zero, jnp.outer(sd, sd) * jnp.kron(in_x, in_outputs))
+        # The Nyström approximation. The variance that it misses counts as independent.
+        factor = solve_triangular(_root(in_outputs[:, knots]), in_outputs, lower=True).T
+        missed = sd**2 * jnp.maximum(1 - (factor**2).sum(axis=1), 0.0)[None]
+        return LowRank(zero, missed.ravel(), sd.ravel(), jnp.kron(_root(in_x), factor))
 
 
 def _ranges(points: Array) -> Array:
@@ -157,35 +165,34 @@ def _ranges(points: Array) -> Array:
     return jnp.where(spread > 0, spread, 1.0)
 
 
-def _correlation(a: Array, b: Array, scales: Array) -> Array:
-    return ProductMatern52()(a / scales[None], b / scales[None])
-
-
 def _root(correlation: Array) -> Array:
     return cholesky(correlation + 1e-10 * np.eye(len(correlation)))
 
 
-def _knots(coordinates: Array, length: Prior) -> tuple[int, ...]:
-    """The outputs that carry the process, by a pivoted Cholesky factorisation; or else all."""
-    q, fewest = len(coordinates), _FEWEST_KNOTS * coordinates.shape[1]
-    if q <= 2 * fewest or is_traced((coordinates, length)):
-        return tuple(range(q))
+def _choose_knots(coordinates: Float[np.ndarray, "q k"], length: Prior) -> tuple[int, ...] | None:
+    """The knots, by a pivoted Cholesky factorisation; `None` if they would save no time."""
+    q, fewest = len(coordinates), _MIN_KNOTS * coordinates.shape[1]
+    if q <= 2 * fewest:
+        return None
     with jax.core.eval_context():
-        short = np.asarray(length.fixed["length"] if length.fixed else length.least(_SHORT)).item()
-    tolerance = _LEFT_OF_KNOWN if length.fixed else _LEFT_OF_UNKNOWN
-    points = floats(coordinates) / (short * np.maximum(np.ptp(floats(coordinates), axis=0), 1e-300))
-    most = min(q // 2, _MOST_KNOTS)
-    knots, rows, left = list[int](), np.zeros((most, q)), np.ones(q)
+        short = floats(length.fixed["length"] if length.fixed else length.least(_SHORT_SDS)).item()
+    tolerance = _KNOWN_TOLERANCE if length.fixed else _UNKNOWN_TOLERANCE
+    scaled = coordinates / (short * np.maximum(np.ptp(coordinates, axis=0), 1e-300))
+    most = min(q // 2, _MAX_KNOTS)
+    knots, factor, missed = list[int](), np.zeros((most, q)), np.ones(q)
     for count in range(most):
-        if left.max() < (tolerance if count >= fewest else 1e-8):
+        if missed.max() < (tolerance if count >= fewest else 1e-8):
             return tuple(knots)
-        knots.append(pivot := int(left.argmax()))
-        column = product_matern52(points - points[pivot]) - rows[:count, pivot] @ rows[:count]
-        rows[count] = column / np.sqrt(left[pivot])
-        left -= rows[count] ** 2
-    if q > 2 * _MOST_KNOTS:
+        pivot = int(missed.argmax())
+        knots.append(pivot)
+        r = np.sqrt(5) * np.abs(scaled - scaled[pivot])
+        correlation = ((1 + r * (1 + r / 3)) * np.exp(-r)).prod(axis=1)
+        factor[count] = correlation - factor[:count, pivot] @ factor[:count]
+        factor[count] /= np.sqrt(missed[pivot])
+        missed -= factor[count] ** 2
+    if q > 2 * _MAX_KNOTS:
         raise ValueError(
-            f"A discrepancy of length {short:.2g} along {q:,} outputs needs over {_MOST_KNOTS:,} "
+            f"A discrepancy of length {short:.2g} along {q:,} outputs needs over {_MAX_KNOTS:,} "
             "knots. Give a longer length=, or use fewer outputs."
         )
-    return tuple(range(q))
+    return None

@@ -13,26 +13,28 @@ from jaxcalib._util.arrays import labelled
 from jaxcalib._util.callables import Carried, check_order
 from jaxcalib._util.names import Names
 from jaxcalib.gaussian import Diagonal, Gaussian
+from jaxcalib.space.box import Box
+from jaxcalib.space.prior import Prior
 
 
-class Returned(eqx.Module):
+class NamedOutputs(eqx.Module):
     """A model's outputs and their `names`. `ordered` is false for a dict, whose keys JAX sorts."""
 
-    outputs: Float[Array, "n *q"]
+    outputs: Float[Array, "..."]
     names: Names | None = eqx.field(static=True)
     ordered: bool = eqx.field(static=True, default=True)
 
 
 class AbstractModel(eqx.Module):
-    """The contract that exact models and surrogates share."""
+    """What a `Problem` needs of a model. An exact model has to define only `mean`."""
 
     @abstractmethod
     def mean(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "n *q"]:
         """The outputs at each row of `x`; `[n]` for a model with a scalar output."""
 
-    def returned(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Returned:
+    def named(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> NamedOutputs:
         """`mean`, with the outputs' names."""
-        return Returned(self.mean(x, theta), self.output_names)
+        return NamedOutputs(self.mean(x, theta), self.output_names)
 
     def gaussian(self, x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Gaussian:
         """The outputs, flattened row by row, with the model's uncertainty about them."""
@@ -44,6 +46,20 @@ class AbstractModel(eqx.Module):
         mean = self.mean(x, theta)
         return mean, jnp.zeros(mean.shape)
 
+    def mean_only(self) -> "AbstractModel":
+        """The model without its uncertainty."""
+        return self
+
+    def check_spaces(self, domain: Box | None, prior: Prior) -> Box | None:
+        """Refuse a domain or a prior that the model was not made for; return the domain to use."""
+        return domain
+
+    def check_varied(self, names: Names) -> None:
+        """Refuse if the model cannot tell the effect of one of these inputs."""
+
+    def prepare(self, x: Float[Array, "n d"], prior: Prior) -> None:
+        """Do whatever must be done on the host before the model is traced."""
+
     @property
     def output_names(self) -> Names | None:
         """The names of the outputs, if they are known without a call."""
@@ -51,7 +67,7 @@ class AbstractModel(eqx.Module):
 
     @property
     def exact(self) -> bool:
-        """Whether the model has no uncertainty of its own."""
+        """Whether the model's outputs are certain."""
         return True
 
     @property
@@ -61,16 +77,16 @@ class AbstractModel(eqx.Module):
 
     @property
     def cost(self) -> int:
-        """About how many numbers are held for each row of `x`, which sets block sizes."""
+        """Roughly how many numbers `mean` holds in memory for each point; it sets block sizes."""
         return 4
 
     def gaussian_cost(self, points: int, size: int) -> int:
-        """About how many numbers one Gaussian holds, over `size` outputs at so many `points`."""
+        """Roughly how many numbers `gaussian` holds, for `size` outputs in all at `points`."""
         return points * self.cost + size * (1 if self.exact else min(size, 32 * points))
 
     @property
     def covariance_operations(self) -> int:
-        """The arithmetic that the covariance takes for each row of `x`."""
+        """Roughly how many arithmetic operations the covariance takes for each point."""
         return 0
 
 
@@ -96,23 +112,37 @@ class Model(AbstractModel):
         self.fn, self.batched = Carried(fn), batched
 
     def mean(self, x: Array, theta: Array) -> Array:
-        return self.returned(x, theta).outputs
+        return self.named(x, theta).outputs
 
-    def returned(self, x: Array, theta: Array) -> Returned:
-        def call(x: Array) -> Returned:
-            outputs, names = labelled(own := self.fn(x, theta), "The model's output")
-            return Returned(jnp.asarray(outputs), names, not isinstance(own, Mapping))
+    def named(self, x: Array, theta: Array) -> NamedOutputs:
+        def call(x: Array) -> NamedOutputs:
+            returned = self.fn(x, theta)
+            outputs, names = labelled(returned, "The model's output")
+            return NamedOutputs(jnp.asarray(outputs), names, not isinstance(returned, Mapping))
 
         try:
-            found = call(x) if self.batched else jax.vmap(call)(x)
+            result = call(x) if self.batched else jax.vmap(call)(x)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace this model. Write it with jax.numpy, or wrap a cheap NumPy "
                 "simulator as jc.black_box(fn), or give an expensive one to jc.calibrate."
             ) from error
-        outputs = found.outputs
+        outputs = result.outputs
         if outputs.ndim not in (1, 2) or len(outputs) != len(x):
             got = outputs.shape if self.batched else outputs.shape[1:]
             wanted = f"({len(x)},) or ({len(x)}, q)" if self.batched else "a scalar or (q,)"
             raise ValueError(f"The model returned shape {got}; it must return {wanted}.")
-        return found
+        return result
+
+
+@jax.jit
+def _checked_call(model: AbstractModel, x: Array, theta: Array) -> NamedOutputs:
+    if isinstance(model, Model):
+        shape = x.shape if model.batched else x.shape[1:]
+        model.fn.check_indexing("model", x=shape, theta=theta.shape)
+    return model.named(x, theta)
+
+
+def output_structure(model: AbstractModel, x: Float[Array, "n d"], parameters: int) -> NamedOutputs:
+    """The shape and names of the outputs at `x`, from one cached trace that computes nothing."""
+    return _checked_call.eval_shape(model, x, jax.ShapeDtypeStruct((parameters,), float))

@@ -14,14 +14,16 @@ from jaxtyping import Array, Float
 from jaxcalib._util.arrays import floats, is_traced, leaf
 from jaxcalib._util.callables import Carried, check_order
 from jaxcalib._util.names import Names, columns_of, positions
+from jaxcalib._util.result import saved
 from jaxcalib.space.prior import Prior
 
-# A prior for a positive number may turn negative beyond so many latent sds, where it has no mass.
-NEGLIGIBLE = 3.0
-# A vague prior reaches sds whose squares overflow. The likelihood is nil long before this one.
-_MOST_SD = 1e100
+# The prior of a positive number may turn negative beyond this many sds, where it has little mass.
+TAIL_SDS = 3.0
+# A vague prior reaches sds whose squares overflow. The likelihood is zero long before this limit.
+_MAX_SD = 1e100
 
 
+@saved("grouped noise", "entries", "places")
 @dataclass(frozen=True)
 class Grouped:
     """The noise of groups of outputs: output `j` has `entries[places[j]]`."""
@@ -33,7 +35,8 @@ class Grouped:
 class Noise(eqx.Module):
     """The sd of the measurement error, as one entry for all outputs, for each, or for a group.
 
-    An entry is an array, a carried function, or `None` for the next unknown in `prior`.
+    An entry is an array, a function, or `None` for the next unknown in `prior`. `outputs` holds the
+    entries' names if they came in a dict, and `places` each output's entry if they are grouped.
     """
 
     entries: tuple[Array | Carried | None, ...]
@@ -48,6 +51,7 @@ class Noise(eqx.Module):
             self.outputs, noise_sd = named
         if isinstance(noise_sd, Grouped):
             self.places, noise_sd = tuple(noise_sd.places), noise_sd.entries
+        # A plain list of numbers is kept as one array, which compiles faster than an entry each.
         listed = isinstance(noise_sd, list | tuple)
         if listed and not self.outputs and all(isinstance(sd, int | float) for sd in noise_sd):
             listed = False
@@ -61,9 +65,9 @@ class Noise(eqx.Module):
                 check_order(entry, "x", "mean", "theta")
                 entries.append(Carried(entry))
             else:
-                entries.append(_known(entry, name))
+                entries.append(_checked_sd(entry, name))
         self.entries, self.prior = tuple(entries), Prior(unknown)
-        least = self.prior.least(NEGLIGIBLE) if unknown else np.zeros(0)
+        least = self.prior.least(TAIL_SDS) if unknown else np.zeros(0)
         if not is_traced(least) and (np.asarray(least) < 0).any():
             raise ValueError(
                 f"The prior of {name} allows negative values; use one such as dist.HalfNormal."
@@ -74,10 +78,8 @@ class Noise(eqx.Module):
         """The `noise_sd` from which this noise would be built again."""
         sources = self.prior.entries.values()
         unknown = (v if isinstance(v, dist.Distribution) else dist.Uniform(*v) for v in sources)
-        parts = [
-            next(unknown) if e is None else e.tree if isinstance(e, Carried) else e
-            for e in self.entries
-        ]
+        parts = [entry.tree if isinstance(entry, Carried) else entry for entry in self.entries]
+        parts = [next(unknown) if part is None else part for part in parts]
         if self.places is not None:
             return Grouped(parts, list(self.places))
         if self.outputs is not None:
@@ -92,16 +94,6 @@ class Noise(eqx.Module):
         return Noise(dict(entries[index] for index in order), self.name)
 
     @property
-    def by_position(self) -> bool:
-        """Whether outputs may differ in their noise, and are told apart by position alone."""
-        if self.outputs is not None or len(self.entries) > 1:
-            return self.outputs is None
-        sd = self.entries[0]
-        if sd is None or isinstance(sd, Carried):
-            return False
-        return sd.size > 1 and (is_traced(sd) or bool(np.ptp(np.asarray(sd))))
-
-    @property
     def constant(self) -> bool:
         """Whether the noise is the same whatever the parameters are."""
         return not any(entry is None or isinstance(entry, Carried) for entry in self.entries)
@@ -114,26 +106,26 @@ class Noise(eqx.Module):
         unknown: Float[Array, " unknown"],
     ) -> Float[Array, "n *q"]:
         """The noise sd of each output at each point."""
-        values = iter(jnp.clip(unknown, 1 / _MOST_SD, _MOST_SD))
-        fitted = partial(_fitted, self.name)
+        values = iter(jnp.clip(unknown, 1 / _MAX_SD, _MAX_SD))
+        shaped = partial(_broadcast, self.name)
 
-        def one(entry: Array | Carried | None, mean: Array) -> Array:
+        def sd_of(entry: Array | Carried | None, mean: Array) -> Array:
             if isinstance(entry, Carried):
-                return jax.vmap(lambda x, row: fitted(entry(x, row, theta), row.shape))(x, mean)
-            sd = fitted(next(values) if entry is None else entry, mean.shape[1:])
+                return jax.vmap(lambda x, row: shaped(entry(x, row, theta), row.shape))(x, mean)
+            sd = shaped(next(values) if entry is None else entry, mean.shape[1:])
             return jnp.broadcast_to(sd, mean.shape)
 
         if len(self.entries) == 1:
-            return one(self.entries[0], mean)
+            return sd_of(self.entries[0], mean)
         if self.places is not None:
-            sds = jnp.stack([one(entry, mean[:, 0]) for entry in self.entries], axis=1)
+            sds = jnp.stack([sd_of(entry, mean[:, 0]) for entry in self.entries], axis=1)
             return sds[:, np.array(self.places)]
         if mean.shape[1:] != (len(self.entries),):
-            fitted(np.ones(len(self.entries)), mean.shape[1:])
-        return jnp.stack([one(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)
+            raise _wrong_shape(self.name, (len(self.entries),), mean.shape[1:])
+        return jnp.stack([sd_of(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)
 
 
-def _known(entry: Any, name: str) -> Array:
+def _checked_sd(entry: Any, name: str) -> Array:
     try:
         sd = floats(entry)
     except (TypeError, ValueError):
@@ -146,11 +138,15 @@ def _known(entry: Any, name: str) -> Array:
     return leaf(sd)
 
 
-def _fitted(name: str, sd: Any, outputs: tuple[int, ...]) -> Array:
+def _broadcast(name: str, sd: Any, outputs: tuple[int, ...]) -> Array:
     sd = jnp.asarray(sd, dtype=float)
     if sd.size != 1 and sd.shape != outputs:
-        raise ValueError(
-            f"{name} has shape {sd.shape}, but the model's output has shape {outputs}. For an sd "
-            "that differs between points, use Observations(x, y, sd=...) or a function."
-        )
+        raise _wrong_shape(name, sd.shape, outputs)
     return jnp.broadcast_to(sd.reshape(()) if sd.size == 1 else sd, outputs)
+
+
+def _wrong_shape(name: str, given: tuple[int, ...], outputs: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"{name} has shape {given}, but the model's output has shape {outputs}. For an sd "
+        "that differs between points, use Observations(x, y, sd=...) or a function."
+    )

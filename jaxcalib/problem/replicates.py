@@ -8,20 +8,20 @@ measurement, and every method that works on a Gaussian works on pooled data too.
 
 from typing import NamedTuple
 
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.data import Observations
-from jaxcalib.gaussian import Gaussian, standard_log_prob
+from jaxcalib.gaussian import Gaussian
 from jaxcalib.problem.noise import Noise
 
-# Up to so many measured numbers, a likelihood takes little time however many of them repeat.
-_FEW = 256
-# The scatter of replicates that agree exactly, whose log must be finite.
-_LEAST_SCATTER = 1e-100
+# Up to this many measured numbers, a likelihood is quick without pooling.
+_MAX_UNPOOLED = 256
+# The sd given to replicates that agree exactly, so that its log is finite.
+_MIN_SCATTER = 1e-100
 
 
 class _Groups(NamedTuple):
@@ -33,50 +33,51 @@ class _Groups(NamedTuple):
     squares: Float[np.ndarray, "n q"]
 
     @classmethod
-    def of(cls, places: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "_Groups":
-        """Group the rows of `y` by their `places`. A `weight` of 0 leaves a number out."""
+    def of(cls, index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "_Groups":
+        """Put row `i` of `y` in group `index[i]`. A `weight` of 0 leaves a number out."""
 
         def total(terms: np.ndarray) -> np.ndarray:
-            sums = np.zeros((places.max() + 1, y.shape[1]))
-            np.add.at(sums, places, np.where(weight > 0, terms, 0.0))
+            sums = np.zeros((index.max() + 1, y.shape[1]))
+            np.add.at(sums, index, np.where(weight > 0, terms, 0.0))
             return sums
 
         weights = total(weight)
         mean = total(weight * y) / np.where(weights > 0, weights, np.nan)
-        return cls(total(np.ones(y.shape)), weights, mean, total(weight * (y - mean[places]) ** 2))
+        return cls(total(np.ones(y.shape)), weights, mean, total(weight * (y - mean[index]) ** 2))
 
 
 class Pooled(Observations):
     """Observations whose rows are means of replicates; made by `pooled`.
 
     Attributes:
-        count: How many measurements each number is the mean of, where the noise sd applies to it.
-        freedom, scatter: In a gap that carries a deviance residual, its `k` and `s`; else 0 and 1.
+        count: For a number whose error is `noise_sd`, how many measurements it averages; else 1.
+        freedom, scatter: For a number that is a deviance residual, its `k` and `s`; else 0 and 1.
         log_constant: The part of the log likelihood that no unknown changes.
-        every_y: The measurements before they were pooled.
+        unpooled_y: The measurements before they were pooled.
     """
 
     count: Float[Array, " m"]
     freedom: Float[Array, " m"]
     scatter: Float[Array, " m"]
     log_constant: Float[Array, ""]
-    every_y: Float[Array, "rows q"]
+    unpooled_y: Float[Array, "rows q"]
 
     def __init__(
-        self, data: Observations, x: np.ndarray, places: np.ndarray, sd: np.ndarray
+        self, data: Observations, x: np.ndarray, index: np.ndarray, sd: np.ndarray
     ) -> None:
-        """Pool `data`, whose rows lie at `x[places]`. `sd` is NaN where it is not yet known."""
+        """Pool `data`, whose rows lie at `x[index]`. `sd` is NaN where it is not yet known."""
         y = np.asarray(data.y).reshape(len(data), -1)
         weight = np.where(np.isnan(y + sd), 0.0, sd**-2)
-        known = _Groups.of(places, y, weight)
-        unknown = _Groups.of(places, y, 1.0 * (np.isnan(sd) & ~np.isnan(y)))
+        known = _Groups.of(index, y, weight)
+        unknown = _Groups.of(index, y, 1.0 * (np.isnan(sd) & ~np.isnan(y)))
         freedom = np.maximum(unknown.size - 1, 0)
-        scatter = np.maximum(np.sqrt(unknown.squares / np.maximum(freedom, 1)), _LEAST_SCATTER)
+        scatter = np.maximum(np.sqrt(unknown.squares / np.maximum(freedom, 1)), _MIN_SCATTER)
 
-        # Three rows for each point, if they hold anything: the mean of the measurements whose sd is
-        # known, the mean of the others, and gaps for the deviance residuals of those.
+        # Each point gets up to three rows: the mean of its measurements of known sd, the mean of
+        # the others, and their deviance residuals. The last are stored as missing values, which
+        # count as zeros of unit variance, and `with_scatter` gives them their means.
         kept = np.concatenate([known.size, unknown.size, freedom]).any(axis=1)
-        gaps, ones = np.full(freedom.shape, np.nan), np.ones(freedom.shape)
+        missing, ones = np.full(freedom.shape, np.nan), np.ones(freedom.shape)
 
         def rows(*parts: np.ndarray) -> np.ndarray:
             return np.concatenate(parts)[kept].reshape(-1, *data.y.shape[1:])
@@ -84,19 +85,19 @@ class Pooled(Observations):
         precision = np.where(known.size > 0, known.weight, 1.0)
         super().__init__(
             np.tile(x, (3, 1))[kept],
-            rows(known.mean, unknown.mean, gaps),
-            sd=rows(precision**-0.5, gaps, gaps),
+            rows(known.mean, unknown.mean, missing),
+            sd=rows(precision**-0.5, missing, missing),
         )
         count = np.maximum(unknown.size, 1)
         self.count = leaf(rows(ones, count, ones).ravel())
         self.freedom = leaf(rows(0 * ones, 0 * ones, freedom).ravel())
         self.scatter = leaf(rows(ones, ones, scatter).ravel())
-        self.every_y, self.columns = leaf(y), data.columns
+        self.unpooled_y, self.columns = leaf(y), data.columns
         dropped = np.maximum(known.size - 1, 0).sum() + freedom.sum()
         self.log_constant = leaf(
             (np.log(weight[weight > 0]).sum() - np.log(precision * count).sum()) / 2
             - (known.squares / 2 + freedom * (np.log(scatter) + 0.5)).sum()
-            + dropped * standard_log_prob(np.zeros(()))  # type: ignore[arg-type]
+            - dropped * np.log(2 * np.pi) / 2
         )
 
     def sd_of_means(self, noise_sd: Float[Array, " all"]) -> Float[Array, " all"]:
@@ -104,31 +105,31 @@ class Pooled(Observations):
         return noise_sd.at[: len(self.count)].divide(jnp.sqrt(self.count))
 
     def with_scatter(self, gaussian: Gaussian, noise_sd: Float[Array, " all"]) -> Gaussian:
-        """The `gaussian`, with each deviance residual at this `noise_sd` as the mean of its gap."""
+        """The `gaussian`, with the deviance residuals at this `noise_sd` added to its mean."""
         size = len(self.freedom)
         t = 2 * jnp.log(self.scatter / jnp.where(self.freedom > 0, noise_sd[:size], 1.0))
+        # r = t √(k (eᵗ − 1 − t) / t²) for t = log s²/σ², by a series where that is 0 / 0.
         small = jnp.abs(t) < 1e-4
         safe = jnp.where(small, 1.0, t)
         factor = jnp.where(small, 1 / 2 + t / 6 + t * t / 24, (jnp.expm1(safe) - safe) / safe**2)
         residuals = jnp.sqrt(self.freedom) * t * jnp.sqrt(factor)
-        return eqx.tree_at(lambda own: own.mean, gaussian, gaussian.mean.at[:size].add(residuals))
+        return gaussian.with_mean(gaussian.mean.at[:size].add(residuals))
 
     def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
         return super().log_likelihood(gaussian) + self.log_constant
 
 
 def pooled(data: Observations, noise: Noise | None) -> Observations:
-    """`data` with its replicates pooled, if that leaves far fewer rows."""
-    if data.y.size <= _FEW or data.cov is not None or isinstance(data, Pooled):
+    """`data` with its replicates pooled, if its numbers are known and that halves its rows."""
+    if data.y.size <= _MAX_UNPOOLED or data.cov is not None or isinstance(data, Pooled):
         return data
     if is_traced((data, noise)):
         return data
-    x, places = np.unique(np.asarray(data.x), axis=0, return_inverse=True)
+    x, index = np.unique(np.asarray(data.x), axis=0, return_inverse=True)
     sd = np.full(data.y.shape, np.nan) if data.sd is None else np.asarray(data.sd)
     if noise is not None and noise.constant:
-        usual = noise.sd(data.x[:1], data.y[:1], jnp.zeros(0), jnp.zeros(0))
-        if is_traced(usual):
-            return data
-        sd = np.where(np.isnan(sd), usual, sd)
-    fewer = Pooled(data, x, places.ravel(), sd.reshape(len(data), -1))
+        with jax.ensure_compile_time_eval():
+            noise_sd = noise.sd(data.x[:1], data.y[:1], jnp.zeros(0), jnp.zeros(0))
+        sd = np.where(np.isnan(sd), noise_sd, sd)
+    fewer = Pooled(data, x, index.ravel(), sd.reshape(len(data), -1))
     return fewer if 2 * len(fewer) <= len(data) else data

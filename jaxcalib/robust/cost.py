@@ -12,12 +12,11 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import floats, is_traced
 from jaxcalib._util.callables import Carried, check_order
-from jaxcalib.problem.problem import check_names
+from jaxcalib.problem.matching import check_names
 from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.space.record import Record
-from jaxcalib.surrogate.coverage import refuse_constant
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
@@ -80,7 +79,7 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
     if (fitted := surrogate_of(cost)) is not None:
         check_names("parameters", fitted.parameters.names, box.names)
         check_names("environment", fitted.domain.names, source.names or fitted.domain.names)
-        if len(fitted.domain) != d or fitted.table.y.shape[1] != 1:
+        if len(fitted.domain) != d or fitted.training.y.shape[1] != 1:
             raise ValueError(
                 f"A cost's surrogate has one output and {d} environment variable(s): "
                 "jc.fit_surrogate(key, jc.Runs(u, theta, cost), environment, box)."
@@ -110,7 +109,7 @@ def check_spread(cost: Cost, source: Prior | Record) -> None:
     else:
         varies = list(np.ptp(source.u, axis=0) > 0)
     needed = (*compress(fitted.domain.names, varies), *fitted.parameters.names)
-    refuse_constant(fitted.table, fitted.input_names, needed)
+    fitted.check_varied(needed)
 
 
 def _call(cost: Carried, theta: Array, u: Array) -> Array:

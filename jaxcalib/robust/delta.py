@@ -32,7 +32,7 @@ def _process(surrogate: GlobalSurrogate) -> Process:
 def see(surrogate: GlobalSurrogate, u: Float[Array, "n d"], theta: Float[Array, "*n p"]) -> Seen:
     """The process at each environment, for one `theta` or a row of it each."""
     rows = u, jnp.broadcast_to(theta, (len(u), theta.shape[-1]))
-    projection, variance = _process(surrogate).at_rows(surrogate.frame, *rows)
+    projection, variance = _process(surrogate).at_rows(surrogate.inputs, *rows)
     centre, scale = surrogate.outputs.centre[0], surrogate.outputs.scale[0]
     return Seen(rows, centre + scale * projection.mean, scale**2 * variance, projection)
 
@@ -46,7 +46,7 @@ def covariance(surrogate: GlobalSurrogate, a: Seen, b: Seen) -> Float[Array, "n 
     """The covariance of every row of `a` with every row of `b`."""
     between = _process(surrogate).between
     scale = surrogate.outputs.scale[0]
-    return scale**2 * between(surrogate.frame, a.rows, a.projection, b.rows, b.projection)
+    return scale**2 * between(surrogate.inputs, a.rows, a.projection, b.rows, b.projection)
 
 
 class Delta(NamedTuple):

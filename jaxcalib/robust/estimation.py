@@ -81,7 +81,7 @@ def _refuse_nonpositive(lowest: float, where: str) -> None:
 
 def check_positive_runs(surrogate: Surrogate) -> float:
     """The lowest cost among the runs, which must be positive."""
-    costs, u = np.asarray(surrogate.table.y), np.asarray(surrogate.table.x)
+    costs, u = np.asarray(surrogate.training.y), np.asarray(surrogate.training.x)
     _refuse_nonpositive(costs.min(), _where(surrogate.domain.names, u[costs.argmin()]))
     return float(costs.min())
 
@@ -98,7 +98,7 @@ def ratio_defined(
         return lowest > 0
     share, allowed = (minima.least <= 0).mean(), 0.0 if extreme else _STRAY
     if is_traced((share, surrogate)):
-        return (share <= allowed) & (surrogate.table.y.min() > 0)
+        return (share <= allowed) & (surrogate.training.y.min() > 0)
     lowest_run = check_positive_runs(surrogate)
     if share > allowed:
         raise ValueError(

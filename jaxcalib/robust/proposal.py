@@ -44,7 +44,7 @@ def _choose(key: PRNGKeyArray, rule: Rule, prospect: Prospect) -> Run:
     best = prospect.at(prospect.point.best_unit)
     failing = likely_to_fail(prospect.surrogate, prospect.failed, best.rows)
     sd = jnp.sqrt(best.variance)
-    alarming = (best.mean < jnp.minimum(sd, 0.3 * prospect.surrogate.table.y.min())) & ~failing
+    alarming = (best.mean < jnp.minimum(sd, 0.3 * prospect.surrogate.training.y.min())) & ~failing
     lowest = prospect.best(best, jnp.where(alarming, sd - best.mean, -jnp.inf))
     return jax.tree.map(lambda a, b: jnp.where(alarming.any(), a, b), lowest, chosen)
 
@@ -85,8 +85,8 @@ def propose(
     # Doubt that only a failing run could settle is not worth chasing.
     pending = np.concatenate([pending[0], failed[0]]), np.concatenate([pending[1], failed[1]])
     for index in range(count):
-        surrogate = surrogate.expecting(*pending) if len(pending[0]) else surrogate
-        turn = rule.turns[surrogate.table.size % len(rule.turns)]
+        surrogate = surrogate.kriging_believer(*pending) if len(pending[0]) else surrogate
+        turn = rule.turns[surrogate.training.size % len(rule.turns)]
         prospect = Prospect(as_cost(surrogate, box, source), objective, point, failures)
         chosen.append(jax.device_get(_choose(jax.random.fold_in(key, index + 2), turn, prospect)))
         pending = chosen[-1][0][None], chosen[-1][1][None]

@@ -12,7 +12,7 @@ from jaxcalib.robust.environment import to_the_ends
 from jaxcalib.robust.objectives import Objective, Threshold
 from jaxcalib.robust.search import Point
 from jaxcalib.surrogate.stationary import GlobalSurrogate
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet
 
 Run = tuple[Float[Array, " d"], Float[Array, " p"]]
 
@@ -29,7 +29,7 @@ class Prospect(eqx.Module):
     cost: Cost
     objective: Objective
     point: Point
-    failed: Table
+    failed: TrainingSet
 
     @property
     def surrogate(self) -> GlobalSurrogate:

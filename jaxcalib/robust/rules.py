@@ -81,7 +81,7 @@ class PEI(Rule):
         point, (spread, rows) = prospect.point, prospect.spread(key, 16)
         runs = joined(spread, prospect.at(point.best_unit))
         least = jnp.append(point.least[rows], point.least)
-        gain = jnp.maximum(least, prospect.surrogate.table.y.min()) - runs.mean
+        gain = jnp.maximum(least, prospect.surrogate.training.y.min()) - runs.mean
         sd = jnp.sqrt(runs.variance)
         return prospect.best(runs, jnp.log(sd) + log_improvement(gain / sd))
 

@@ -47,7 +47,7 @@ def _paths(
 
 def _surprise(surrogate: GlobalSurrogate, cost: Cost, point: Point) -> tuple[Array, Array]:
     """How many runs lie at the point, and their standardised leave-one-out error."""
-    table = surrogate.table
+    table = surrogate.training
     gaps = jnp.abs(cost.box.to_unit(table.theta) - point.unit[None]).max(axis=1)
     there = (gaps < AT_ESTIMATE) & (table.mask > 0)
     mean, variance = leave_one_out(surrogate.process, surrogate.outputs, table)
@@ -114,7 +114,7 @@ def interval(
             return jnp.stack([at_worst if objective.extreme else shift, shift])
 
         shifts = jax.vmap(shift)(_WIDENING * jnp.maximum(surprise, 1.0) * errors)
-        spread = jnp.std(surrogate.table.y[:, 0], where=surrogate.table.mask > 0)
+        spread = jnp.std(surrogate.training.y[:, 0], where=surrogate.training.mask > 0)
         width = jnp.ptp(jnp.append(_ends(shifts), 0.0))
         few = environments.some(min(len(losses), _RIVAL_ENVIRONMENTS))
         some = Point(point.unit, *(each[few] for each in point[1:]))

@@ -108,7 +108,7 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     if not study.varying("controls") or study.spec.field.noise_sd is None:
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
     view, criterion = questions.surrogate_view(study), _CRITERIA[own.criterion]
-    domain, prior = view.goal.frame.domain, view.goal.spaces[1]
+    domain, prior = view.goal.input_transform.domain, view.goal.spaces[1]
     given = questions.observations(study) if study.measured else None
     limits: dict[str, Any] = {"candidates": study.candidates, "min_distance": own.min_distance}
 

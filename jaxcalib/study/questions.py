@@ -23,7 +23,7 @@ from jaxcalib.study import errors
 from jaxcalib.study.spec import Variable
 from jaxcalib.study.study import Study
 from jaxcalib.study.views import View
-from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
 
 
@@ -109,7 +109,7 @@ class _SurrogateGoal(GlobalGoal):
 
     def __init__(self, domain: Box, prior: Prior, outputs: int) -> None:
         self.spaces, self.outputs = (domain, prior), outputs
-        self.frame = frame_for(domain, prior, None, "constant")
+        self.input_transform = input_transform_for(domain, prior, None, "constant")
 
     def fills(self, run: Run) -> bool:
         # A calibration's own runs crowd at its field points, and say little of other places.

@@ -18,18 +18,18 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.space.record import Record, as_record
 from jaxcalib.surrogate.failures import FailureRegion
-from jaxcalib.surrogate.frame import TRENDS, Frame
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS
+from jaxcalib.surrogate.inputs import TRENDS, InputTransform
 from jaxcalib.surrogate.kernels import UnitKernel
 from jaxcalib.surrogate.search import STARTS, search
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.training import TrainingSet
 
 
-def frame_for(
+def input_transform_for(
     domain: Any, prior: Box | Prior, kernel: Any, trend: Any, outputs: Names | None = None
-) -> Frame:
+) -> InputTransform:
     """Check the choices that shape a surrogate, and gather them."""
     if not callable(trend) and trend not in TRENDS:
         raise ValueError(f"trend= takes {TRENDS} or a function (x, theta) -> terms; got {trend!r}.")
@@ -40,7 +40,7 @@ def frame_for(
     parameters = as_box(prior)
     if shared := set(controls.names) & set(parameters.names):
         raise ValueError(f"{min(shared)!r} names both a control and a parameter; rename one.")
-    return Frame(
+    return InputTransform(
         controls,
         parameters,
         None if kernel is None else UnitKernel(kernel, len(controls) + len(parameters)),
@@ -52,7 +52,7 @@ def frame_for(
 
 
 def _unless_uniform(space: Box | Prior | Record) -> Prior | Record | None:
-    """What its box does not say of a space. Uniform spaces so share their compiled code."""
+    """The space, or `None` if its box describes it. All uniform spaces then share compiled code."""
     if isinstance(space, Box) or (isinstance(space, Prior) and space.plain and not space.fixed):
         return None
     return space
@@ -89,26 +89,26 @@ def fit_surrogate(
     >>> bool(surrogate.validate().q2 > 0.999)
     True
     """
-    frame = frame_for(domain, prior, kernel, trend)
-    runs = check_runs(runs, frame)
-    frame = replace(frame, output_names=runs.columns.y)
+    inputs = input_transform_for(domain, prior, kernel, trend)
+    runs = check_runs(runs, inputs)
+    inputs = replace(inputs, output_names=runs.columns.y)
     starts = check_count(starts, "starts", most=MAX_STARTS)
     if is_traced(runs) or runs.finished.all():
-        return fit(as_key(key), runs, frame, starts=starts)
+        return fit(as_key(key), runs, inputs, starts=starts)
     failed = np.flatnonzero(~runs.finished)
     warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
-    failures = FailureRegion.fit(frame.parameters.to_unit(np.asarray(runs.theta)), ~runs.finished)
-    return fit(as_key(key), runs, frame, starts=starts).failing(failures)
+    failures = FailureRegion.fit(inputs.parameters.to_unit(np.asarray(runs.theta)), ~runs.finished)
+    return fit(as_key(key), runs, inputs, starts=starts).with_failures(failures)
 
 
-def check_runs(runs: Runs, frame: Frame) -> Runs:
-    """`runs` with their columns in the frame's order, unless they do not belong to it."""
+def check_runs(runs: Runs, inputs: InputTransform) -> Runs:
+    """`runs` with their columns in the order of `inputs`. Runs that do not fit raise an error."""
     if not isinstance(runs, Runs):
         raise TypeError(f"runs must be jc.Runs(x, theta, y); got {type(runs).__name__}.")
-    runs = runs.arranged(frame.domain.names, frame.parameters.names, frame.output_names)
+    runs = runs.arranged(inputs.domain.names, inputs.parameters.names, inputs.output_names)
     check_count(len(runs), "The number of runs", 0, MAX_RUNS)
     check_count(runs.y.size, "The number of runs × their outputs", 0, MAX_RUN_NUMBERS)
-    for name, values, box in ("x", runs.x, frame.domain), ("theta", runs.theta, frame.parameters):
+    for name, values, box in ("x", runs.x, inputs.domain), ("theta", runs.theta, inputs.parameters):
         table(values, f"runs.{name}, whose columns are {box.names},", len(box))
         for column in np.flatnonzero(box.log):
             if not is_traced(values) and (np.asarray(values)[:, column] <= 0).any():
@@ -119,7 +119,7 @@ def check_runs(runs: Runs, frame: Frame) -> Runs:
 def fit(
     key: PRNGKeyArray,
     runs: Runs,
-    frame: Frame,
+    inputs: InputTransform,
     *,
     starts: int = STARTS,
     capacity: int = 0,
@@ -130,12 +130,12 @@ def fit(
     if finished < 2:
         raise ValueError(
             f"A surrogate needs at least 2 finished runs, and there are {finished}. "
-            f"Make about {10 * (len(frame.domain) + len(frame.parameters))}, with jc.plan_runs."
+            f"Make about {10 * (len(inputs.domain) + len(inputs.parameters))}, with jc.plan_runs."
         )
-    padded = Table.of(runs, capacity)
+    padded = TrainingSet.of(runs, capacity)
     earlier = previous.settings if isinstance(previous, GlobalSurrogate) else None
-    frame, outputs, rates, nugget = search(key, frame, padded, starts, earlier)
-    surrogate = condition(frame, outputs, padded, rates, nugget, runs.y.ndim == 1)
+    inputs, outputs, inverse_lengths, nugget = search(key, inputs, padded, starts, earlier)
+    surrogate = condition(inputs, outputs, padded, inverse_lengths, nugget, runs.y.ndim == 1)
     if not is_traced(surrogate):
         _check_fit(surrogate, finished)
     return surrogate
@@ -147,17 +147,19 @@ def as_global(surrogate: Surrogate) -> GlobalSurrogate:
         return surrogate
     if is_traced(surrogate):
         raise TypeError("Under jit this needs a surrogate that jc.fit_surrogate made.")
-    return fit(jax.random.key(0), surrogate.runs, surrogate.frame).failing(surrogate.failures)
+    return fit(jax.random.key(0), surrogate.runs, surrogate.inputs).with_failures(
+        surrogate.failures
+    )
 
 
 def _check_fit(surrogate: GlobalSurrogate, finished: int) -> None:
-    terms = int(np.asarray(surrogate.frame.projection).any(axis=0).sum())
+    terms = int(np.asarray(surrogate.inputs.projection).any(axis=0).sum())
     if finished <= terms:
         raise ValueError(
             f"The trend has {terms} terms, which {finished} runs fit exactly, leaving nothing to "
             'judge the error by. Make more runs, or use trend="constant".'
         )
-    if not np.isfinite(np.asarray(surrogate.process.solved.log_likelihood)).all():
+    if not np.isfinite(np.asarray(surrogate.process.regression.log_likelihood)).all():
         raise ValueError(
             "The fit failed: the kernel is not positive definite in this many dimensions, or the "
             "trend is not finite at every run. Try the defaults."

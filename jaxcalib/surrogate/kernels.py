@@ -1,4 +1,4 @@
-"""The default kernel, and what makes a tinygp kernel fit to take its place."""
+"""Prepare a user's tinygp kernel for fitting, and differentiate the default one."""
 
 from typing import Any
 
@@ -14,32 +14,10 @@ from jaxcalib._util.callables import Carried
 _SCALED = kernels.Stationary | kernels.Polynomial
 
 
-class ProductMatern52(kernels.Kernel):
-    """The product of one-dimensional Matérn 5/2 kernels of unit length scale.
-
-    `k = Π (1 + r + r²/3) · exp(−Σ r)`, with `r = √5 |a − b|` in each dimension. It factors over
-    any split of the inputs, which the surrogate uses to separate `x` from `theta`.
-    """
-
-    def evaluate(self, X1: Float[Array, " D"], X2: Float[Array, " D"]) -> Float[Array, ""]:
-        # A Python loop lets XLA fuse all dimensions into one pass, with no [M, M, D] array.
-        total, product = jnp.zeros(()), jnp.ones(())
-        for a, b in zip(X1, X2, strict=True):
-            r = np.sqrt(5) * jnp.abs(a - b)
-            total, product = total + r, product * (1 + r * (1 + r / 3))
-        return jnp.minimum(product, 1e300) * jnp.exp(-total)
-
-
-def product_matern52(offsets: Float[np.ndarray, "M D"]) -> Float[np.ndarray, " M"]:
-    """`ProductMatern52` on the host, for rows of `a − b`."""
-    r = np.sqrt(5) * np.abs(offsets)
-    return ((1 + r * (1 + r / 3)) * np.exp(-r)).prod(axis=1)
-
-
 def matern_slopes(scaled: Float[Array, "M D"], weighted: Float[Array, "M M"]) -> Float[Array, " D"]:
-    """The slope of `Σ wᵢⱼ kᵢⱼ` in the log of each input's scale factor, given `wᵢⱼ kᵢⱼ`.
+    """The derivative of `Σ wᵢⱼ kᵢⱼ` in each log inverse length scale, given `wᵢⱼ kᵢⱼ`.
 
-    It runs and compiles several times faster than differentiating the kernel.
+    `k` is `ProductMatern52`. `benchmarks/stand_ins.py` times this against JAX's own derivative.
     """
 
     def slope(column: Array) -> Array:
@@ -49,48 +27,52 @@ def matern_slopes(scaled: Float[Array, "M D"], weighted: Float[Array, "M M"]) ->
     return jax.lax.map(slope, np.sqrt(5) * scaled.T)
 
 
-def _own_lengths(kernel: Any, inputs: int) -> Float[Array, " D"]:
+def _own_lengths(kernel: Any, dimension: int) -> Float[Array, " D"]:
     """The longest length scale that `kernel` has along each input; 0 where it has none."""
     if isinstance(kernel, kernels.Sum | kernels.Product):
-        return jnp.maximum(*(_own_lengths(k, inputs) for k in (kernel.kernel1, kernel.kernel2)))
+        return jnp.maximum(*(_own_lengths(k, dimension) for k in (kernel.kernel1, kernel.kernel2)))
     if isinstance(kernel, transforms.Linear | transforms.Cholesky | transforms.Subspace):
         if isinstance(kernel, transforms.Subspace):
-            steps = jnp.eye(inputs)[:, np.atleast_1d(kernel.axis)]
+            steps = jnp.eye(dimension)[:, np.atleast_1d(kernel.axis)]
         elif isinstance(kernel, transforms.Linear):
-            steps = _matrix(kernel.scale, inputs).T
+            steps = _matrix(kernel.scale, dimension).T
         else:
-            steps = jnp.linalg.inv(_matrix(kernel.factor, inputs)).T
-        rates = jnp.linalg.norm(steps, axis=1)
-        return jnp.where(rates > 0, _own_lengths(kernel.kernel, steps.shape[1]).max() / rates, 0.0)
-    return jnp.full(inputs, kernel.scale if isinstance(kernel, _SCALED) else 0.0, float)
+            steps = jnp.linalg.inv(_matrix(kernel.factor, dimension)).T
+        inverse_lengths = jnp.linalg.norm(steps, axis=1)
+        return jnp.where(
+            inverse_lengths > 0,
+            _own_lengths(kernel.kernel, steps.shape[1]).max() / inverse_lengths,
+            0.0,
+        )
+    return jnp.full(dimension, kernel.scale if isinstance(kernel, _SCALED) else 0.0, float)
 
 
-def _matrix(factor: Any, inputs: int) -> Array:
-    return jnp.diag(factor * jnp.ones(inputs)) if jnp.ndim(factor) < 2 else factor
+def _matrix(factor: Any, dimension: int) -> Array:
+    return jnp.diag(factor * jnp.ones(dimension)) if jnp.ndim(factor) < 2 else factor
 
 
 class UnitKernel(eqx.Module):
-    """A user's kernel with its own `lengths` and variance, its `height`, divided out.
+    """A user's kernel with its own length scales (`lengths`) and variance (`height`) divided out.
 
-    So the fitted length scales are those in use, and the units of a kernel's numbers do not matter.
+    The fitted length scales then apply as they are, whatever units the kernel was written in.
     """
 
     given: Carried
     lengths: Float[Array, " D"]
     height: Float[Array, ""]
 
-    def __init__(self, kernel: Any, inputs: int) -> None:
+    def __init__(self, kernel: Any, dimension: int) -> None:
         self.given = Carried(checked_kernel(kernel))
-        self.lengths, self.height = _sizes(self.given, inputs)
+        self.lengths, self.height = _magnitudes(self.given, dimension)
 
     def __call__(self, *rows: Float[Array, "n D"]) -> Array:
         """The kernel between two sets of rows, or between each row of one set and itself."""
-        return self.given(*(own * self.lengths[None] for own in rows)) / self.height
+        return self.given(*(part * self.lengths[None] for part in rows)) / self.height
 
 
 @jax.jit(static_argnames="inputs")
-def _sizes(kernel: Carried, inputs: int) -> tuple[Array, Array]:
-    lengths = _own_lengths(kernel.tree, inputs)
+def _magnitudes(kernel: Carried, dimension: int) -> tuple[Array, Array]:
+    lengths = _own_lengths(kernel.tree, dimension)
     lengths = jnp.where(lengths > 0, lengths, 1.0)
     return lengths, kernel(lengths[None] / 2)[0]
 

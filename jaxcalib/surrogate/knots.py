@@ -70,10 +70,10 @@ def _missed(
 
     The nugget is independent, unless points are `replicated`.
     """
-    process, theta = surrogate.process, surrogate.table.theta[0]
-    missed = each(lambda own: own.at_knots(surrogate.frame, x, knots, theta)[2], process)
+    process, theta = surrogate.process, surrogate.training.theta[0]
+    missed = each(lambda one: one.at_knots(surrogate.inputs, x, knots, theta)[2], process)
     harmless = jnp.where(replicated, 0.0, process.nugget) + _ROUNDING
-    excess = missed.mean(axis=1) - process.solved.variance * harmless
+    excess = missed.mean(axis=1) - process.regression.variance * harmless
     return surrogate.outputs.process_variance(excess[:, None])[0]
 
 

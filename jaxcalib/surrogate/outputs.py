@@ -13,11 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib.gaussian import Blocks, Dense, Diagonal, Factored, Gaussian, cholesky
-from jaxcalib.surrogate.process import LEAST_VARIANCE, Solved
+from jaxcalib.surrogate.process import LEAST_VARIANCE, Regression
 
 # Up to this many outputs each get a process; more share one, or become principal components.
 FEW_OUTPUTS = 6
+# Each component takes a search of its own, so their number bounds the time of a fit.
 MAX_COMPONENTS = 24
+# Principal components are kept until they leave this share of the variance: 1% of the sd.
 _TRUNCATION = 1e-4
 # The directions in which a shared process's error is correlated between outputs. The cost of a
 # likelihood grows with their square, and the error in further ones counts as independent.
@@ -76,8 +78,8 @@ class Outputs(eqx.Module):
         """The outputs, given each process's values."""
 
     @abstractmethod
-    def checked_on(self, y: Float[Array, "M q"], mask: Array, solved: Solved) -> "Outputs":
-        """The same sharing, with its error measured on the runs that `solved` was fitted to."""
+    def checked_on(self, y: Float[Array, "M q"], mask: Array, regression: Regression) -> "Outputs":
+        """The same sharing, with its error measured on the runs that `regression` was fitted to."""
 
     @abstractmethod
     def remainder(self, variance: Float[Array, "G n"]) -> Float[Array, "n q"]:
@@ -160,7 +162,7 @@ class Components(Outputs):
             return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
         return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
 
-    def checked_on(self, y: Array, mask: Array, solved: Solved) -> "Components":
+    def checked_on(self, y: Array, mask: Array, regression: Regression) -> "Components":
         if len(self.axes) == self.axes.shape[1]:
             return self
         error = (y - self.expand(self.reduce(y))) * mask[:, None]
@@ -197,8 +199,8 @@ class SharedKernel(Outputs):
     def expand(self, values: Array) -> Array:
         return self.centre[None] + values[0] * self.scale[None]
 
-    def checked_on(self, y: Array, mask: Array, solved: Solved) -> "SharedKernel":
-        one: Solved = jax.lax.stop_gradient(jax.tree.map(lambda part: part[0], solved))
+    def checked_on(self, y: Array, mask: Array, regression: Regression) -> "SharedKernel":
+        one: Regression = jax.lax.stop_gradient(jax.tree.map(lambda part: part[0], regression))
         count = one.distinct.sum()
         errors = one.errors * jnp.sqrt(one.precision_diagonal / (one.variance * count))[:, None]
         _, sizes, directions = jnp.linalg.svd(errors, full_matrices=False)

@@ -11,20 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
+from tinygp.kernels import Constant
+from tinygp.noise import Diagonal
+from tinygp.solvers import DirectSolver
 
 from jaxcalib.gaussian import cholesky
-from jaxcalib.surrogate.frame import Frame
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.inputs import InputTransform
+from jaxcalib.surrogate.training import TrainingSet
 
 # The least process variance, as a share of the squared output scale: a constant output has this.
 LEAST_VARIANCE = 1e-24
 # Independent variance, as a share of σ², that keeps the covariance of points positive definite.
-_SLIVER = 1e-13
-# The most numbers, points by outputs by runs, that are worth folding together: a CPU's cache.
+_JITTER = 1e-13
+# Weights are folded into the kernel matrix while points × outputs × runs fits a CPU's cache.
 _MOST_FOLDED = 2**18
 
 
-class Sites(NamedTuple):
+class ScaledRuns(NamedTuple):
     """The runs' scaled inputs and trend terms. Rows where `mask` is 0 are padding."""
 
     unit: Float[Array, "M D"]
@@ -32,22 +35,23 @@ class Sites(NamedTuple):
     mask: Float[Array, " M"]
 
 
-def sites_of(frame: Frame, table: Table) -> Sites:
-    """The runs as the processes see them.
+def scale_runs(inputs: InputTransform, training: TrainingSet) -> ScaledRuns:
+    """The scaled inputs and trend terms of the training set.
 
-    A run that repeats an earlier one's inputs and outputs is masked. It says nothing new, but would
-    pass for proof that the simulator is smooth and the process variance small.
+    A run that repeats an earlier one's inputs and outputs is masked. It adds no information, and
+    would bias the nugget and the process variance towards zero.
     """
-    unit, y = frame.unit(table.x, table.theta), table.y - table.y[:1]
+    unit, y = inputs.unit(training.x, training.theta), training.y - training.y[:1]
+    # One number for each run's outputs, so that one comparison serves all the outputs.
     digest = (y / (jnp.abs(y).max(axis=0, keepdims=True) + 1e-300)) @ np.cos(np.arange(y.shape[1]))
     repeats = jnp.tri(len(y), k=-1, dtype=bool) & (jnp.abs(digest[:, None] - digest[None]) < 1e-6)
     for column in unit.T:
         repeats &= jnp.abs(column[:, None] - column[None]) < 1e-7
-    mask = jnp.where(repeats.any(axis=1), 0.0, table.mask)
-    return Sites(unit, frame.terms(table.x, table.theta), mask)
+    mask = jnp.where(repeats.any(axis=1), 0.0, training.mask)
+    return ScaledRuns(unit, inputs.terms(training.x, training.theta), mask)
 
 
-class Solved(NamedTuple):
+class Regression(NamedTuple):
     """Generalised least squares for `y ~ N(Hβ, σ²K)` under a flat prior on β.
 
     With `K = L Lᵀ` and `HᵀK⁻¹H = G Gᵀ`, `whitener` is `L⁻¹`, `trend_whitener` is `G⁻¹` and
@@ -81,70 +85,52 @@ class Solved(NamedTuple):
     @property
     def precision(self) -> Float[Array, "M M"]:
         """`K⁻¹` with the trend projected out."""
-        return _squared(self.whitener) - self.trend_link.T @ self.trend_link
+        return self.whitener.T @ self.whitener - self.trend_link.T @ self.trend_link
 
 
-def gram(frame: Frame, sites: Sites, rates: Array, nugget: Array) -> Float[Array, "M M"]:
-    """The runs' correlation matrix for inverse length scales `rates`; padding is the identity."""
-    scaled = sites.unit * rates[None]
-    diagonal = jnp.eye(len(scaled)) * jnp.where(sites.mask > 0, nugget, 1.0)[None]
-    return frame.between(scaled, scaled) * jnp.outer(sites.mask, sites.mask) + diagonal
+def gram(
+    inputs: InputTransform, runs: ScaledRuns, inverse_lengths: Array, nugget: Array
+) -> Float[Array, "M M"]:
+    """The runs' correlation matrix, with the identity in the rows of padding."""
+    scaled = runs.unit * inverse_lengths[None]
+    diagonal = jnp.eye(len(scaled)) * jnp.where(runs.mask > 0, nugget, 1.0)[None]
+    return inputs.between(scaled, scaled) * jnp.outer(runs.mask, runs.mask) + diagonal
 
 
-def _invert(lower: Array) -> Array:
-    """The inverse of a lower triangular matrix; a large one by halves, which saves the zeros."""
-    if len(lower) <= 256:
-        return solve_triangular(lower, jnp.eye(len(lower)), lower=True)
-    h = len(lower) // 2
-    top, bottom = _invert(lower[:h, :h]), _invert(lower[h:, h:])
-    return jnp.block(
-        [[top, jnp.zeros((h, len(bottom)))], [-bottom @ (lower[h:, :h] @ top), bottom]]
-    )
-
-
-def _squared(lower: Array) -> Array:
-    """`lowerᵀ lower` for a lower triangular matrix, likewise by halves."""
-    if len(lower) <= 256:
-        return lower.T @ lower
-    h = len(lower) // 2
-    left, corner = lower[:, :h], lower[h:, h:]
-    side = corner.T @ left[h:]
-    return jnp.block([[left.T @ left, side.T], [side, corner.T @ corner]])
-
-
-def solve(matrix: Float[Array, "M M"], sites: Sites, y: Float[Array, "M *k"]) -> Solved:
+def solve(matrix: Float[Array, "M M"], runs: ScaledRuns, y: Float[Array, "M *k"]) -> Regression:
     """Estimate β and σ², and give the restricted log likelihood at that σ²."""
-    lower = cholesky(matrix)
-    whitener = _invert(lower) * sites.mask[None]
-    both = jnp.column_stack([y, sites.terms]) * sites.mask[:, None]
-    both = solve_triangular(lower, both, lower=True)
+    # The matrix is given, so tinygp's solver ignores its kernel and its noise.
+    solver = DirectSolver(Constant(1.0), runs.mask, Diagonal(runs.mask), covariance=matrix)
+    whitener = solver.solve_triangular(jnp.eye(len(matrix))) * runs.mask[None]
+    both = jnp.column_stack([y, runs.terms]) * runs.mask[:, None]
+    both = solver.solve_triangular(both)
     white_y, white_terms = both[:, : y[0].size].reshape(y.shape), both[:, y[0].size :]
     redundant = jnp.where(jnp.any(white_terms != 0, axis=0), 0.0, 1.0)
     trend_lower = cholesky(white_terms.T @ white_terms + jnp.diag(redundant))
-    trend_whitener = _invert(trend_lower)
+    trend_whitener = solve_triangular(trend_lower, jnp.eye(len(trend_lower)), lower=True)
     orthonormal = trend_whitener @ white_terms.T
     residual = white_y - orthonormal.T @ (orthonormal @ white_y)
-    freedom = jnp.maximum(sites.mask.sum() - (1 - redundant).sum(), 1.0)
+    freedom = jnp.maximum(runs.mask.sum() - (1 - redundant).sum(), 1.0)
     variance = jnp.maximum(jnp.vdot(residual, residual) / (freedom * y[0].size), LEAST_VARIANCE)
-    half_log_det = jnp.log(jnp.diag(lower)).sum() + jnp.log(jnp.diag(trend_lower)).sum()
-    return Solved(
+    half_log_det = jnp.log(jnp.diag(solver.scale_tril)).sum() + jnp.log(jnp.diag(trend_lower)).sum()
+    return Regression(
         whitener=whitener,
         trend_whitener=trend_whitener,
         trend_link=orthonormal @ whitener,
         coefficients=trend_whitener.T @ (orthonormal @ white_y),
-        weights=solve_triangular(lower, residual, lower=True, trans=1),
+        weights=solver.solve_triangular(residual, transpose=True),
         variance=variance,
         log_likelihood=-0.5 * freedom * (jnp.log(2 * np.pi * variance) + 1) - half_log_det,
     )
 
 
-def least_nugget(sites: Sites) -> Array:
+def least_nugget(runs: ScaledRuns) -> Array:
     """The nugget that keeps the correlation matrix positive definite despite rounding."""
-    return 1e-12 * jnp.maximum(1.0, sites.mask.sum() / 256)
+    return 1e-12 * jnp.maximum(1.0, runs.mask.sum() / 256)
 
 
 class Projection(NamedTuple):
-    """Points as a process sees them. Their covariance is `σ²(k − explained² + trend²)`."""
+    """The terms of a prediction at some points, whose covariance is `σ²(k − explained² + trend²)`."""
 
     mean: Float[Array, "n *k"]
     explained: Float[Array, "n M"]
@@ -158,18 +144,23 @@ class Projection(NamedTuple):
 class Process(eqx.Module):
     """A fitted process: its hyperparameters, and what predictions need from the runs."""
 
-    rates: Float[Array, " D"]
+    inverse_lengths: Float[Array, " D"]
     nugget: Float[Array, ""]
     scaled: Float[Array, "M D"]
-    solved: Solved
+    regression: Regression
 
     @classmethod
     def condition(
-        cls, frame: Frame, sites: Sites, y: Array, rates: Array, nugget: Array
+        cls,
+        inputs: InputTransform,
+        runs: ScaledRuns,
+        y: Array,
+        inverse_lengths: Array,
+        nugget: Array,
     ) -> "Process":
-        """The process with these hyperparameters, given outputs `y` at the `sites`."""
-        solved = solve(gram(frame, sites, rates, nugget), sites, y)
-        return cls(rates, nugget, sites.unit * rates[None], solved)
+        """The process with these hyperparameters, given outputs `y` at the `runs`."""
+        regression = solve(gram(inputs, runs, inverse_lengths, nugget), runs, y)
+        return cls(inverse_lengths, nugget, runs.unit * inverse_lengths[None], regression)
 
     def _project(
         self, factors: tuple[Array, Array], terms: Array, by_theta: bool = False
@@ -179,7 +170,7 @@ class Process(eqx.Module):
         `by_theta` says that only the second factor depends on theta. The weights are then folded
         into the first, so that the means at many thetas are one matrix product.
         """
-        s, (by_row, by_run) = self.solved, factors
+        s, (by_row, by_run) = self.regression, factors
         if s.weights.ndim == 1:
             fitted = (by_row * s.weights[None]) @ by_run
         elif by_theta and len(by_row) * s.weights.size <= _MOST_FOLDED:
@@ -192,47 +183,51 @@ class Process(eqx.Module):
             trend=terms @ s.trend_whitener.T - (by_row[:, None] * s.trend_link[None]) @ by_run,
         )
 
-    def _scale(self, frame: Frame, x: Array, theta: Array) -> tuple[Array, Array]:
+    def _scale(self, inputs: InputTransform, x: Array, theta: Array) -> tuple[Array, Array]:
         d = x.shape[1]
-        in_x = frame.domain.to_unit(x) * self.rates[None, :d]
-        return in_x, frame.parameters.to_unit(theta) * self.rates[d:]
+        in_x = inputs.domain.to_unit(x) * self.inverse_lengths[None, :d]
+        return in_x, inputs.parameters.to_unit(theta) * self.inverse_lengths[d:]
 
-    def at_rows(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
+    def at_rows(self, inputs: InputTransform, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the variance at rows `(x[i], theta[i])`."""
-        scaled = frame.unit(x, theta) * self.rates[None]
-        factors = frame.between(scaled, self.scaled), jnp.ones(len(self.scaled))
-        seen = self._project(factors, frame.terms(x, theta))
-        left = frame.diagonal(scaled) - (seen.explained**2).sum(1) + (seen.trend**2).sum(1)
-        return seen, self.solved.variance * (jnp.maximum(left, 0.0) + self.nugget)
+        scaled = inputs.unit(x, theta) * self.inverse_lengths[None]
+        factors = inputs.between(scaled, self.scaled), jnp.ones(len(self.scaled))
+        projection = self._project(factors, inputs.terms(x, theta))
+        left = (
+            inputs.diagonal(scaled)
+            - (projection.explained**2).sum(1)
+            + (projection.trend**2).sum(1)
+        )
+        return projection, self.regression.variance * (jnp.maximum(left, 0.0) + self.nugget)
 
     def between(
         self,
-        frame: Frame,
+        inputs: InputTransform,
         rows: tuple[Array, Array],
-        seen: Projection,
+        projection: Projection,
         others: tuple[Array, Array],
         other: Projection,
     ) -> Float[Array, "n m"]:
-        """The covariance of `rows`, projected as `seen`, with `others`, projected as `other`."""
-        a, b = (frame.unit(*each) * self.rates[None] for each in (rows, others))
-        return self.solved.variance * (frame.between(a, b) + seen.change(other))
+        """The covariance of `rows`, projected as `projection`, with `others`, projected as `other`."""
+        a, b = (inputs.unit(*each) * self.inverse_lengths[None] for each in (rows, others))
+        return self.regression.variance * (inputs.between(a, b) + projection.change(other))
 
-    def projected(self, frame: Frame, x: Array, theta: Array) -> Projection:
+    def projected(self, inputs: InputTransform, x: Array, theta: Array) -> Projection:
         """The projection at rows `(x[i], theta)`."""
-        factors = frame.along(*self._scale(frame, x, theta), self.scaled)
-        return self._project(factors, frame.terms(x, theta), by_theta=frame.kernel is None)
+        factors = inputs.along(*self._scale(inputs, x, theta), self.scaled)
+        return self._project(factors, inputs.terms(x, theta), by_theta=inputs.kernel is None)
 
-    def at_theta(self, frame: Frame, x: Array, theta: Array) -> tuple[Projection, Array]:
+    def at_theta(self, inputs: InputTransform, x: Array, theta: Array) -> tuple[Projection, Array]:
         """The projection and the covariance at rows `(x[i], theta)`."""
-        seen = self.projected(frame, x, theta)
-        left = frame.along(*self._scale(frame, x, theta), None)[0] + seen.change(seen)
+        projection = self.projected(inputs, x, theta)
+        left = inputs.along(*self._scale(inputs, x, theta), None)[0] + projection.change(projection)
         # The nugget is the simulator's roughness, so a repeated point repeats it.
         same = jnp.all(x[:, None] == x[None], axis=2)
-        rough = self.nugget * same + _SLIVER * np.eye(len(x))
-        return seen, self.solved.variance * (left + rough)
+        rough = self.nugget * same + _JITTER * np.eye(len(x))
+        return projection, self.regression.variance * (left + rough)
 
     def at_knots(
-        self, frame: Frame, x: Array, knots: Array, theta: Array
+        self, inputs: InputTransform, x: Array, knots: Array, theta: Array
     ) -> tuple[Float[Array, "u u"], Float[Array, "n u"], Float[Array, " n"]]:
         """The error at rows `(x[i], theta)`, as interpolated from its values at some `knots`.
 
@@ -240,22 +235,20 @@ class Process(eqx.Module):
         to the rows; and the variance that those miss, with the nugget. For the default kernel only
         the first depends on `theta`.
         """
-        (in_x, in_theta), in_knots = (
-            self._scale(frame, x, theta),
-            self._scale(frame, knots, theta)[0],
-        )
-        among = frame.at_one_theta(in_knots, in_knots, in_theta) + _SLIVER * np.eye(len(knots))
+        in_x, in_theta = self._scale(inputs, x, theta)
+        in_knots, _ = self._scale(inputs, knots, theta)
+        among = inputs.at_one_theta(in_knots, in_knots, in_theta) + _JITTER * np.eye(len(knots))
         lower = cholesky(among)
-        half = solve_triangular(lower, frame.at_one_theta(in_knots, in_x, in_theta), lower=True)
-        whole = jax.vmap(lambda row: frame.at_one_theta(row, row, in_theta)[0, 0])(in_x[:, None])
+        half = solve_triangular(lower, inputs.at_one_theta(in_knots, in_x, in_theta), lower=True)
+        whole = jax.vmap(lambda row: inputs.at_one_theta(row, row, in_theta)[0, 0])(in_x[:, None])
         missed = jnp.maximum(whole - (half**2).sum(axis=0), 0.0) + self.nugget
-        seen, variance = self.projected(frame, knots, theta), self.solved.variance
+        projection, variance = self.projected(inputs, knots, theta), self.regression.variance
         weights = solve_triangular(lower, half, lower=True, trans=1).T
-        return variance * (among + seen.change(seen)), weights, variance * missed
+        return variance * (among + projection.change(projection)), weights, variance * missed
 
     def cross(
         self,
-        frame: Frame,
+        inputs: InputTransform,
         x: Array,
         theta: Array,
         rows: tuple[Array, Array],
@@ -263,11 +256,11 @@ class Process(eqx.Module):
         mix: Float[Array, "k n"],
     ) -> Float[Array, "k m"]:
         """`mix` times the covariance of rows `(x[i], theta)` with `rows`, projected as `other`."""
-        seen = jax.tree.map(lambda part: mix @ part, self.projected(frame, x, theta))
-        by_row, by_run = frame.along(
-            *self._scale(frame, x, theta), frame.unit(*rows) * self.rates[None]
+        projection = jax.tree.map(lambda part: mix @ part, self.projected(inputs, x, theta))
+        by_row, by_run = inputs.along(
+            *self._scale(inputs, x, theta), inputs.unit(*rows) * self.inverse_lengths[None]
         )
         # One product for both terms, so that the large result is written once.
-        left = jnp.concatenate([seen.trend, -seen.explained], axis=1)
+        left = jnp.concatenate([projection.trend, -projection.explained], axis=1)
         change = left @ jnp.concatenate([other.trend, other.explained], axis=1).T
-        return self.solved.variance * ((mix @ by_row) * by_run[None] + change)
+        return self.regression.variance * ((mix @ by_row) * by_run[None] + change)

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib._util.mapping import one_by_one
-from jaxcalib.surrogate.frame import Frame
 from jaxcalib.surrogate.hyperparameters import fit_hyperparameters
+from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.outputs import (
     FEW_OUTPUTS,
     MAX_COMPONENTS,
@@ -18,114 +18,134 @@ from jaxcalib.surrogate.outputs import (
     SharedKernel,
     count_components,
 )
-from jaxcalib.surrogate.process import Process, Sites, sites_of
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.process import Process, ScaledRuns, scale_runs
+from jaxcalib.surrogate.training import TrainingSet
 
 # The starts of a full search. A refit with fewer keeps the earlier fit's sharing of the outputs.
 STARTS = 12
 # A shared kernel is fitted to so many principal components; later ones hardly move it.
 _LEADING = 8
-# So many of those, the worst predicted, try a kernel of their own, from so many starts.
+# Separate kernels are tried on this many of the worst predicted components, from this many starts.
 _TRIED, _TRIAL_STARTS = 3, 2
-# Their own kernels must cut their leave-one-out error by this factor. Tuning a kernel to one
+# Separate kernels must cut their leave-one-out error by this factor. Tuning a kernel to one
 # component lowers that error by up to a third even where fresh runs are predicted no better.
 _WORTHWHILE = 1.6
 # Each process keeps a square matrix of its runs. Together they may hold so many numbers: 0.5 GB.
-_ROOM = 2**26
+_MAX_MATRIX_NUMBERS = 2**26
 
 
 class Settings(NamedTuple):
-    """All that a search settles: with the runs, it determines a surrogate."""
+    """The result of a search. With the runs, it determines a surrogate."""
 
-    frame: Frame
+    inputs: InputTransform
     outputs: Outputs
-    rates: Float[Array, "G D"]
+    inverse_lengths: Float[Array, "G D"]
     nugget: Float[Array, " G"]
 
 
 def search(
-    key: PRNGKeyArray, frame: Frame, table: Table, starts: int, previous: Settings | None
+    key: PRNGKeyArray,
+    inputs: InputTransform,
+    training: TrainingSet,
+    starts: int,
+    previous: Settings | None,
 ) -> Settings:
-    """The settings for the runs in `table`; one start of each search is the `previous` ones.
+    """The settings for the runs in `training`; one start of each search is the `previous` ones.
 
-    Many outputs share one kernel, unless the runs show that kernels of their own predict the
-    principal components far better. Under `jit` they always share it, as do any outputs of so many
-    runs that processes of their own would not fit in memory.
+    Many outputs share one kernel, unless separate kernels predict their principal components far
+    better. They always share it under `jit`, and where separate processes would not fit in memory.
     """
     was_shared = previous is not None and isinstance(previous.outputs, SharedKernel)
     decided = previous is not None and starts < STARTS
-    room = max(_ROOM // len(table.y) ** 2, 1)
-    if table.y.shape[1] > min(FEW_OUTPUTS, room) and (was_shared or not decided):
-        frame, outputs, sites, leading = _leading(frame, table)
-        first = _first(frame, 1, previous if was_shared else None)
-        rates, nugget, errors = _shared(key, frame, sites, leading, first, np.int64(starts))
+    max_processes = max(_MAX_MATRIX_NUMBERS // len(training.y) ** 2, 1)
+    if training.y.shape[1] > min(FEW_OUTPUTS, max_processes) and (was_shared or not decided):
+        inputs, outputs, runs, leading = _leading(inputs, training)
+        first = _first(inputs, 1, previous if was_shared else None)
+        inverse_lengths, nugget, errors = _shared(
+            key, inputs, runs, leading, first, np.int64(starts)
+        )
         settled = decided or is_traced(errors)
         settled = settled or (
-            room < MAX_COMPONENTS and count_components(table.y, table.mask) > room
+            max_processes < MAX_COMPONENTS
+            and count_components(training.y, training.mask) > max_processes
         )
-        if settled or not _own_kernels_win(key, frame, sites, leading, (rates, nugget), errors):
-            return Settings(frame, outputs, rates, nugget)
-    count, previous = count_components(table.y, table.mask), None if was_shared else previous
-    if previous is not None and count < table.y.shape[1]:
+        if settled or not _separate_kernels_win(
+            key, inputs, runs, leading, (inverse_lengths, nugget), errors
+        ):
+            return Settings(inputs, outputs, inverse_lengths, nugget)
+    count, previous = count_components(training.y, training.mask), None if was_shared else previous
+    if previous is not None and count < training.y.shape[1]:
         # Each new number of components recompiles everything, so change it seldom.
         before = len(previous.nugget)
-        count = before if count <= before else min(count + 2, table.y.shape[1], table.size)
-    return _by_component(key, frame, table, _first(frame, count, previous), np.int64(starts))
+        count = before if count <= before else min(count + 2, training.y.shape[1], training.size)
+    return _by_component(key, inputs, training, _first(inputs, count, previous), np.int64(starts))
 
 
-def _first(frame: Frame, count: int, previous: Settings | None) -> tuple[Array, Array]:
+def _first(inputs: InputTransform, count: int, previous: Settings | None) -> tuple[Array, Array]:
     """Where the first search of each of `count` processes starts."""
     if previous is not None and len(previous.nugget) == count:
-        return previous.rates, previous.nugget
-    inputs = len(frame.domain) + len(frame.parameters)
-    return leaf(np.full((count, inputs), 2 / np.sqrt(inputs))), leaf([1e-4] * count)
+        return previous.inverse_lengths, previous.nugget
+    dimension = len(inputs.domain) + len(inputs.parameters)
+    return leaf(np.full((count, dimension), 2 / np.sqrt(dimension))), leaf([1e-4] * count)
 
 
-def _prepared(frame: Frame, table: Table, count: int) -> tuple[Frame, Components, Sites, Array]:
-    frame = frame.adapted(table.x, table.theta, table.mask)
-    outputs = Components.of(table.y, table.mask, count)
-    return frame, outputs, *jax.lax.stop_gradient((sites_of(frame, table), outputs.reduce(table.y)))
+def _prepared(
+    inputs: InputTransform, training: TrainingSet, count: int
+) -> tuple[InputTransform, Components, ScaledRuns, Array]:
+    inputs = inputs.adapted(training.x, training.theta, training.mask)
+    outputs = Components.of(training.y, training.mask, count)
+    return (
+        inputs,
+        outputs,
+        *jax.lax.stop_gradient((scale_runs(inputs, training), outputs.reduce(training.y))),
+    )
 
 
 @jax.jit
 def _by_component(
-    key: PRNGKeyArray, frame: Frame, table: Table, first: tuple[Array, Array], starts: Array
+    key: PRNGKeyArray,
+    inputs: InputTransform,
+    training: TrainingSet,
+    first: tuple[Array, Array],
+    starts: Array,
 ) -> Settings:
-    frame, outputs, sites, components = _prepared(frame, table, len(first[1]))
-    held = jax.lax.stop_gradient(frame)
-    rates, nugget = one_by_one(
-        lambda own: fit_hyperparameters(key, held, sites, own[0], own[1], starts),
+    inputs, outputs, runs, components = _prepared(inputs, training, len(first[1]))
+    constant = jax.lax.stop_gradient(inputs)
+    inverse_lengths, nugget = one_by_one(
+        lambda each: fit_hyperparameters(key, constant, runs, *each, starts),
         (components, first),
     )
-    return Settings(frame, outputs, rates, nugget)
+    return Settings(inputs, outputs, inverse_lengths, nugget)
 
 
 @jax.jit
-def _leading(frame: Frame, table: Table) -> tuple[Frame, SharedKernel, Sites, Float[Array, "M k"]]:
-    frame, outputs, sites, components = _prepared(frame, table, _LEADING)
-    return frame, SharedKernel.of(outputs.centre, outputs.scale), sites, components.T
+def _leading(
+    inputs: InputTransform, training: TrainingSet
+) -> tuple[InputTransform, SharedKernel, ScaledRuns, Float[Array, "M k"]]:
+    inputs, outputs, runs, components = _prepared(inputs, training, _LEADING)
+    return inputs, SharedKernel.of(outputs.centre, outputs.scale), runs, components.T
 
 
 @jax.jit
 def _shared(
     key: PRNGKeyArray,
-    frame: Frame,
-    sites: Sites,
+    inputs: InputTransform,
+    runs: ScaledRuns,
     y: Float[Array, "M k"],
     first: tuple[Array, Array],
     starts: Array,
 ) -> tuple[Float[Array, "1 D"], Float[Array, " 1"], Float[Array, " k"]]:
     """The rates and nugget of one kernel for `y`, and each column's squared leave-one-out error."""
-    frame, start = jax.lax.stop_gradient((frame, (first[0][0], first[1][0])))
-    rates, nugget = fit_hyperparameters(key, frame, sites, y, start, starts)
-    errors = Process.condition(frame, sites, y, rates, nugget).solved.errors
-    return rates[None], nugget[None], (errors**2).sum(axis=0)
+    inputs, start = jax.lax.stop_gradient((inputs, (first[0][0], first[1][0])))
+    inverse_lengths, nugget = fit_hyperparameters(key, inputs, runs, y, start, starts)
+    errors = Process.condition(inputs, runs, y, inverse_lengths, nugget).regression.errors
+    return inverse_lengths[None], nugget[None], (errors**2).sum(axis=0)
 
 
-def _own_kernels_win(
+def _separate_kernels_win(
     key: PRNGKeyArray,
-    frame: Frame,
-    sites: Sites,
+    inputs: InputTransform,
+    runs: ScaledRuns,
     leading: Float[Array, "M k"],
     shared: tuple[Array, Array],
     shared_errors: Float[Array, " k"],
@@ -138,7 +158,7 @@ def _own_kernels_win(
         # Columns of zeros leave the fit as it is, and the same shape needs no new compilation.
         alone = leaf(np.asarray(leading) * (np.arange(len(errors)) == column))
         allowed -= np.sum(
-            np.asarray(_shared(key, frame, sites, alone, shared, np.int64(_TRIAL_STARTS))[2])
+            np.asarray(_shared(key, inputs, runs, alone, shared, np.int64(_TRIAL_STARTS))[2])
         )
         if not allowed > 0:
             return False

@@ -15,15 +15,21 @@ from jaxcalib._util.callables import Jittable
 from jaxcalib._util.columns import Columns, with_columns
 from jaxcalib._util.mapping import blocked
 from jaxcalib._util.names import Names
+from jaxcalib._util.result import saved
 from jaxcalib.data import Runs
+from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.model import AbstractModel
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.record import Record
-from jaxcalib.surrogate.coverage import warn_of_other_values
 from jaxcalib.surrogate.failures import FailureRegion
-from jaxcalib.surrogate.frame import Frame
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.inputs import InputTransform
+from jaxcalib.surrogate.training import (
+    TrainingSet,
+    refuse_constant,
+    warn_of_other_values,
+    warn_of_wide_prior,
+)
 from jaxcalib.surrogate.validation import Validation
 
 
@@ -46,8 +52,8 @@ class Surrogate(Jittable, AbstractModel):
     [0.45, 1.05]
     """
 
-    frame: Frame
-    table: Table
+    inputs: InputTransform
+    training: TrainingSet
     scalar: bool = eqx.field(static=True)
     failures: FailureRegion | None = eqx.field(default=None, kw_only=True)
 
@@ -57,7 +63,7 @@ class Surrogate(Jittable, AbstractModel):
             return f"Surrogate({names})"
         scales = ", ".join(f"{n} {np.median(s):.3g}" for n, s in self.length_scales.items())
         return (
-            f"Surrogate of {self.table.size} runs and {self.table.y.shape[1]} output(s)\n"
+            f"Surrogate of {self.training.size} runs and {self.training.y.shape[1]} output(s)\n"
             f"  length scales, as shares of each range: {scales}\n"
             f"  nugget sd: {np.median(self.nugget_sd):.3g}\n  {self.validate()}"
         )
@@ -65,12 +71,12 @@ class Surrogate(Jittable, AbstractModel):
     @property
     def domain(self) -> Box:
         """The ranges of the controls."""
-        return self.frame.domain
+        return self.inputs.domain
 
     @property
     def parameters(self) -> Box:
         """The ranges that scale the parameters."""
-        return self.frame.parameters
+        return self.inputs.parameters
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -81,22 +87,22 @@ class Surrogate(Jittable, AbstractModel):
     def runs(self) -> Runs:
         """The finished runs that it was fitted to."""
         names = Columns(self.domain.names, self.parameters.names, self.output_names)
-        return with_columns(self.table.runs(self.scalar), names)
+        return with_columns(self.training.runs(self.scalar), names)
 
     @property
     def output_names(self) -> Names | None:
         """The names of the outputs, in the order of its predictions, if its runs had names."""
-        return self.frame.output_names
+        return self.inputs.output_names
 
     @property
     def spaces(self) -> tuple[Box | Prior | Record, Box | Prior | Record]:
         """The domain, or the environment, and the prior that it was fitted with."""
-        if self.frame.distributions is None:
+        if self.inputs.distributions is None:
             raise ValueError(
                 "This surrogate's file did not hold its prior. Give the spaces too, "
                 "as in jc.sobol_indices(key, surrogate, domain, prior)."
             )
-        domain, prior = self.frame.distributions
+        domain, prior = self.inputs.distributions
         return (
             self.domain if domain is None else domain,
             self.parameters if prior is None else prior,
@@ -116,6 +122,19 @@ class Surrogate(Jittable, AbstractModel):
     def exact(self) -> bool:
         return False
 
+    def check_spaces(self, domain: Box | None, prior: Prior, mean_only: bool = False) -> Box:
+        domain = self.domain if domain is None else domain
+        check_names("parameters", self.parameters.names, prior.names)
+        check_names("controls", self.domain.names, domain.names)
+        warn_of_wide_prior(self.training, prior, mean_only)
+        return domain
+
+    def check_varied(self, names: Names) -> None:
+        refuse_constant(self.training, self.input_names, names)
+
+    def _shaped(self, outputs: Float[Array, "n q"]) -> Array:
+        return outputs[:, 0] if self.scalar else outputs
+
     def predict(self, x: Any, theta: Any) -> Prediction:
         """The mean and variance at each row `(x[i], theta[i])`.
 
@@ -130,13 +149,13 @@ class Surrogate(Jittable, AbstractModel):
                 f"x has shape {x.shape} and theta has shape {theta.shape}, but predict goes row "
                 "by row. Give them the same number of rows, or a single row of one."
             )
-        if not is_traced((self.table, x, theta)):
+        if not is_traced((self.training, x, theta)):
             columns = [*np.asarray(x).T, *np.asarray(theta).T]
-            warn_of_other_values(self.table, self.input_names, columns)
+            warn_of_other_values(self.training, self.input_names, columns)
         prediction = predicted_rows(self, x, theta)
         return Prediction(*(a[0] for a in prediction)) if single and one_theta else prediction
 
-    def failing(self, failures: FailureRegion | None) -> Self:
+    def with_failures(self, failures: FailureRegion | None) -> Self:
         """The surrogate of a simulator that fails at these parameters."""
         return replace(self, failures=failures)
 
@@ -169,6 +188,7 @@ def predicted_rows(surrogate: Surrogate, x: Array, theta: Array) -> Prediction:
     return Prediction(*(part[:, 0] for part in both))
 
 
+@saved("surrogate mean", "surrogate")
 class SurrogateMean(AbstractModel):
     """A surrogate's mean, treated as exact."""
 
@@ -181,6 +201,12 @@ class SurrogateMean(AbstractModel):
     @property
     def output_names(self) -> Names | None:
         return self.surrogate.output_names
+
+    def check_spaces(self, domain: Box | None, prior: Prior) -> Box:
+        return self.surrogate.check_spaces(domain, prior, mean_only=True)
+
+    def check_varied(self, names: Names) -> None:
+        self.surrogate.check_varied(names)
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self.surrogate.mean(x, theta)

@@ -1,18 +1,17 @@
-"""Leave-one-out validation, in closed form."""
+"""The result of leave-one-out validation."""
 
 from dataclasses import dataclass
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
 
-from jaxcalib.surrogate.outputs import Outputs
-from jaxcalib.surrogate.process import Process
-from jaxcalib.surrogate.table import Table
+from jaxcalib._util.result import Result
+
+# A 95% band reaches this many sds either side of the mean.
+_BAND = 1.959964
 
 
 @dataclass(frozen=True, repr=False)
-class Validation:
+class Validation(Result):
     """Each run's output `y`, and the `mean` and `sd` that the other runs predict for it."""
 
     y: np.ndarray
@@ -33,21 +32,11 @@ class Validation:
     @property
     def coverage(self) -> np.ndarray:
         """The share of runs inside their 95% band, for each output."""
-        return (np.abs(self.residuals) <= 1.959964).mean(axis=0)
+        return (np.abs(self.residuals) <= _BAND).mean(axis=0)
 
-    def __repr__(self) -> str:
-        return (
+    @property
+    def notes(self) -> list[str]:
+        return [
             f"Leave-one-out over {len(self.y)} runs: Q² {np.median(self.q2):.4f}, "
             f"95% bands hold {np.mean(self.coverage):.0%}"
-        )
-
-
-@jax.jit
-def leave_one_out(
-    process: Process, outputs: Outputs, table: Table
-) -> tuple[Float[Array, "M q"], Float[Array, "M q"]]:
-    """Each run's mean and variance given the others, with the trend refitted."""
-    errors, variance = jax.vmap(lambda s: (s.errors, s.variance / s.precision_diagonal))(
-        process.solved
-    )
-    return outputs.expand(outputs.reduce(table.y) - errors), outputs.expand_variance(variance)
+        ]

@@ -13,11 +13,11 @@ from scipy import stats
 
 import jaxcalib as jc
 from jaxcalib._util.arrays import table
-from jaxcalib.surrogate.fit import check_runs, frame_for
+from jaxcalib.surrogate.fit import check_runs, input_transform_for
 from tests.cases import KEY
 
 DOMAIN, PRIOR = jc.Box({"t": (0, 1), "x": (2, 3)}), jc.Prior({"a": (0, 1), "b": (4, 6)})
-FRAME = frame_for(DOMAIN, PRIOR, None, "constant")
+FRAME = input_transform_for(DOMAIN, PRIOR, None, "constant")
 RANDOM = np.random.default_rng(0)
 X, THETA = DOMAIN.from_unit(RANDOM.random((24, 2))), PRIOR.box().from_unit(RANDOM.random((24, 2)))
 

@@ -158,7 +158,7 @@ def test_another_kind_of_surrogate_is_served_by_a_global_one_of_its_runs(wave):
         def mean(self, x, theta):
             return 0 * x[:, 0]
 
-    flat = Flat(wave.surrogate.frame, wave.surrogate.table, True)
+    flat = Flat(wave.surrogate.inputs, wave.surrogate.training, True)
     found, expected = (
         jc.propose_runs(KEY, jc.Problem(model, wave.prior, wave.noise_sd), wave.data)
         for model in (flat, wave.surrogate)

@@ -21,7 +21,7 @@ from jaxcalib.inference.frozen import (
 )
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.local.tracking import from_scratch
-from jaxcalib.surrogate.transform import TRANSFORMS, Transform
+from jaxcalib.surrogate.local.transform import TRANSFORMS, OutputTransform
 from tests.cases import KEY, at, kriging
 
 SEEDS = st.integers(0, 10**6)
@@ -46,7 +46,7 @@ def test_it_is_the_normal_density_with_gaps_and_an_unknown_noise(seed, size, sd)
 def test_a_transform_inverts_and_knows_its_slope(seed, name, scale):
     y = scale * np.random.default_rng(seed).lognormal(0, 3, (9, 3)) * [1, -1, 1]
     y[0, 2] *= -1
-    transform = Transform.named(name, y, np.full(3, scale / 10))
+    transform = OutputTransform.named(name, y, np.full(3, scale / 10))
     t = transform.forward(y)
     assert_allclose(transform.inverse(t), y, rtol=1e-8)
     step = 1e-6 * (1 if transform.curved else np.abs(y))

@@ -15,7 +15,7 @@ import jaxcalib as jc
 from jaxcalib.acquisition.outlook import Outlook
 from jaxcalib.inference import smc
 from jaxcalib.inference.local import sampler
-from jaxcalib.surrogate.frame import Frame
+from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.local import fit
 from tests.cases import KEY, grid_moments
 
@@ -144,7 +144,7 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
         (None, [(fit, "minimize"), (sampler, "Hill"), (sampler, "anneal")]),
         (
             jc.rules.ParameterGain(),
-            [(Frame, "adapted"), (smc, "find_modes"), (Outlook, "information_left")],
+            [(InputTransform, "adapted"), (smc, "find_modes"), (Outlook, "information_left")],
         ),
     ],
 )

@@ -13,7 +13,7 @@ import jaxcalib as jc
 from jaxcalib.loop.goal import Goal
 from jaxcalib.loop.ledger import Ledger, Run
 from jaxcalib.loop.loop import Loop
-from jaxcalib.surrogate.fit import frame_for
+from jaxcalib.surrogate.fit import input_transform_for
 from tests.cases import KEY
 
 
@@ -22,7 +22,10 @@ class Counting(Goal):
 
     def __init__(self):
         self.spaces, self.outputs = (jc.Box({}), jc.Prior({"a": (0, 100)})), 1
-        self.frame, self.places = frame_for(*self.spaces, None, "constant"), itertools.count()
+        self.input_transform, self.places = (
+            input_transform_for(*self.spaces, None, "constant"),
+            itertools.count(),
+        )
 
     def fill(self, key, count):
         return np.zeros((count, 0)), np.array([[next(self.places)] for _ in range(count)], float)

@@ -54,7 +54,7 @@ def test_mean_covariance_and_likelihood_match_tinygp(wave):
     runs = wave.surrogate.runs
     surrogate = jc.fit_surrogate(KEY, runs, wave.domain, wave.prior, trend="none")
     y, scales = np.asarray(runs.y), np.concatenate(list(surrogate.length_scales.values())) * [1, 10]
-    variance = float(surrogate.process.solved.variance[0]) * y.var()
+    variance = float(surrogate.process.regression.variance[0]) * y.var()
     parts = (transforms.Subspace(j, kernels.Matern52(scale)) for j, scale in enumerate(scales))
     kernel, nugget = variance * next(parts) * next(parts), float(surrogate.nugget_sd[0]) ** 2
     gp = tinygp.GaussianProcess(
@@ -65,7 +65,7 @@ def test_mean_covariance_and_likelihood_match_tinygp(wave):
     assert_allclose(gaussian.mean, conditioned.mean, atol=1e-8)
     assert_allclose(gaussian.covariance, conditioned.covariance, atol=1e-8)
     assert_allclose(
-        surrogate.process.solved.log_likelihood[0] - len(y) * np.log(y.std()), likelihood
+        surrogate.process.regression.log_likelihood[0] - len(y) * np.log(y.std()), likelihood
     )
 
 
@@ -109,7 +109,9 @@ def test_an_update_conditions_on_the_new_runs_and_holds_the_length_scales(wave):
 
 def test_expected_runs_lower_the_variance_and_keep_the_mean(wave):
     before = wave.surrogate.predict(FIVE, [11.0])
-    after = wave.surrogate.expecting(FIVE[:1, None], np.array([[11.0]])).predict(FIVE, [11.0])
+    after = wave.surrogate.kriging_believer(FIVE[:1, None], np.array([[11.0]])).predict(
+        FIVE, [11.0]
+    )
     covariance = kriging(wave.surrogate, POINTS)[1]
     assert_allclose(after.mean, before.mean, atol=1e-8)
     assert_allclose(

@@ -108,7 +108,7 @@ def test_a_proposals_gain_is_what_the_run_takes_from_the_datas_entropy(shared):
     data = jc.Observations(FIVE, pulses(FIVE[:, None], 0.4))
     problem = jc.Problem(shared, PRIOR, 0.003)
     proposal = jc.propose_runs(KEY, problem, data, rule=jc.rules.Information())
-    after = jc.Problem(shared.expecting(*proposal), PRIOR, 0.003)
+    after = jc.Problem(shared.kriging_believer(*proposal), PRIOR, 0.003)
     theta = jc.posterior_particles(KEY, problem, data)[0][::16]
     covariances = jax.jit(jax.vmap(lambda p, t: p.observed(data, t).covariance, (None, 0)))
     before, later = (np.linalg.slogdet(covariances(p, theta))[1].mean() for p in (problem, after))

@@ -14,9 +14,9 @@ from jaxcalib.inference.local.focus import Focus
 from jaxcalib.inference.local.sampler import POPULATION
 from jaxcalib.inference.sample import USUAL
 from jaxcalib.surrogate.failures import FailureRegion
-from jaxcalib.surrogate.frame import Frame
-from jaxcalib.surrogate.local.surrogate import LocalSurrogate, Part
-from jaxcalib.surrogate.table import Table
+from jaxcalib.surrogate.inputs import InputTransform
+from jaxcalib.surrogate.local.surrogate import LocalSurrogate, PaddedProcess
+from jaxcalib.surrogate.training import TrainingSet
 
 # Multiples of SMC's usual moves: at first, and if the populations then disagree.
 _EFFORTS = 0.4, 4.0
@@ -93,7 +93,7 @@ def examination(focus: Focus, draws: np.ndarray) -> Examination:
 
 
 def surrogate(
-    frame: Frame,
+    inputs: InputTransform,
     runs: Runs,
     local: Focus,
     whole: Focus,
@@ -104,8 +104,8 @@ def surrogate(
     unit = local.setting.unit(draws[:: len(draws) // POPULATION + 1])
     trusted = _TRUST * local.variances(unit).max()
     parts = (
-        Part.of(local.process, local.rows),
-        Part.of(whole.process.inflated(_GLOBAL_INFLATION), whole.rows),
+        PaddedProcess.of(local.process, local.rows),
+        PaddedProcess.of(whole.process.inflated(_GLOBAL_INFLATION), whole.rows),
     )
     scalar = runs.y.ndim == 1
-    return LocalSurrogate(frame, Table.of(runs), scalar, *parts, trusted, failures=failures)
+    return LocalSurrogate(inputs, TrainingSet.of(runs), scalar, *parts, trusted, failures=failures)

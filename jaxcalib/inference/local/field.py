@@ -11,7 +11,7 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.local.kernel import Kernel
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
-from jaxcalib.surrogate.transform import Transform
+from jaxcalib.surrogate.local.transform import OutputTransform
 
 # Among more field points than this, so many carry the covariance of all (Nyström's method).
 _KNOTS = 64
@@ -40,7 +40,7 @@ class FieldMean(NamedTuple):
     """
 
     kernel: Kernel
-    transform: Transform
+    transform: OutputTransform
     z: Float[Any, "M p"]
     weights: Float[Any, "M m"]
     offset: Float[Any, " m"]

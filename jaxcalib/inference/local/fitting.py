@@ -10,7 +10,7 @@ from jaxcalib.inference.local.focus import Focus, searched
 from jaxcalib.inference.local.sampler import STARTS
 from jaxcalib.inference.local.setting import Sample, Setting
 from jaxcalib.space.filling import spread_first
-from jaxcalib.surrogate.local.fit import Training, fit_separable
+from jaxcalib.surrogate.local.fit import WeightedRuns, fit_separable
 
 # The core is the runs within so many nats of the best, and no fewer than so many, for each input.
 _CORE_NATS, _CORE_RUNS = 30, 5
@@ -44,7 +44,7 @@ def fit_globally(
     rows = spread_first(sample.unit, setting.most_runs)
     spread = min(len(rows), max(3 * setting.inputs, len(rows) // 3))
     unit, y, alike = sample.unit[rows], sample.y[rows], np.zeros(len(rows))
-    runs = Training(unit, y, alike, spread, np.arange(spread), noise_sd, setting.controls)
+    runs = WeightedRuns(unit, y, alike, spread, np.arange(spread), noise_sd, setting.controls)
     fit = fit_separable(runs, transforms, previous.fit.positions if previous else {}, capacity)
 
     draws = setting.values(setting.theta(setting.prior_draws), like)
@@ -73,7 +73,7 @@ def fit_locally(
     core = min(len(rows), max(_CORE_RUNS * inputs + 1, int((excess <= _CORE_NATS * p).sum())))
     remoteness = (excess / max(np.median(excess[:core]), 2 * p)) ** 2
     judged = np.arange(min(core, max(2 * inputs, core // 2)))
-    runs = Training(sample.unit[rows], sample.y[rows], remoteness, core, judged, noise_sd, d)
+    runs = WeightedRuns(sample.unit[rows], sample.y[rows], remoteness, core, judged, noise_sd, d)
     fit = fit_separable(runs, transforms, previous.fit.positions, capacity)
 
     kernel, theta, near = fit.process.kernel, runs.unit[:core, d:], runs.unit[judged, d:]

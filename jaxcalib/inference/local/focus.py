@@ -19,7 +19,7 @@ from jaxcalib.inference.local.sampler import (
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.smc import Particles
 from jaxcalib.surrogate.failures import FailureRegion
-from jaxcalib.surrogate.local.fit import Fit, Training
+from jaxcalib.surrogate.local.fit import Fit, WeightedRuns
 from jaxcalib.surrogate.local.process import SeparableProcess
 
 # So many searches go all the way to their mode. The others stop early, and stay spread on a ridge.
@@ -41,7 +41,7 @@ class Focus(NamedTuple):
     setting: Setting
     fit: Fit
     rows: np.ndarray
-    runs: Training
+    runs: WeightedRuns
     nodes: Float[np.ndarray, "T p"]
     target: LocalTarget
     optima: Optima
@@ -130,7 +130,7 @@ def searched(
     setting: Setting,
     fit: Fit,
     rows: np.ndarray,
-    runs: Training,
+    runs: WeightedRuns,
     nodes: np.ndarray,
     starts: np.ndarray,
     radius: float,

@@ -7,7 +7,7 @@ import numpy as np
 from jaxcalib.inference.local.fitting import fit_globally, fit_locally, misfits
 from jaxcalib.inference.local.focus import Focus
 from jaxcalib.inference.local.setting import Sample, Setting
-from jaxcalib.surrogate.transform import TRANSFORMS
+from jaxcalib.surrogate.local.transform import TRANSFORMS
 
 # From scratch, which runs matter and the fit to them are found in turns: at most so many.
 _TURNS = 8

@@ -1,4 +1,4 @@
-"""Fit a separable process to the runs that matter, and choose its output transform."""
+"""Fit a separable process to the runs near the posterior, and choose its output transform."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from jaxcalib.gaussian import cholesky
 from jaxcalib.optimize import minimize
 from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search_space
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
-from jaxcalib.surrogate.transform import Transform
+from jaxcalib.surrogate.local.transform import OutputTransform
 
 # The kernel is fitted to the leading directions of what a linear fit leaves: at most so many, and
 # none smaller than this share of the first.
@@ -23,18 +23,18 @@ _DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
 # The search for hyperparameters sees at most this many runs, since its cost is cubic in them.
 SEARCHED_RUNS = 256
 # Evaluations of a search that starts afresh, and of one that goes on from an earlier fit.
-_COLD, _WARM = 60, 16
+_COLD_EVALUATIONS, _WARM_EVALUATIONS = 60, 16
 # A transform must lower the judged runs' log squared errors by this much in all, or it may be luck.
 _TRANSFORM_MARGIN = 6.0
 # The covariance between outputs has this rank at most; the rest is kept on its diagonal.
 ERROR_RANK = 32
-# Errors in new directions are given this multiple of their leave-one-out variance, since a kernel
-# fitted to the same runs flatters it. With less, intervals from tables of runs cover too little.
+# Errors in new directions are given this multiple of their leave-one-out variance, which is too
+# small for a kernel fitted to the same runs. With less, intervals from tables of runs undercover.
 _UNSEEN = 4.0
 
 
-class Training(NamedTuple):
-    """Runs, those that matter most first.
+class WeightedRuns(NamedTuple):
+    """Runs in order of their posterior density, highest first.
 
     Attributes:
         unit, y: Their inputs, in units of the declared ranges, and their outputs.
@@ -85,8 +85,8 @@ def _search(
         white = inverse @ y
         variance = (white**2).sum(axis=0) / count + 1e-200
         value = count / 2 * share @ jnp.log(variance) + jnp.log(jnp.diag(lower)).sum()
-        # The slope in the matrix has a closed form, far cheaper than differentiating the
-        # factorisation. `linear` less its own value is zero, with that slope.
+        # The likelihood's gradient in the matrix has a closed form. `linear` has that gradient, so
+        # JAX need not differentiate the factorisation.
         weights = inverse.T @ white
         slope = inverse.T @ inverse - (weights * (share / variance)[None]) @ weights.T
         linear = 0.5 * jnp.vdot(slope, matrix)
@@ -109,7 +109,7 @@ def _whitener(theta: Float[np.ndarray, "M p"]) -> Float[np.ndarray, "p p"]:
     return axes / np.sqrt(sizes) @ axes.T * np.outer(varies, varies)
 
 
-def _directions(runs: Training, scaled: np.ndarray, z: np.ndarray) -> Float[np.ndarray, "k q"]:
+def _directions(runs: WeightedRuns, scaled: np.ndarray, z: np.ndarray) -> Float[np.ndarray, "k q"]:
     """The directions in which the core's `scaled` outputs depart most from a linear fit."""
     weight = (1 + 1e3 * runs.remoteness[: runs.core, None]) ** -0.5
     terms = np.column_stack([np.ones(runs.core), z[: runs.core]])
@@ -137,11 +137,11 @@ def _unseen_errors(
 
 
 def _fit_with(
-    runs: Training, name: str, start: np.ndarray | None, capacity: int
+    runs: WeightedRuns, name: str, start: np.ndarray | None, capacity: int
 ) -> tuple[float, SeparableProcess, np.ndarray]:
     """With one transform: the mean log leave-one-out error, the process, and its position."""
     d, judged = runs.controls, runs.judged
-    transform = Transform.named(name, runs.y[: runs.core], runs.noise_sd)
+    transform = OutputTransform.named(name, runs.y[: runs.core], runs.noise_sd)
     t = transform.forward(runs.y)
     offset = t[: runs.core].mean(axis=0) if d else t[0]
     scale = transform.slope(np.sqrt((runs.y[judged] ** 2).mean(axis=0))) / runs.noise_sd
@@ -157,7 +157,7 @@ def _fit_with(
         centre,
         whitener,
         *(padded(part[:size], size) for part in searched),
-        np.int64(_COLD if start is None else _WARM),
+        np.int64(_COLD_EVALUATIONS if start is None else _WARM_EVALUATIONS),
     )
     kernel, nothing = Kernel.at(position := np.asarray(position), centre, whitener), 0 * offset
     process = SeparableProcess.condition(
@@ -176,7 +176,10 @@ def _fit_with(
 
 
 def fit_separable(
-    runs: Training, transforms: Iterable[str], positions: Mapping[str, np.ndarray], capacity: int
+    runs: WeightedRuns,
+    transforms: Iterable[str],
+    positions: Mapping[str, np.ndarray],
+    capacity: int,
 ) -> Fit:
     """The process, among those of the `transforms`, that best predicts the runs that are judged.
 

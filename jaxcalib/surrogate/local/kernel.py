@@ -15,13 +15,13 @@ from jaxcalib._util.arrays import namespace
 
 # A search sees the logs of the variances divided by this, since they range widely.
 _STRIDE = 2.0
-# For the logs of the metric's size, `level`, `slope`, `nugget` and `growth`, as a search sees them:
-# the lowest value, the first, and the highest. A larger `growth` could pass off all runs but the
+# The lower bound, start and upper bound of the search for each of: the metric's log size, and the
+# logs of `level`, `slope`, `nugget` and `growth`. A larger `growth` would treat all runs but the
 # best as noise.
 _SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, -2]], float).T
 # A search that goes on from an earlier one starts `nugget` and `growth` no lower than this.
 _LEAST_RESTART = -8.0, -7.0
-# The warps, the logs of the controls' rates, and the log of the metric's shape stay within this.
+# The warps, and the logs of the inverse length scales and the metric's shape, stay within this.
 _LIMIT = 4.0
 # The share of each run's own variance that keeps the Gram matrix positive definite.
 _JITTER = 3e-14
@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
     centre: Float[Any, " D"]
     whitener: Float[Any, "p p"]
     warp: Float[Any, " D"]
-    rates: Float[Any, " d"]
+    inverse_lengths: Float[Any, " d"]
     metric: Float[Any, "p p"]
     level: Float[Any, ""]
     slope: Float[Any, ""]
@@ -61,8 +61,8 @@ class Kernel(NamedTuple):
     @classmethod
     def at(cls, position: Any, centre: Any, whitener: Any) -> "Kernel":
         """The kernel at a `position` of the search."""
-        xp, inputs, p = namespace(position), len(centre), len(whitener)
-        warp, log_rates, log_shape = xp.split(position[5:], [inputs, 2 * inputs - p])
+        xp, dimension, p = namespace(position), len(centre), len(whitener)
+        warp, log_rates, log_shape = xp.split(position[5:], [dimension, 2 * dimension - p])
         log_shape = log_shape.reshape(p, p)
         # The matrix exponential, roughly, by four squarings.
         metric = np.eye(p) + (log_shape + log_shape.T) / 32
@@ -75,12 +75,12 @@ class Kernel(NamedTuple):
 
     def whitened(self, theta: Float[Any, "n p"]) -> Float[Any, "n p"]:
         """The coordinates `z` of rows of theta."""
-        d = len(self.rates)
+        d = len(self.inverse_lengths)
         return _warped(theta - self.centre[None, d:], self.warp[d:]) @ self.whitener
 
     def radius(self, theta: Float[Any, "n p"]) -> Float[Any, " n"]:
         """The Mahalanobis distance of each row from the runs that matter."""
-        white = (theta - self.centre[None, len(self.rates) :]) @ self.whitener
+        white = (theta - self.centre[None, len(self.inverse_lengths) :]) @ self.whitener
         return namespace(white).sqrt((white * white).sum(axis=1))
 
     def in_theta(self, a: Float[Any, "n p"], b: Float[Any, "m p"]) -> Float[Any, "n m"]:
@@ -90,10 +90,10 @@ class Kernel(NamedTuple):
 
     def in_x(self, a: Float[Any, "n d"], b: Float[Any, "m d"]) -> Float[Any, "n m"]:
         """The kernel's factor between rows of controls."""
-        if not (d := len(self.rates)):
+        if not (d := len(self.inverse_lengths)):
             return np.ones((len(a), len(b)))
         a, b = (_warped(x - self.centre[None, :d], self.warp[:d]) for x in (a, b))
-        return _rational_quadratic(a * self.rates[None], b * self.rates[None])
+        return _rational_quadratic(a * self.inverse_lengths[None], b * self.inverse_lengths[None])
 
     def diagonal(self, z: Float[Any, "n p"]) -> Float[Any, " n"]:
         """The kernel between each whitened row and itself."""
@@ -105,9 +105,12 @@ class Kernel(NamedTuple):
 
     def gram(self, unit: Float[Any, "M D"], remoteness: Float[Any, " M"]) -> Float[Any, "M M"]:
         """The covariance of runs at the rows `unit`."""
-        x, z = unit[:, : len(self.rates)], self.whitened(unit[:, len(self.rates) :])
-        own = self.roughness(z) + self.growth * remoteness
-        return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * own[None]
+        x, z = (
+            unit[:, : len(self.inverse_lengths)],
+            self.whitened(unit[:, len(self.inverse_lengths) :]),
+        )
+        independent = self.roughness(z) + self.growth * remoteness
+        return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * independent[None]
 
 
 def search_space(controls: int, parameters: int) -> Float[np.ndarray, "3 H"]:
@@ -117,10 +120,10 @@ def search_space(controls: int, parameters: int) -> Float[np.ndarray, "3 H"]:
 
 
 def log_prior(position: Any) -> Any:
-    """A standard normal prior on the warps, the controls' log rates and the metric's log shape."""
+    """A standard normal prior on the warps, the log length scales and the metric's log shape."""
     return -0.5 * position[5:] @ position[5:]
 
 
 def restarted(position: np.ndarray) -> np.ndarray:
-    """`position` as a later search's start. A variance at its floor has no slope to leave by."""
+    """`position` as a later search's start. The gradient vanishes at the lower bounds."""
     return np.concatenate([position[:3], np.maximum(position[3:5], _LEAST_RESTART), position[5:]])

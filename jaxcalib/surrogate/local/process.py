@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 
 from jaxcalib._util.arrays import namespace
 from jaxcalib.surrogate.local.kernel import Kernel
-from jaxcalib.surrogate.transform import Transform
+from jaxcalib.surrogate.local.transform import OutputTransform
 
 
 def principal(rows: Float[np.ndarray, "n m"], most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +42,7 @@ class SeparableProcess(NamedTuple):
     """
 
     kernel: Kernel
-    transform: Transform
+    transform: OutputTransform
     unit: Float[Any, "M D"]
     remoteness: Float[Any, " M"]
     y: Float[Any, "M q"]
@@ -57,7 +57,7 @@ class SeparableProcess(NamedTuple):
     def condition(
         cls,
         kernel: Kernel,
-        transform: Transform,
+        transform: OutputTransform,
         unit: np.ndarray,
         remoteness: np.ndarray,
         y: np.ndarray,
@@ -68,7 +68,7 @@ class SeparableProcess(NamedTuple):
         """The process with these hyperparameters, given the runs' outputs `y[M, q]`."""
         whitener = _whitener(kernel.gram(unit, remoteness))
         weights = whitener.T @ (whitener @ (transform.forward(y) - offset))
-        z = kernel.whitened(unit[:, len(kernel.rates) :])
+        z = kernel.whitened(unit[:, len(kernel.inverse_lengths) :])
         return cls(
             kernel, transform, unit, remoteness, y, z, whitener, offset, weights, errors, rest
         )
@@ -76,7 +76,7 @@ class SeparableProcess(NamedTuple):
     @property
     def x(self) -> Float[Any, "M d"]:
         """The runs' controls."""
-        return self.unit[:, : len(self.kernel.rates)]
+        return self.unit[:, : len(self.kernel.inverse_lengths)]
 
     @property
     def output_variance(self) -> Float[Any, " q"]:
@@ -89,17 +89,17 @@ class SeparableProcess(NamedTuple):
 
     def with_runs(self, unit: np.ndarray, y: np.ndarray) -> "SeparableProcess":
         """The process given further runs. Each is taken to be as remote as the nearest one."""
-        z = self.kernel.whitened(unit[:, len(self.kernel.rates) :])
-        nearest = [((self.z - own) ** 2).sum(axis=1).argmin() for own in z]
+        z = self.kernel.whitened(unit[:, len(self.kernel.inverse_lengths) :])
+        nearest = [((self.z - row) ** 2).sum(axis=1).argmin() for row in z]
         remoteness = np.append(self.remoteness, self.remoteness[nearest])
         runs = np.concatenate([self.unit, unit]), remoteness, np.concatenate([self.y, y])
         return self.condition(
             self.kernel, self.transform, *runs, self.offset, self.errors, self.rest
         )
 
-    def expecting(self, unit: np.ndarray) -> "SeparableProcess":
-        """The process as certain as it will be after runs at `unit`, with the same mean."""
-        x, theta = np.split(unit, [len(self.kernel.rates)], axis=1)
+    def kriging_believer(self, unit: np.ndarray) -> "SeparableProcess":
+        """The process after runs at `unit` that return its mean: only its variance changes."""
+        x, theta = np.split(unit, [len(self.kernel.inverse_lengths)], axis=1)
         return (
             self.with_runs(unit, self.mean(x, self.kernel.whitened(theta))) if len(unit) else self
         )

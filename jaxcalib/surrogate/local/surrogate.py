@@ -1,4 +1,4 @@
-"""The surrogate of a calibration: a local process where that is sure, else a global one."""
+"""The surrogate of a calibration: a blend of a process near the posterior and a global one."""
 
 from typing import Any, NamedTuple
 
@@ -14,28 +14,28 @@ from jaxcalib.data import Runs
 from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.table import Table, capacity_for
+from jaxcalib.surrogate.training import TrainingSet, capacity_for
 from jaxcalib.surrogate.validation import Validation
 
 # The local process fades out while its variance grows from the trusted level to this multiple.
 _FADE = 10.0
-# A transformed band is lopsided. The sd is that of the normal band that holds it at this many sds.
+# A back-transformed band is skewed. The sd is that of the normal band that holds it at this width.
 _BAND = 2.0
 # The fields of a process that have a row for each run.
-_BY_RUN = "unit", "remoteness", "y", "z", "weights"
+_PER_RUN = "unit", "remoteness", "y", "z", "weights"
 
 
-class Part(NamedTuple):
+class PaddedProcess(NamedTuple):
     """A process and the `rows` of the table that it holds, padded so that few shapes compile."""
 
     process: SeparableProcess
     rows: Int[Any, " M"]
 
     @classmethod
-    def of(cls, process: SeparableProcess, rows: np.ndarray) -> "Part":
+    def of(cls, process: SeparableProcess, rows: np.ndarray) -> "PaddedProcess":
         """The padded form."""
         size = capacity_for(len(rows))
-        grown: dict[str, Any] = {name: padded(getattr(process, name), size) for name in _BY_RUN}
+        grown: dict[str, Any] = {name: padded(getattr(process, name), size) for name in _PER_RUN}
         whitener = padded(padded(process.whitener, size).T, size).T
         return cls(process._replace(whitener=whitener, **grown), padded(rows + 1, size) - 1)
 
@@ -43,7 +43,7 @@ class Part(NamedTuple):
         """The process and its rows, on the host and without padding."""
         process, rows = jax.device_get(self)
         size = int((rows >= 0).sum())
-        cut = {name: getattr(process, name)[:size] for name in _BY_RUN}
+        cut = {name: getattr(process, name)[:size] for name in _PER_RUN}
         return process._replace(whitener=process.whitener[:size, :size], **cut), rows[:size]
 
 
@@ -51,12 +51,12 @@ def _moments(process: SeparableProcess, t: Any, variance: Any) -> tuple[Any, Any
     """The outputs and their sds, from the transformed mean `t[n, q]` and the process's variance."""
     reach = _BAND * (variance[:, None] * process.output_variance[None] + 1e-300) ** 0.5
     low, mean, high = (process.transform.inverse(t + side * reach) for side in (-1, 0, 1))
-    lopsided = (high - low + abs(high + low - 2 * mean)) / 2
-    return mean, (process.transform.curved * lopsided + ~process.transform.curved * reach) / _BAND
+    skewed = (high - low + abs(high + low - 2 * mean)) / 2
+    return mean, (process.transform.curved * skewed + ~process.transform.curved * reach) / _BAND
 
 
-class _Prediction(NamedTuple):
-    """One process's view of some points: `weight` is its share of the surrogate at each."""
+class _Contribution(NamedTuple):
+    """One process's prediction at some points, and its `weight` in the surrogate at each."""
 
     process: SeparableProcess
     z: Float[Array, "1 p"]
@@ -68,18 +68,18 @@ class _Prediction(NamedTuple):
         """Its share of the surrogate's error, in the cheapest structure that holds it."""
         process, (n, q) = self.process, self.mean.shape
         across = process.covariance(x, x, self.z)
-        own = process.variance(x, self.z)
+        variance = process.variance(x, self.z)
         # Rounding leaves the covariance indefinite by a little of the variance before any runs.
-        jitter = 1e-9 * own + 1e-14 * n * process.kernel.diagonal(self.z)
-        across = across + np.eye(n) * (own + jitter - jnp.diag(across))[None]
-        unscaled = jnp.sqrt(own[:, None] * process.output_variance[None] + 1e-300)
+        jitter = 1e-9 * variance + 1e-14 * n * process.kernel.diagonal(self.z)
+        across = across + np.eye(n) * (variance + jitter - jnp.diag(across))[None]
+        unscaled = jnp.sqrt(variance[:, None] * process.output_variance[None] + 1e-300)
         scale = (jnp.sqrt(self.weight + 1e-300)[:, None] * self.sd / unscaled).ravel()
-        rest = scale**2 * jnp.outer(own, process.rest).ravel()
+        rest = scale**2 * jnp.outer(variance, process.rest).ravel()
         if 4 * len(process.errors) > q:
             matrix = jnp.kron(across, process.errors.T @ process.errors) * jnp.outer(scale, scale)
             return Dense(jnp.zeros(n * q), matrix + jnp.diag(rest))
         factor = scale[:, None] * jnp.kron(cholesky(across), process.errors.T)
-        return LowRank(jnp.zeros(n * q), rest, factor)
+        return LowRank.of(jnp.zeros(n * q), rest, factor)
 
 
 class LocalSurrogate(Surrogate):
@@ -88,16 +88,19 @@ class LocalSurrogate(Surrogate):
     The first serves wherever its own variance is below `trusted`, as it is over the posterior.
     """
 
-    local: Part
-    whole: Part
+    local: PaddedProcess
+    whole: PaddedProcess
     trusted: Float[Any, ""]
 
     @property
     def length_scales(self) -> dict[str, np.ndarray]:
         kernels = [jax.device_get(part.process.kernel) for part in (self.local, self.whole)]
-        rates = [np.append(k.rates, np.linalg.norm(k.whitener @ k.metric, axis=1)) for k in kernels]
+        inverse_lengths = [
+            np.append(k.inverse_lengths, np.linalg.norm(k.whitener @ k.metric, axis=1))
+            for k in kernels
+        ]
         with np.errstate(divide="ignore"):
-            return dict(zip(self.input_names, 1 / np.transpose(rates), strict=True))
+            return dict(zip(self.input_names, 1 / np.transpose(inverse_lengths), strict=True))
 
     @property
     def nugget_sd(self) -> np.ndarray:
@@ -106,7 +109,7 @@ class LocalSurrogate(Surrogate):
 
     @property
     def cost(self) -> int:
-        return 2 * (len(self.whole.rows) + self.table.y.shape[1])
+        return 2 * (len(self.whole.rows) + self.training.y.shape[1])
 
     def gaussian_cost(self, points: int, size: int) -> int:
         return points * self.cost + size * min(size, 2 * points * len(self.whole.process.errors))
@@ -115,9 +118,9 @@ class LocalSurrogate(Surrogate):
     def covariance_operations(self) -> int:
         return 4 * self.whole.process.whitener.size
 
-    def _predictions(self, x: Array, theta: Array) -> tuple[list[_Prediction], Array]:
+    def _predictions(self, x: Array, theta: Array) -> tuple[list[_Contribution], Array]:
         """What each process predicts at scaled `x`, for one theta or a row each; and the mean."""
-        unit, found = self.parameters.to_unit(jnp.atleast_2d(theta)), []
+        unit, contributions = self.parameters.to_unit(jnp.atleast_2d(theta)), []
         for process in self.local.process, self.whole.process:
             z = process.kernel.whitened(unit)
             t = process.offset[None] + process.cross(x, z) @ process.weights
@@ -128,13 +131,15 @@ class LocalSurrogate(Surrogate):
             else:
                 weight = 1 - weight
             mean, sd = _moments(process, t, variance)
-            found.append(_Prediction(process, z, weight, self._bounded(process, mean), sd))
-        local, whole = (own.weight[:, None] * own.mean for own in found)
-        return found, local + whole
+            contributions.append(
+                _Contribution(process, z, weight, self._bounded(process, mean), sd)
+            )
+        local, whole = (part.weight[:, None] * part.mean for part in contributions)
+        return contributions, local + whole
 
     def _bounded(self, process: SeparableProcess, mean: Array) -> Array:
         """The `mean`, kept near the runs' range if transformed: exponentials overshoot."""
-        low, high = self.table.y.min(axis=0)[None], self.table.y.max(axis=0)[None]
+        low, high = self.training.y.min(axis=0)[None], self.training.y.max(axis=0)[None]
         return jnp.where(
             process.transform.curved, jnp.clip(mean, 3 * low - 2 * high, 3 * high - 2 * low), mean
         )
@@ -142,15 +147,12 @@ class LocalSurrogate(Surrogate):
     def _scaled(self, x: Array) -> Array:
         return self.domain.to_unit(jnp.asarray(x))
 
-    def _shaped(self, outputs: Array) -> Array:
-        return outputs[:, 0] if self.scalar else outputs
-
     def mean(self, x: Array, theta: Array) -> Array:
         return self._shaped(self._predictions(self._scaled(x), theta)[1])
 
     def marginals(self, x: Array, theta: Array) -> tuple[Array, Array]:
-        found, mean = self._predictions(self._scaled(x), theta)
-        local, whole = (own.weight[:, None] * own.sd**2 for own in found)
+        contributions, mean = self._predictions(self._scaled(x), theta)
+        local, whole = (part.weight[:, None] * part.sd**2 for part in contributions)
         return self._shaped(mean), self._shaped(local + whole)
 
     def gaussian(self, x: Array, theta: Array) -> Gaussian:
@@ -159,31 +161,31 @@ class LocalSurrogate(Surrogate):
                 f"This surrogate's covariance at {len(x):,} points is above the limit of "
                 f"{MAX_DENSE:,}. Take its mean as exact, with surrogate.mean_only()."
             )
-        found, mean = self._predictions(x := self._scaled(x), theta)
-        error = independent_sum(*(own.error(x) for own in found))
+        contributions, mean = self._predictions(x := self._scaled(x), theta)
+        error = independent_sum(*(part.error(x) for part in contributions))
         return eqx.tree_at(lambda gaussian: gaussian.mean, error, mean.ravel())
 
     def validate(self) -> Validation:
-        y = np.asarray(self.table.y)[: self.table.size]
+        y = np.asarray(self.training.y)[: self.training.size]
         mean, sd = np.full(y.shape, np.nan), np.full(y.shape, np.nan)
         for part, most in (self.whole, np.inf), (self.local, _FADE * self.trusted):
             process, rows = part.trimmed()
             missed, variance = process.leave_one_out()
             moments = _moments(process, process.transform.forward(process.y) - missed, variance)
-            sure = variance < most
-            mean[rows[sure]], sd[rows[sure]] = (own[sure] for own in moments)
-        held = (np.isfinite(sd[:, 0]), 0 if self.scalar else slice(None))
-        return Validation(y[held], mean[held], sd[held])
+            trusted = variance < most
+            mean[rows[trusted]], sd[rows[trusted]] = (moment[trusted] for moment in moments)
+        kept = (np.isfinite(sd[:, 0]), 0 if self.scalar else slice(None))
+        return Validation(y[kept], mean[kept], sd[kept])
 
     def update(self, runs: Runs) -> "LocalSurrogate":
-        table = Table.of(self.runs + runs, len(self.table.mask))
-        new = np.arange(self.table.size, table.size)
-        x, theta, y = (np.asarray(part)[new] for part in (table.x, table.theta, table.y))
+        training = TrainingSet.of(self.runs + runs, len(self.training.mask))
+        new = np.arange(self.training.size, training.size)
+        x, theta, y = (np.asarray(part)[new] for part in (training.x, training.theta, training.y))
         unit = np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
 
-        def grown(part: Part) -> Part:
+        def grown(part: PaddedProcess) -> PaddedProcess:
             process, rows = part.trimmed()
-            return Part.of(process.with_runs(unit, y), np.append(rows, new))
+            return PaddedProcess.of(process.with_runs(unit, y), np.append(rows, new))
 
         parts = grown(self.local), grown(self.whole), self.trusted
-        return LocalSurrogate(self.frame, table, self.scalar, *parts, failures=self.failures)
+        return LocalSurrogate(self.inputs, training, self.scalar, *parts, failures=self.failures)

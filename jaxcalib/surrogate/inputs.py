@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.callables import Carried
 from jaxcalib._util.names import Names
+from jaxcalib.problem.matern import ProductMatern52
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.record import Record
-from jaxcalib.surrogate.kernels import ProductMatern52, UnitKernel
+from jaxcalib.surrogate.kernels import UnitKernel
 
 TRENDS = ("constant", "linear", "none")
 # A spread below this share of an input's range is rounding.
@@ -23,13 +24,15 @@ def _beside(x: Float[Array, "n d"], theta: Float[Array, " p"]) -> Float[Array, "
     return jnp.concatenate([x, jnp.broadcast_to(theta, (len(x), len(theta)))], axis=1)
 
 
-class Frame(eqx.Module):
+class InputTransform(eqx.Module):
     """Maps users' inputs to kernel inputs and trend terms.
 
-    `spread` is the range that the runs cover of each scaled input; one with none has no slope.
-    `projection` makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
-    `distributions` are those of the controls and of the parameters: each `None` if it is uniform
-    over its box. An old file may leave them unknown.
+    Attributes:
+        kernel, basis: The user's kernel and trend function; `None` for the built-in ones.
+        spread: The range that the runs cover of each scaled input.
+        projection: Makes the trend's terms orthonormal over the runs, and zeroes redundant ones.
+        distributions: Of the controls and of the parameters; each `None` if it is uniform over its
+            box. The pair is `None` if a loaded file did not hold it.
     """
 
     domain: Box
@@ -65,20 +68,20 @@ class Frame(eqx.Module):
         assert self.spread is not None
         return jnp.where(self.spread > 0, 1.0, 0.0)
 
-    def adapted(self, x: Array, theta: Array, mask: Float[Array, " M"]) -> "Frame":
-        """This frame with `spread` and `projection` taken from the runs that `mask` keeps."""
+    def adapted(self, x: Array, theta: Array, mask: Float[Array, " M"]) -> "InputTransform":
+        """This transform with `spread` and `projection` taken from the runs that `mask` keeps."""
         unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
         spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)
         spread = jax.lax.stop_gradient(jnp.where(spread > _NO_SPREAD, spread, 0.0))
-        frame = replace(self, spread=spread, projection=None)
-        terms = jax.lax.stop_gradient(frame.terms(x, theta) * mask[:, None])
+        inputs = replace(self, spread=spread, projection=None)
+        terms = jax.lax.stop_gradient(inputs.terms(x, theta) * mask[:, None])
         size = jnp.maximum(jnp.linalg.norm(terms, axis=0), 1e-150)
         if terms.shape[1] == 1:
             projection = jnp.where(size > 1e-150, 1 / size, 0.0)[None]
         else:
             _, singular, axes = jnp.linalg.svd(terms / size[None], full_matrices=False)
             projection = axes.T * jnp.outer(1 / size, jnp.where(singular > 1e-9, 1 / singular, 0))
-        return replace(frame, projection=projection)
+        return replace(inputs, projection=projection)
 
     def between(self, a: Float[Array, "n D"], b: Float[Array, "m D"]) -> Float[Array, "n m"]:
         """The kernel between rows that are already divided by their length scales."""

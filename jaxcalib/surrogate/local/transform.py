@@ -18,7 +18,7 @@ _BELOW_NOISE = 1e-4
 _LARGEST = 200.0
 
 
-class Transform(NamedTuple):
+class OutputTransform(NamedTuple):
     """`t = asinh(y / knee)` for each output if `curved`, and else `t = y`.
 
     That is linear below the knee and logarithmic above it, so a small knee gives the log.
@@ -28,7 +28,9 @@ class Transform(NamedTuple):
     knee: Float[Any, " q"]
 
     @classmethod
-    def named(cls, name: str, y: Float[np.ndarray, "M q"], noise_sd: np.ndarray) -> "Transform":
+    def named(
+        cls, name: str, y: Float[np.ndarray, "M q"], noise_sd: np.ndarray
+    ) -> "OutputTransform":
         """One of the `TRANSFORMS` for runs `y`. An output that changes sign has no log."""
         knee = np.where(np.isfinite(noise_sd), noise_sd, np.abs(y).max(axis=0) + 1e-300)
         if name == "log":
