@@ -14,7 +14,7 @@ from jaxcalib.robust.objectives import Objective
 from jaxcalib.robust.search import Point
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import surrogate_of
-from jaxcalib.surrogate.validation import leave_one_out
+from jaxcalib.surrogate.stationary import leave_one_out
 
 _REPLICATES, _ANCHORS, _MOST_ENVIRONMENTS = 200, 128, 4096
 # So many other parameters are tried as rivals to the estimate, each in so many environments.
@@ -50,7 +50,7 @@ def _surprise(surrogate: GlobalSurrogate, cost: Cost, point: Point) -> tuple[Arr
     table = surrogate.training
     gaps = jnp.abs(cost.box.to_unit(table.theta) - point.unit[None]).max(axis=1)
     there = (gaps < AT_ESTIMATE) & (table.mask > 0)
-    mean, variance = leave_one_out(surrogate.process, surrogate.outputs, table)
+    mean, variance = leave_one_out(surrogate)
     squares = jnp.nan_to_num(((table.y - mean) ** 2 / variance)[:, 0], posinf=0.0)
     count = there.sum(dtype=float)
     return count, jnp.sqrt(jnp.where(there, squares, 0.0).sum() / jnp.maximum(count, 1))

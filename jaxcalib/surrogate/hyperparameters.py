@@ -132,7 +132,7 @@ def fit_hyperparameters(
     starts = starts if len(y) <= _SCREENING_RUNS else (starts + 2) // 3
     edges, nothing = starts * np.arange(lanes() + 1) // lanes(), jnp.array(jnp.inf, float)
     ends, values = one_by_one(
-        lambda span: jax.lax.fori_loop(*span, attempt, (positions[0], nothing)),
+        lambda span: jax.lax.fori_loop(span[0], span[1], attempt, (positions[0], nothing)),
         (edges[:-1], edges[1:]),
     )
     position = ends[values.argmin()]

@@ -70,7 +70,7 @@ class UnitKernel(eqx.Module):
         return self.given(*(part * self.lengths[None] for part in rows)) / self.height
 
 
-@jax.jit(static_argnames="inputs")
+@jax.jit(static_argnames="dimension")
 def _magnitudes(kernel: Carried, dimension: int) -> tuple[Array, Array]:
     lengths = _own_lengths(kernel.tree, dimension)
     lengths = jnp.where(lengths > 0, lengths, 1.0)

@@ -112,7 +112,7 @@ def _by_component(
     inputs, outputs, runs, components = _prepared(inputs, training, len(first[1]))
     constant = jax.lax.stop_gradient(inputs)
     inverse_lengths, nugget = one_by_one(
-        lambda each: fit_hyperparameters(key, constant, runs, *each, starts),
+        lambda each: fit_hyperparameters(key, constant, runs, each[0], each[1], starts),
         (components, first),
     )
     return Settings(inputs, outputs, inverse_lengths, nugget)

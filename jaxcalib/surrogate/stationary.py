@@ -130,7 +130,7 @@ class GlobalSurrogate(Surrogate):
         return self._shaped(mean), self._shaped(variance)
 
     def validate(self) -> Validation:
-        mean, variance = _leave_one_out(self)
+        mean, variance = leave_one_out(self)
         parts = np.asarray(self.training.y), np.asarray(mean), np.sqrt(np.asarray(variance))
         distinct = np.asarray(self.process.regression.whitener)[0].any(axis=0)
         rows = (distinct, 0 if self.scalar else slice(None))
@@ -182,7 +182,7 @@ class GlobalSurrogate(Surrogate):
 
 
 @jax.jit
-def _leave_one_out(surrogate: GlobalSurrogate) -> tuple[Float[Array, "M q"], Float[Array, "M q"]]:
+def leave_one_out(surrogate: GlobalSurrogate) -> tuple[Float[Array, "M q"], Float[Array, "M q"]]:
     """Each run's mean and variance given the others, in closed form, with the trend refitted."""
     outputs, regressions = surrogate.outputs, surrogate.process.regression
     errors = jax.vmap(lambda fit: fit.errors)(regressions)
