@@ -17,8 +17,9 @@ import numpy as np
 
 from benchmarks.timing import clock, seconds
 from jaxcalib._util.text import columns
-from jaxcalib.study.study import Study
-from jaxcalib.study.workers import workers_for
+from jaxcalib.loop.store import Run
+from jaxcalib.simulators.workers import start_workers
+from jaxcalib.study.study import Study, record_result
 
 PROGRAM = "BEGIN { print 2 * exp(-{time} * {rate} * {heat}) }"
 STUDY = f"""
@@ -66,7 +67,7 @@ def commands(folder, runs):
     yield twice(folder, "--help")
     yield twice(folder, "init", folder / "new", reset="new")
     yield twice(folder, "ask", study, "--count", runs // 2, reset="study-results")
-    asked = [own for own in Study(study).records() if own.status == "asked"]
+    asked = [own for own in Study(study).runs() if own.status == "asked"]
     told.write_text("run,amount\n" + "".join(f"{own.id},1\n" for own in asked))
     yield twice(folder, "tell", study, told)
     for name in "robust", "calibrate", "design":
@@ -82,10 +83,17 @@ def overhead(folder, runs):
 
     def make_all():
         for rate in rates:
-            [record] = study.store.add("posterior", [("", {"time": 1, "rate": rate, "heat": 1})])
-            assert workers.submit(record).result().status == "done"
+            study.store.append([run := Run(inputs={"time": 1, "rate": rate, "heat": 1})])
+            record_result(run, workers.submit(study.job(run)).result())
+            study.store.save([run])
+            assert run.status == "done"
 
-    with study.driving(), workers_for(study) as workers:
+    with (
+        study.locked(),
+        start_workers(
+            study.stop, study.spec.simulator.workers, study.spec.simulator.dask
+        ) as workers,
+    ):
         return clock(make_all)[1] / runs
 
 

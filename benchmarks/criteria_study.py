@@ -16,8 +16,8 @@ import jaxcalib as jc
 from benchmarks.quadrature import Grid
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.text import columns
-from jaxcalib.acquisition.failures import failure_table, inputs_of
-from jaxcalib.acquisition.outlook import Outlook
+from jaxcalib.acquisition.base import failure_table, inputs_of
+from jaxcalib.acquisition.state import PosteriorState
 from jaxcalib.plot.canvas import canvas
 
 C = jc.criteria
@@ -38,7 +38,7 @@ def _chosen(key, rule, problem, data, failed):
     theta, prior = problem.prior.sample(key, 512), problem.prior
     x = np.zeros((1, len(problem.domain))) if data is None else data.x
     nodes = prior.latent_sample(key, 16)
-    return rule.choose(key, Outlook(problem, data, x, theta, nodes, np.zeros(16), failed))
+    return rule.choose(key, PosteriorState(failed, problem, data, x, theta, nodes, np.zeros(16)))
 
 
 def extended(key, example, surrogate, data, count, rule):

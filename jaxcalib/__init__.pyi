@@ -13,14 +13,14 @@ from .data import Observations as Observations
 from .data import Runs as Runs
 from .design import criteria as criteria
 from .design.objective import design_objective as design_objective
-from .design.optimize import Design as Design
 from .design.optimize import gain_curve as gain_curve
 from .design.optimize import optimize_design as optimize_design
-from .design.relax import Relaxation as Relaxation
 from .design.relax import relax_design as relax_design
+from .design.results import Design as Design
+from .design.results import Relaxation as Relaxation
+from .design.results import Score as Score
 from .design.score import compare_designs as compare_designs
 from .design.score import score_design as score_design
-from .design.scored import Score as Score
 from .inference.density import log_posterior as log_posterior
 from .inference.density import numpyro_model as numpyro_model
 from .inference.posterior import Posterior as Posterior

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jaxcalib._util.limits import MAX_RUNS, MAX_SEARCHED_POINTS
-from jaxcalib.study.answer import Answer, say
+from jaxcalib.study.commands import Answer, say
 
 if TYPE_CHECKING:
     from jaxcalib.study.study import Study
@@ -54,7 +54,7 @@ def _on_study(
         from jaxcalib.study.study import Study
 
         figures, text = work(study := Study(file, seed, budget, retry_failed))
-        figures |= {"read": [own.figures for own in study.readings], "notes": study.notes}
+        figures |= {"read": [reading.figures for reading in study.readings], "notes": study.notes}
         return Answer(
             figures, "\n".join([*(r.sentence for r in study.readings), *study.notes, text])
         )
@@ -66,7 +66,7 @@ def _on_study(
 def _computing(study: "Study", fresh: bool, keep_runs: bool) -> Iterator[None]:
     """A block that has the study to itself, and may import JAX."""
     study.check_tables()
-    with study.driving(fresh, keep_runs):
+    with study.locked(fresh, keep_runs):
         _start_jax()
         yield
 
@@ -94,7 +94,7 @@ def demo(
     def work() -> Answer:
         _start_jax()
         from jaxcalib.examples import demo
-        from jaxcalib.study.results import unused
+        from jaxcalib.study.folder import unused
 
         done = demo.run(seed, lambda line: typer.echo(line, err=True))
         demo.figure(done).savefig(path := unused(figure), dpi=130)
@@ -110,9 +110,9 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a commented study that runs as it is."""
-    from jaxcalib.study.start import start
+    from jaxcalib.study.commands.init import init
 
-    say(as_json, lambda: start(place))
+    say(as_json, lambda: init(place))
 
 
 @app.command()
@@ -135,9 +135,9 @@ def design(
 
     def work(study: "Study") -> Answer:
         with _computing(study, fresh, keep_runs):
-            from jaxcalib.study import answers
+            from jaxcalib.study.commands.design import design
 
-            return answers.design(study, points)
+            return design(study, points)
 
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
@@ -156,9 +156,9 @@ def calibrate(
 
     def work(study: "Study") -> Answer:
         with _computing(study, fresh, keep_runs):
-            from jaxcalib.study import answers
+            from jaxcalib.study.commands.calibrate import calibrate
 
-            return answers.calibrate(study)
+            return calibrate(study)
 
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
@@ -177,9 +177,9 @@ def robust(
 
     def work(study: "Study") -> Answer:
         with _computing(study, fresh, keep_runs):
-            from jaxcalib.study import answers
+            from jaxcalib.study.commands.robust import robust
 
-            return answers.robust(study)
+            return robust(study)
 
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
@@ -203,9 +203,9 @@ def ask(
 
     def work(study: "Study") -> Answer:
         with _computing(study, fresh, keep_runs):
-            from jaxcalib.study import asking
+            from jaxcalib.study.commands.ask import ask
 
-            return asking.ask(study, count, output, robust)
+            return ask(study, count, output, robust)
 
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
@@ -217,7 +217,7 @@ def tell(
     as_json: Json = False,
 ) -> None:
     """Store the results of runs that were asked for."""
-    from jaxcalib.study.telling import tell
+    from jaxcalib.study.commands.tell import tell
 
     _on_study(lambda study: tell(study, tables), file, as_json)
 
@@ -225,7 +225,7 @@ def tell(
 @app.command()
 def status(file: File, as_json: Json = False) -> None:
     """Show where a study stands."""
-    from jaxcalib.study.status import status
+    from jaxcalib.study.commands.status import status
 
     _on_study(status, file, as_json)
 
@@ -238,9 +238,9 @@ def report(
 
     def work(study: "Study") -> Answer:
         with _computing(study, fresh, keep_runs):
-            from jaxcalib.study import answers
+            from jaxcalib.study.commands.report import report
 
-            return answers.report(study)
+            return report(study)
 
     _on_study(work, file, as_json)
 

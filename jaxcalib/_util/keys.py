@@ -1,4 +1,7 @@
-"""Random keys: the check of a verb's first argument, and a NumPy generator for the host."""
+"""Random keys: the check of a verb's first argument, and their use on the host."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,3 +24,12 @@ def as_key(key: PRNGKeyArray) -> PRNGKeyArray:
 def numpy_generator(key: PRNGKeyArray) -> np.random.Generator:
     """A generator for choices made on the host, which compiles nothing."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def host_keys(key: PRNGKeyArray, *labels: int) -> Iterator[PRNGKeyArray]:
+    """Endless independent keys for these `labels`. Unlike `split`, it compiles nothing."""
+    data = np.asarray(jax.random.key_data(key))
+    rng = np.random.default_rng([len(labels), *labels, *data.tolist()])
+    while True:
+        bits: Any = rng.integers(2**32, size=data.shape, dtype=data.dtype)
+        yield jax.random.wrap_key_data(bits, impl=jax.random.key_impl(key))

@@ -3,14 +3,6 @@
 import difflib
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-
-class Printed:
-    """Makes a notebook show a dict's own `repr`, as a terminal does."""
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -11,15 +11,23 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.inference.local.focus import Focus
+from jaxcalib.inference.local.fitted import FittedProcess
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 
-# So many posterior draws stand for the posterior, and so many directions for the error.
-NODES, _DIRECTIONS = 128, 6
+# Draws that stand for the posterior: enough for a variance to about 12%.
+NODES = 128
+# The error across outputs is cut to its leading directions, since time grows with their number.
+_DIRECTIONS = 6
 
 
 class LikelihoodError(NamedTuple):
-    """`ℓ` at each node `z`, as `loadings` on independent copies of the process at the `points`."""
+    """`ℓ` at each node, as a weighted sum of `k` independent copies of the process.
+
+    Attributes:
+        points, z: The scaled field points, and the nodes' whitened parameters.
+        loadings: The weight of each copy at each field point.
+        explained: The covariance of each copy's sum with the runs, whitened by their covariance.
+    """
 
     process: SeparableProcess
     points: Float[np.ndarray, "n d"]
@@ -28,25 +36,26 @@ class LikelihoodError(NamedTuple):
     explained: Float[np.ndarray, "T k M"]
 
     @classmethod
-    def at(cls, focus: Focus, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
-        """The error of `focus` over the posterior that these `draws` follow."""
-        process, (_, points, places), count = focus.process, focus.setting.bins, len(draws)
-        outputs = focus.outputs(draws)
-        gradient = focus.target.likelihood.evaluate(outputs, draws).gradient
-        slope = process.transform.slope(outputs.reshape(count, len(places), -1))
+    def at(cls, fitted: FittedProcess, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
+        """The error over the posterior that these `draws` follow."""
+        process, count = fitted.process, len(draws)
+        _, points, point_of_row = fitted.setting.bins
+        outputs = fitted.outputs(draws)
+        gradient = fitted.target.likelihood.evaluate(outputs, draws).gradient
+        slope = process.transform.slope(outputs.reshape(count, len(point_of_row), -1))
         by_row = np.nan_to_num(gradient.reshape(slope.shape) * slope) @ process.errors.T
         if by_row.shape[2] > _DIRECTIONS:
             by_row = by_row @ principal(by_row.reshape(-1, by_row.shape[2]).T, _DIRECTIONS)[1].T
         loadings = np.zeros((len(points), count, by_row.shape[2]))
-        np.add.at(loadings, places, by_row.swapaxes(0, 1))
+        np.add.at(loadings, point_of_row, by_row.swapaxes(0, 1))
         loadings = np.moveaxis(loadings, 0, 2).copy()
-        z = process.kernel.whitened(focus.setting.unit(draws))
+        z = process.kernel.whitened(fitted.setting.unit(draws))
         in_x = _times(loadings, process.kernel.in_x(points, process.x))
         between = in_x * process.kernel.in_theta(z, process.z)[:, None]
         return cls(process, points, z, loadings, _times(between, process.whitener.T))
 
     def divergence(self) -> float:
-        """The expected nats between this posterior and the simulator's own."""
+        """The expected KL divergence, in nats, between this posterior and the simulator's own."""
         kernel, count = self.process.kernel, len(self.z)
         mixed = _times(self.loadings, kernel.in_x(self.points, self.points))
         in_x = mixed.reshape(count, -1) @ self.loadings.reshape(count, -1).T
@@ -65,26 +74,29 @@ class LikelihoodError(NamedTuple):
         x, theta = np.split(np.concatenate([made, candidates]), [self.points.shape[1]], axis=1)
         z = kernel.whitened(theta)
         explained = process.explained(x, z)
-        link = _times(self.loadings, kernel.in_x(self.points, x))
-        link *= kernel.in_theta(self.z, z)[:, None]
-        link -= _times(self.explained, explained.T)
-        link = (link - link.mean(axis=0)).reshape(-1, len(x)) / np.sqrt(2 * len(self.z))
+        # The covariance of the centred `ℓ` with each run, scaled so that its squares sum to nats.
+        cross = _times(self.loadings, kernel.in_x(self.points, x))
+        cross *= kernel.in_theta(self.z, z)[:, None]
+        cross -= _times(self.explained, explained.T)
+        cross = (cross - cross.mean(axis=0)).reshape(-1, len(x)) / np.sqrt(2 * len(self.z))
         variance = np.maximum(kernel.diagonal(z) - (explained**2).sum(axis=1), 0.0)
-        roughness, open_rows = kernel.roughness(z), np.arange(len(x)) >= known
+        nugget, available = kernel.roughness(z), np.arange(len(x)) >= known
         chosen, gains = [], []
-        for turn in range(known + min(count, len(x) - known)):
+        for turn in range(known + min(count, len(candidates))):
             row = turn
             if turn >= known:
-                merit = np.einsum("ij,ij->j", link, link) / (variance + roughness)
-                row = int(np.where(open_rows, np.nan_to_num(merit), -1.0).argmax())
+                merit = np.einsum("ij,ij->j", cross, cross) / (variance + nugget)
+                row = int(np.where(available, np.nan_to_num(merit), -1.0).argmax())
                 chosen.append(row - known)
                 gains.append(float(merit[row]))
-            before = kernel.in_x(x, x[[row]])[:, 0] * kernel.in_theta(z, z[[row]])[:, 0]
-            sd = np.sqrt(variance[row] + roughness[row])
-            shared = (before - explained @ explained[row]) / sd
-            link -= np.outer(link[:, row] / sd, shared)
-            explained, open_rows[row] = np.column_stack([explained, shared]), False
-            variance = np.maximum(variance - shared**2, 0.0)
+            # Condition on this row, by one more step of a Cholesky factorisation.
+            prior = kernel.in_x(x, x[[row]])[:, 0] * kernel.in_theta(z, z[[row]])[:, 0]
+            sd = np.sqrt(variance[row] + nugget[row])
+            column = (prior - explained @ explained[row]) / sd
+            cross -= np.outer(cross[:, row] / sd, column)
+            explained = np.column_stack([explained, column])
+            variance = np.maximum(variance - column**2, 0.0)
+            available[row] = False
         return chosen, gains
 
 

@@ -1,4 +1,4 @@
-"""Propose the next simulator runs."""
+"""Propose the next simulator runs for a posterior."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,46 +9,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
+from scipy.special import ndtri
 
 from jaxcalib._util.arrays import check_count, is_traced, leaf
-from jaxcalib._util.callables import notice_changes
 from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_BATCH, MAX_OPERATIONS
-from jaxcalib._util.text import columns
-from jaxcalib.acquisition.failures import Inputs, failure_table, inputs_of
-from jaxcalib.acquisition.outlook import Outlook
-from jaxcalib.acquisition.rules import ParameterGain, PlausibleVariance, Rule
+from jaxcalib._util.result import Result
+from jaxcalib.acquisition.base import Choice, Inputs, Rule, choose_batch, failure_table, inputs_of
+from jaxcalib.acquisition.rules import ParameterGain, PlausibleVariance
+from jaxcalib.acquisition.state import PosteriorState
 from jaxcalib.data import Observations
 from jaxcalib.inference.density import Target
-from jaxcalib.inference.sample import populations
+from jaxcalib.inference.samplers import populations
 from jaxcalib.inference.sizes import check_field_points, check_likelihood
-from jaxcalib.inference.smc import Particles
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
+from jaxcalib.space.prior import Prior
+from jaxcalib.space.sobol import host_points
 from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.knots import choose_knots
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
 from jaxcalib.surrogate.training import TrainingSet
 
+# Candidate runs, the field points among them, and nodes. A choice takes candidates × nodes steps.
 _CANDIDATES, _FIELD_POINTS, _NODES = 1800, 36, 512
+# The most candidate thetas, and the share of them from the prior, in case a mode was missed.
+_MOST_THETAS, _PRIOR_SHARE = 1024, 0.125
 # Nodes follow the likelihood to this power, so that they also cover where the posterior could be.
 _POWER = 0.5
-# A run that would reveal fewer nats than this all but repeats those under way.
+# A run that would reveal fewer nats than this all but repeats the pending ones.
 _LEAST_GAIN = 1e-3
-# So many of a proposal's populations take about as long as one posterior.
-_POPULATIONS = 8
+# Each proposed run needs one SMC population; this many take about as long as one posterior.
+_POPULATIONS_PER_POSTERIOR = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Proposal:
+class Proposal(Result):
     """Runs to make next. It unpacks as `x, theta`.
 
     Attributes:
         gain: For each run, the nats that it should reveal about the measured outputs.
         left: The nats that the simulator itself would reveal. Near 0, more runs change nothing.
 
-    >>> x, theta = jc.propose_runs(key, jc.Problem(surrogate, prior, 0.1), data)
+    >>> proposal = jc.propose_runs(key, jc.Problem(surrogate, prior, 0.1), data)
+    >>> proposal.names, proposal.left < 0.01
+    (('x', 'a'), True)
     """
 
     x: Float[Array, "count d"]
@@ -63,59 +69,11 @@ class Proposal:
     def __getitem__(self, index: int) -> Array:
         return (self.x, self.theta)[index]
 
-    def __repr__(self) -> str:
+    @property
+    def rows(self) -> list[list[str]]:
         cells = np.column_stack([self.x, self.theta, self.gain])
-        rows = [[str(i + 1), *(f"{v:.5g}" for v in row)] for i, row in enumerate(cells)]
-        return columns([["", *self.names, "gain (nats)"], *rows])
-
-
-def _outlook(
-    problem: Problem,
-    data: Observations,
-    x: Array,
-    theta: Array,
-    particles: Particles,
-    failed: TrainingSet,
-) -> Outlook:
-    every = len(particles.z) // _NODES
-    log_drawn = particles.power * particles.log_likelihood[::every]
-    return Outlook(problem, data, x, theta, particles.z[::every], log_drawn, failed)
-
-
-@jax.jit
-def _choose(
-    key: PRNGKeyArray,
-    rule: Rule,
-    problem: Problem,
-    data: Observations | None,
-    x: Array,
-    particles: Particles | None,
-    failed: TrainingSet,
-) -> tuple[Array, Array]:
-    prior = problem.prior
-    if data is None or particles is None:
-        outlook = Outlook(problem, None, x, failed.theta[:0], failed.x[:0], failed.mask[:0], failed)
-        return rule.choose(key, outlook)
-    count = min(_CANDIDATES // len(x), len(particles.z))
-    z = jax.random.permutation(key, particles.z)[: count - count // 8, : prior.dimension]
-    theta = jax.vmap(prior.theta)(jnp.concatenate([z, prior.latent_sample(key, count // 8)]))
-    return rule.choose(key, _outlook(problem, data, x, theta, particles, failed))
-
-
-@jax.jit
-def _worth(
-    problem: Problem,
-    data: Observations | None,
-    run: tuple[Array, Array],
-    particles: Particles | None,
-    failed: TrainingSet,
-) -> tuple[Array, Array]:
-    """The nats that the `run` should reveal, and that the simulator itself would."""
-    if data is None or particles is None:
-        return jnp.array(jnp.nan), jnp.array(jnp.nan)
-    rows = run[0][None], run[1][None]
-    outlook = _outlook(problem, data, *rows, particles, failed)
-    return outlook.information(rows)[0], outlook.information_left()
+        rows = [[str(i + 1), *(f"{value:.5g}" for value in row)] for i, row in enumerate(cells)]
+        return [["", *self.names, "gain (nats)"], *rows]
 
 
 def propose_runs(
@@ -148,39 +106,35 @@ def propose_runs(
         raise TypeError("Runs are chosen to improve a surrogate: use Problem(surrogate, ...).")
     if is_traced((key, problem, data)):
         raise TypeError("propose_runs adapts on the host, and cannot be called under jit.")
-    check_rule(rule)
-    if data is not None:
-        data = problem.check(data)
-    elif rule.needs_data:
-        raise ValueError(f"{type(rule).__name__} needs observations; without, use MaxVariance().")
+    check_rule(rule, has_data=data is not None)
     count = check_count(count, "count", most=MAX_BATCH)
-    pending, failed = (
-        inputs_of(r, n, problem.model) for r, n in ((pending, "pending"), (failed, "failed"))
-    )
-    problem = eqx.tree_at(lambda own: own.model, problem, as_global(problem.model))
+    pending = inputs_of(pending, "pending", problem.model)
+    failed = inputs_of(failed, "failed", problem.model)
+    data = None if data is None else problem.check(data)
+    problem = _with_model(problem, as_global(problem.model))
     if data is not None:
         _check_size(problem, data, count)
     return propose(as_key(key), problem, data, count, rule, pending, failed)
 
 
+def check_rule(rule: Any, has_data: bool = True) -> None:
+    """Refuse anything but a rule that can choose runs for this posterior."""
+    PosteriorState.check_family(rule)
+    for turn in rule.turns:
+        if turn.needs_data and not has_data:
+            name = type(turn).__name__
+            raise ValueError(f"{name} needs observations; without, use MaxVariance().")
+
+
 def _check_size(problem: Problem, data: Observations, count: int) -> None:
-    """Refuse a proposal whose runs, a population of draws each, would take too long."""
+    """Refuse a proposal that would take too long."""
     surrogate, data = problem.model, pooled(data, problem.noise)
     assert isinstance(surrogate, GlobalSurrogate)
     check_field_points(data, surrogate.training.size)
     model = replace(surrogate, knots=choose_knots(surrogate, problem, data)[0])
-    operations = check_likelihood(
-        eqx.tree_at(lambda p: p.model, problem, model), data, _POPULATIONS
-    )
-    most = _POPULATIONS * MAX_OPERATIONS // operations
+    operations = check_likelihood(_with_model(problem, model), data, _POPULATIONS_PER_POSTERIOR)
+    most = _POPULATIONS_PER_POSTERIOR * MAX_OPERATIONS // operations
     check_count(count, "With so many runs and measurements, count", most=most)
-
-
-def check_rule(rule: Rule) -> None:
-    """Refuse what is not a rule."""
-    notice_changes(rule)
-    if not isinstance(rule, Rule):
-        raise TypeError(f"Expected a rule such as jc.rules.EIVAR(); got {rule!r}.")
 
 
 def propose(
@@ -193,33 +147,74 @@ def propose(
     failed: Inputs,
 ) -> Proposal:
     """`propose_runs` on checked input."""
-    assert isinstance(problem.model, GlobalSurrogate)
-    surrogate, data = problem.model, data and pooled(data, problem.noise)
-    failures, chosen = failure_table(*failed, surrogate), []
-    field = np.zeros((1, len(surrogate.domain)))
-    if data is not None and field.size:
-        measured = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1).all(axis=1)
-        field = np.unique(np.asarray(data.x)[measured], axis=0)
-    knots = None if data is None else choose_knots(surrogate, problem, data)[0]
+    fitted = problem.model
+    assert isinstance(fitted, GlobalSurrogate)
+    data = None if data is None else pooled(data, problem.noise)
+    knots = None if data is None else choose_knots(fitted, problem, data)[0]
+    failures = failure_table(*failed, fitted)
 
-    def state(key: PRNGKeyArray, model: GlobalSurrogate) -> tuple[Problem, Particles | None]:
-        own = eqx.tree_at(lambda p: p.model, problem, replace(model, knots=knots))
-        return own, None if data is None else next(populations(key, Target(own, data), _POWER))
+    def choose_one(key: PRNGKeyArray, rule: Rule, surrogate: GlobalSurrogate) -> tuple:
+        def state_at(inflation: float) -> PosteriorState:
+            model = replace(surrogate.inflated(inflation), knots=knots)
+            return _state(key, _with_model(problem, model), data, failures)
 
-    for index in range(count):
-        own = jax.random.fold_in(key, index)
-        surrogate = surrogate.kriging_believer(*pending) if len(pending[0]) else surrogate
-        doubt = rule.doubt(surrogate.training.size + len(failed[0]))
-        current, particles = state(own, surrogate.inflated(doubt))
-        x = numpy_generator(own).permutation(field)[:_FIELD_POINTS]
-        run = _choose(own, rule, current, data, x, particles, failures)
-        if doubt != 1:  # The inflated variance guides the choice, but is no part of the figures.
-            current, particles = state(own, surrogate)
-        gain, left = _worth(current, data, run, particles, failures)
-        if rule.seeks_information and len(pending[0]) and doubt * float(gain) < _LEAST_GAIN:
-            run = _choose(own, PlausibleVariance(), current, data, x, particles, failures)
-            gain, left = _worth(current, data, run, particles, failures)
-        chosen.append(jax.device_get((*run, gain, left)))
-        pending = chosen[-1][0][None], chosen[-1][1][None]
-    x, theta, gain, left = map(np.array, zip(*chosen, strict=True))
-    return Proposal(leaf(x), leaf(theta), gain, float(left[0]), surrogate.input_names)
+        inflation = rule.variance_inflation(surrogate.training.size + len(failed[0]))
+        state = state_at(inflation)
+        run = _choose(key, rule, state)
+        if data is None:
+            return *run, np.nan, np.nan
+        if inflation != 1:  # The inflated variance guides the choice, but is not reported.
+            state = state_at(1.0)
+        gain, left = _gain_and_left(state, run)
+        others_pending = surrogate.training.size > fitted.training.size
+        if rule.seeks_information and others_pending and inflation * float(gain) < _LEAST_GAIN:
+            run = _choose(key, PlausibleVariance(), state)
+            gain, left = _gain_and_left(state, run)
+        return *run, gain, left
+
+    x, theta, gain, left = choose_batch(key, rule, fitted, pending, count, choose_one)
+    return Proposal(leaf(x), leaf(theta), gain, float(left[0]), fitted.input_names)
+
+
+def _with_model(problem: Problem, model: GlobalSurrogate) -> Problem:
+    return eqx.tree_at(lambda problem: problem.model, problem, model)
+
+
+def _state(
+    key: PRNGKeyArray, problem: Problem, data: Observations | None, failed: TrainingSet
+) -> PosteriorState:
+    """Sample the tempered posterior for nodes, and pick the candidates."""
+    rng, prior = numpy_generator(key), problem.prior
+    x = np.zeros((1, failed.x.shape[1]))
+    z, log_drawn = np.zeros((0, prior.dimension)), np.zeros(0)
+    if data is not None:
+        particles = jax.device_get(next(populations(key, Target(problem, data), _POWER)))
+        z, log_drawn = np.asarray(particles.z), particles.power * particles.log_likelihood
+        if x.size:
+            measured = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1).all(axis=1)
+            x = rng.permutation(np.unique(np.asarray(data.x)[measured], axis=0))[:_FIELD_POINTS]
+
+    count = min(_CANDIDATES // len(x), _MOST_THETAS)
+    from_posterior = rng.permutation(z)[: count - int(_PRIOR_SHARE * count), : prior.dimension]
+    normal = ndtri(host_points(rng, count - len(from_posterior), prior.dimension))
+    theta = _candidates(key, problem.prior, from_posterior, normal)
+    step = max(len(z) // _NODES, 1)
+    nodes, node_log_drawn = leaf(z[::step][:_NODES]), leaf(log_drawn[::step][:_NODES])
+    return PosteriorState(failed, problem, data, leaf(x), theta, nodes, node_log_drawn)
+
+
+@jax.jit
+def _candidates(key: PRNGKeyArray, prior: Prior, z: Array, normal: Array) -> Float[Array, "T p"]:
+    """The thetas at the latent points `z`, then prior draws made from standard `normal` points."""
+    return jax.vmap(prior.theta)(jnp.concatenate([z, prior.latent_draws(key, normal)]))
+
+
+@jax.jit
+def _choose(key: PRNGKeyArray, rule: Rule, state: PosteriorState) -> Choice:
+    return rule.choose(key, state)
+
+
+@jax.jit
+def _gain_and_left(state: PosteriorState, run: Choice) -> tuple[Array, Array]:
+    """The `gain` of this run and the information `left`, as a `Proposal` reports them."""
+    return state.information((run[0][None], run[1][None]))[0], state.information_left()

@@ -12,14 +12,15 @@ from scipy.special import ndtri
 from jaxcalib._util.arrays import check_count, one_or_many, table
 from jaxcalib._util.limits import MAX_SAMPLES
 from jaxcalib._util.mapping import blocked
-from jaxcalib._util.result import saved
-from jaxcalib._util.text import columns
+from jaxcalib._util.result import Result, saved
 from jaxcalib.data import Observations
 from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.surrogate import surrogate_of
 
-# Unknown errors are taken at the 95% point of their priors, so many latent sds out.
+# Unknown errors are taken at the 95% point of their priors, which is this many latent sds out.
 _LARGE = 1.645
+# The usual threshold (Pukelsheim's three sigmas), and the chance allowed of ruling out the truth.
+_THRESHOLD, _FALSE_REJECTION = 3.0, 0.025
 
 
 @jax.jit
@@ -51,13 +52,13 @@ def implausibility(problem: Problem, data: Observations, theta: Any) -> Float[Ar
     """
     data = problem.check(data)
     theta, single = one_or_many(theta, problem.prior.names)
-    found = _implausibility(problem, data, table(theta, "theta", len(problem.prior)))
-    return found[0] if single else found
+    values = _implausibility(problem, data, table(theta, "theta", len(problem.prior)))
+    return values[0] if single else values
 
 
 @saved("history match", "names", "theta", "implausibility", "threshold")
 @dataclass(frozen=True, repr=False, eq=False)
-class HistoryMatch:
+class HistoryMatch(Result):
     """Draws `theta` from the prior, each with its `implausibility`; made by `history_match`."""
 
     names: tuple[str, ...]
@@ -79,20 +80,25 @@ class HistoryMatch:
     def ranges(self) -> dict[str, tuple[float, float]]:
         """Each parameter's range among the draws that are kept; empty if there are none."""
         parts = zip(self.names, self.kept.T, strict=True)
-        return {name: (float(own.min()), float(own.max())) for name, own in parts if own.size}
+        return {name: (float(kept.min()), float(kept.max())) for name, kept in parts if kept.size}
 
-    def __repr__(self) -> str:
-        if not self.share:
-            return (
-                f"All {len(self.theta):,} draws are ruled out: the least implausibility is "
-                f"{self.implausibility.min():.3g}, above {self.threshold:.3g}. Either the model "
-                "cannot match the data, or the region is too small for so few samples=."
-            )
+    @property
+    def rows(self) -> list[list[str]]:
         rows = [[name, f"{low:.5g}", f"{high:.5g}"] for name, (low, high) in self.ranges.items()]
-        return (
-            f"{columns([['', 'from', 'to'], *rows])}\n{100 * self.share:.3g}% of the prior is not "
-            f"ruled out, at an implausibility of {self.threshold:.3g}."
-        )
+        return rows and [["", "from", "to"], *rows]
+
+    @property
+    def notes(self) -> list[str]:
+        if self.share:
+            return [
+                f"{100 * self.share:.3g}% of the prior is not ruled out, at an implausibility of "
+                f"{self.threshold:.3g}."
+            ]
+        return [
+            f"All {len(self.theta):,} draws are ruled out: the least implausibility is "
+            f"{self.implausibility.min():.3g}, above {self.threshold:.3g}. Either the model cannot "
+            "match the data, or the region is too small for so few samples=."
+        ]
 
 
 def history_match(
@@ -103,7 +109,7 @@ def history_match(
     threshold: float | None = None,
     samples: int = 2**15,
 ) -> HistoryMatch:
-    """The region of the prior that the data do not rule out.
+    """The region of the prior that is not ruled out yet (NROY).
 
     The default `threshold` is 3, or higher among many measurements: enough that chance alone rules
     out the truth at most 1 time in 40.
@@ -115,8 +121,10 @@ def history_match(
     data = problem.check(data)
     theta = problem.prior.sample(key, check_count(samples, "samples", most=MAX_SAMPLES))
     if threshold is None:
-        threshold = max(3.0, -ndtri(0.0125 / np.isfinite(np.asarray(data.y)).sum()))
+        threshold = max(
+            _THRESHOLD, -ndtri(_FALSE_REJECTION / 2 / np.isfinite(np.asarray(data.y)).sum())
+        )
     if not threshold > 0:
         raise ValueError(f"threshold must be positive, such as 3; got {threshold!r}.")
-    found = np.asarray(_implausibility(problem, data, theta))
-    return HistoryMatch(problem.prior.names, np.asarray(theta), found, float(threshold))
+    values = np.asarray(_implausibility(problem, data, theta))
+    return HistoryMatch(problem.prior.names, np.asarray(theta), values, float(threshold))

@@ -17,19 +17,23 @@ from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_SAMPLES
 from jaxcalib._util.mapping import blocked
 from jaxcalib._util.names import repeated
-from jaxcalib._util.result import saved
-from jaxcalib._util.text import columns
+from jaxcalib._util.result import Result, saved
+from jaxcalib._util.work import work_of
 from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.model import AbstractModel, Model
 from jaxcalib.problem.problem import Problem
-from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.record import Record, as_record
 from jaxcalib.space.sobol import unit_points
 from jaxcalib.surrogate.surrogate import Surrogate, surrogate_of
 
+# Independent scrambles of the Sobol points, whose scatter gives the intervals.
 _SCRAMBLES = 8
+# By default the model's calls take about a second in all, within these numbers of samples.
+_DEFAULT_OPERATIONS, _DEFAULT_SAMPLES = 2e9, (512, 65_536)
+# A surrogate's variance is averaged over this many points of each scramble.
+_VARIANCE_POINTS = 64
 Space = Prior | Record
 
 
@@ -43,7 +47,7 @@ Space = Prior | Record
     "first_order_by_output",
     "total_by_output",
 )
-class SobolIndices(eqx.Module):
+class SobolIndices(Result, eqx.Module):
     """Each input's share of the variance, in the order of `names`.
 
     With several outputs the shares are of their summed variance.
@@ -64,15 +68,14 @@ class SobolIndices(eqx.Module):
     first_order_by_output: Float[Array, "k q"]
     total_by_output: Float[Array, "k q"]
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return f"SobolIndices({', '.join(self.names)})"
+    @property
+    def rows(self) -> list[list[str]]:
         parts = self.first_order, self.first_order_interval, self.total, self.total_interval
         rows = [
             [name, f"{a:.3f}", f"{b:.3f} to {c:.3f}", f"{d:.3f}", f"{e:.3f} to {f:.3f}"]
             for name, (a, b, c, d, e, f) in zip(self.names, np.column_stack(parts), strict=True)
         ]
-        return columns([["", "first order", "95% interval", "total", "95% interval"], *rows])
+        return [["", "first order", "95% interval", "total", "95% interval"], *rows]
 
 
 def _names(space: Space) -> tuple[str, ...]:
@@ -94,14 +97,14 @@ def _draw(key: PRNGKeyArray, spaces: tuple[Space, ...], count: int) -> Float[Arr
     sizes = [space.dimension if isinstance(space, Prior) else 1 for space in spaces]
     unit = unit_points(key, count, 2 * sum(sizes)).reshape(count, 2, -1).swapaxes(0, 1)
     units, parts = jnp.split(unit.reshape(2 * count, -1), np.cumsum(sizes)[:-1], axis=1), []
-    for index, (space, own) in enumerate(zip(spaces, units, strict=True)):
+    for index, (space, part) in enumerate(zip(spaces, units, strict=True)):
         if isinstance(space, Record):
-            parts.append(space.u[(own[:, 0] * len(space.u)).astype(int)])
+            parts.append(space.u[(part[:, 0] * len(space.u)).astype(int)])
         elif space.free:
-            z = space.latent_draws(jax.random.fold_in(key, index), ndtri(own))
+            z = space.latent_draws(jax.random.fold_in(key, index), ndtri(part))
             parts.append(jax.vmap(space.theta)(z))
         else:
-            parts.append(jax.vmap(space.complete)(own))
+            parts.append(jax.vmap(space.complete)(part))
     return jnp.concatenate(parts, axis=1).reshape(2, count, -1)
 
 
@@ -111,13 +114,13 @@ def _call(model: Carried | AbstractModel, *inputs: Array) -> Array:
     return model.mean(inputs[0][None], inputs[1]).ravel()
 
 
-@jax.jit(static_argnames=("count", "width"))
+@jax.jit(static_argnames=("count", "memory"))
 def _indices(
     key: PRNGKeyArray,
     model: Carried | AbstractModel,
     spaces: tuple[Space, ...],
     count: int,
-    width: int,
+    memory: int,
 ) -> SobolIndices:
     names = sum(map(_names, spaces), ())
     groups = [group for space in spaces for group in _groups(space)]
@@ -129,11 +132,15 @@ def _indices(
         """Saltelli's estimator of first-order effects, and Jansen's of total ones."""
         a, b = _draw(key, spaces, count)
         rows = jnp.where(swapped[:, None], b[None], a[None]).reshape(-1, len(names))
-        y = blocked(lambda row: _call(model, *jnp.split(row, edges)), rows, width)
+        y = blocked(lambda row: _call(model, *jnp.split(row, edges)), rows, memory)
         y = (y - y[: 2 * count].mean(axis=0, keepdims=True)).reshape(len(swapped), count, -1)
         change, unknown = y[2:] - y[:1], jnp.zeros(())
         if isinstance(model, Surrogate):
-            unknown = model.marginals(*jnp.split(a[:64], edges, axis=1))[1].mean(axis=0).sum()
+            unknown = (
+                model.marginals(*jnp.split(a[:_VARIANCE_POINTS], edges, axis=1))[1]
+                .mean(axis=0)
+                .sum()
+            )
         effects = jnp.stack([y[1:2] * change, change**2 / 2]).mean(axis=2)
         return effects, (y[:2] ** 2).mean(axis=(0, 1)), unknown
 
@@ -148,7 +155,7 @@ def _indices(
     return SobolIndices(labels, *share, *jnp.clip(ends, 0.0, 1.0), *each)
 
 
-def _own_spaces(problem: Problem) -> tuple[Any, ...]:
+def _spaces_of(problem: Problem) -> tuple[Any, ...]:
     """A problem's domain and prior. A surrogate's domain comes with its distribution."""
     if problem.domain is None:
         raise ValueError("The problem has no domain; give the spaces: (problem, domain, prior).")
@@ -191,14 +198,14 @@ def sobol_indices(
             a `Problem` brings its own spaces, unless others are given.
         spaces: A `Box`, a `Prior` or samples each. Inputs that depend on each other count as one.
         samples: The model is called this often for each input, and twice more. By default 512 to
-            65,536, as its own arithmetic allows.
+            65,536, fewer the more work it takes.
 
-    >>> found = jc.sobol_indices(key, lambda x, theta: x + theta, domain, prior)
-    >>> found.names, np.round(found.total.tolist(), 2).tolist()
+    >>> indices = jc.sobol_indices(key, lambda x, theta: x + theta, domain, prior)
+    >>> indices.names, np.round(indices.total.tolist(), 2).tolist()
     (('x', 'a'), [0.2, 0.8])
     """
     if isinstance(model, Problem):
-        spaces, model = spaces or _own_spaces(model), model.model
+        spaces, model = spaces or _spaces_of(model), model.model
     if (fitted := surrogate_of(model)) is not None:
         spaces = _in_order_of(fitted, spaces or fitted.spaces)
     if not spaces or (isinstance(model, AbstractModel) and len(spaces) != 2):
@@ -215,13 +222,12 @@ def sobol_indices(
     shapes = {f"argument {i + 1}": (len(space),) for i, space in enumerate(checked)}
     if isinstance(called, Carried):
         called.check_indexing("model", **shapes)
-    work, width = weigh(_call, called, *checked)[:2]
-    if fitted is not None:
-        work, width = 8 * fitted.cost * len(names), fitted.cost
+    work = work_of(_call, called, *map(len, checked)) if fitted is None else fitted.work
     if samples is None:
-        samples = 2 ** int(np.clip(np.log2(2e9 / (work + 1) / (len(names) + 2)), 9, 16))
+        affordable = _DEFAULT_OPERATIONS / work.operations / (len(names) + 2)
+        samples = 2 ** int(np.log2(np.clip(affordable, *_DEFAULT_SAMPLES)))
     count = check_count(samples, "samples", 128, MAX_SAMPLES) // _SCRAMBLES
-    found = _indices(as_key(key), called, checked, count, width)
-    if not is_traced(found) and not np.isfinite(found.total).all():
+    indices = _indices(as_key(key), called, checked, count, work.memory)
+    if not is_traced(indices) and not np.isfinite(indices.total).all():
         raise ValueError("The model is NaN or not finite for some inputs; narrow their ranges.")
-    return found
+    return indices

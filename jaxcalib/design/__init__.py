@@ -1,4 +1,9 @@
-"""Where to measure: criteria for physical designs, their estimators, and searches."""
+"""Where to measure: optimal experimental design.
+
+`score`, `optimize`, `relax` and `objective` hold the verbs. Each states a `DesignProblem`, picks
+`SampleSizes` for it in `sizes`, and draws `Samples`. On those, a criterion is a deterministic
+`SampleAverage`, which is evaluated for a score or minimised by `search`.
+"""
 
 from jaxcalib.design import criteria
 

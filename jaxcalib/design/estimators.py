@@ -1,4 +1,4 @@
-"""Average a utility of the posterior over simulated experiments."""
+"""The expected utility of an experiment: a function of the posterior, averaged over draws."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,177 +9,159 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib._util.mapping import blocked
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.experiment import Experiment
-from jaxcalib.design.likelihoods import Likelihoods, node_likelihoods
-from jaxcalib.design.local import with_local_nodes
-from jaxcalib.design.outcome import Nodes, Outcome
-from jaxcalib.design.samples import Samples
-from jaxcalib.inference.laplace import Hill
-from jaxcalib.inference.mixture import EXTRA_UNIFORMS, standard_student
-from jaxcalib.space.sobol import unit_points
+from jaxcalib.design.experiment import Experiment, SimulatedData
+from jaxcalib.design.importance import WeightedPosterior, with_local_nodes
+from jaxcalib.design.likelihoods import NodeLikelihoods, fast_exp, node_likelihoods
+from jaxcalib.design.samples import Samples, SampleSizes, student_points
+from jaxcalib.inference.frozen import has_constant_covariance
+from jaxcalib.inference.laplace import LevenbergMarquardt
+
+# Up to this weight degeneracy, an estimate is good to about 0.005 nat, or half a percent.
+TRUSTED_DEGENERACY = 0.015
+
+# Gives one draw's utility, and the relative importance of an error in that draw's posterior.
+Utility = Callable[[WeightedPosterior, SimulatedData], tuple[Array, Array | float]]
 
 
-class Estimate(NamedTuple):
-    """A criterion's value, each draw's effective number of nodes, and the strain on the nodes.
+class CriterionValue(NamedTuple):
+    """What a criterion's `estimate` returns. Users know it as `jc.criteria.Estimate`.
 
-    The strain is about the largest bias, relative or in nats, that too few nodes could cause.
-    For a Fisher criterion it is the share of singular matrices.
+    Attributes:
+        value: The criterion.
+        ess: For each draw, the effective sample size of the nodes.
+        degeneracy: How unreliable the value is, from 0 to 1. For a posterior criterion it is
+            the larger of the mean of `1 / ess` and the posterior mass that the nodes miss. For a
+            Fisher criterion it is the share of singular matrices.
 
-    >>> float(jc.criteria.Estimate(jnp.array(2.0)).strain)
-    0.0
+    >>> float(jc.criteria.Estimate(jnp.array(2.0)).value)
+    2.0
     """
 
     value: Float[Array, ""]
     ess: Float[Array, " N"] | np.ndarray = np.zeros(0)
-    strain: Float[Array, ""] | np.ndarray = np.zeros(())
-
-
-class Trial(NamedTuple):
-    """What a utility may use beside the outcome: the experiment, its result, spare randomness."""
-
-    experiment: Experiment
-    y: Float[Array, " m"]
-    student: Float[Array, "L latent"]
-    number: Array
-
-
-# An outcome's utility, and its stake: how much, in proportion, an error in its posterior matters.
-Utility = Callable[[Outcome, Trial], tuple[Array, Array | float]]
-# The strain up to which an estimate is good to about 0.005 nat, or half a percent.
-TRUSTED = 0.015
-
-
-def _spare(samples: Samples, budget: Budget) -> tuple[Array, Array]:
-    """For each draw, its own standard Student points and its number."""
-    count, r = samples.draws.shape
-    if not budget.local:
-        return jnp.zeros((count, 0, r)), jnp.arange(count)
-    unit = unit_points(samples.key, count * budget.local, r + EXTRA_UNIFORMS)
-    return standard_student(unit).reshape(count, budget.local, r), jnp.arange(count)
-
-
-def _simulate(experiment: Experiment, z: Array, normal: Array) -> tuple[Array, Array]:
-    """An outcome for the truth `z`, and its log likelihood there."""
-    gaussian = experiment.forecast(z)[1]
-    return gaussian.sample(normal), gaussian.log_prob_of_sample(normal)
-
-
-def _judged(utility: Utility, outcome: Outcome, trial: Trial) -> tuple[Array, ...]:
-    value, stake = utility(outcome, trial)
-    return value, *jax.lax.stop_gradient((jnp.asarray(stake), outcome.ess, outcome.lost))
-
-
-def _summed_up(rows: tuple[Array, ...]) -> Estimate:
-    value, stake, ess, lost = rows
-    strain = jnp.maximum(stake @ (1 / ess), stake @ lost) / (stake.sum() + 1e-300)
-    return Estimate(value.mean(), ess, strain)
-
-
-def _shifts(likelihoods: Likelihoods, y: Float[Array, "N m"]) -> Float[Array, " N"]:
-    """For each outcome, a log likelihood near enough to its largest for `exp` to be safe.
-
-    The best of a few nodes usually is, which saves a pass over all of them.
-    """
-    likelihoods, y = jax.lax.stop_gradient((likelihoods, y))
-    few = min(64, len(likelihoods.log_given))
-    guess = blocked(
-        lambda y: likelihoods(y, few).max(), y, likelihoods.cost * few // len(likelihoods.log_given)
-    )
-    return jax.lax.cond(
-        (likelihoods.ceiling - guess < 300).all(),
-        lambda: guess,
-        lambda: blocked(lambda y: likelihoods(y).max(), y, likelihoods.cost),
-    )
-
-
-def _shared(
-    utility: Utility,
-    experiment: Experiment,
-    likelihoods: Likelihoods,
-    samples: Samples,
-    budget: Budget,
-    width: int,
-) -> Estimate:
-    nodes = samples.nodes
-    y, own = blocked(
-        lambda draw: _simulate(experiment, *draw),
-        (samples.draws, samples.normal),
-        experiment.problem.cost(experiment.all_x),
-    )
-
-    def one(row: tuple[Array, ...]) -> tuple[Array, ...]:
-        z, y, own, shift, *spare = row
-        log_likelihood = likelihoods(y)
-        group = Nodes(nodes, log_likelihood, log_likelihood - shift)
-        outcome = Outcome(z, (group,), shift - np.log(len(nodes)), own, own - shift)
-        return _judged(utility, outcome, Trial(experiment, y, *spare))
-
-    rows = samples.draws, y, own, _shifts(likelihoods, y), *_spare(samples, budget)
-    return _summed_up(blocked(one, rows, max(likelihoods.cost, width)))
-
-
-def _local(
-    utility: Utility,
-    experiment: Experiment,
-    likelihoods: Likelihoods | None,
-    samples: Samples,
-    budget: Budget,
-    width: int,
-) -> Estimate:
-    unknowns, nodes = experiment.problem.unknowns, samples.nodes
-    r, each = unknowns.dimension, experiment.problem.cost(experiment.all_x)
-    # A held covariance differs from draw to draw, but the nodes' means serve them all.
-    means = blocked(experiment.model_mean, nodes, each) if likelihoods is None else None
-
-    def one(row: tuple[Array, ...]) -> tuple[Array, ...]:
-        z, normal, student, number = row
-        own = experiment.held_at(z) if budget.held else experiment
-        y = _simulate(own, z, normal)[0]
-
-        def log_base(z: Array, log_given: Array) -> Array:
-            return unknowns.latent_log_prob(z) + log_given - samples.log_evidence
-
-        def log_parts(z: Array, mean: Array | None = None) -> tuple[Array, Array]:
-            log_given, gaussian = (own if mean is None else own.knowing(mean)).forecast(z)
-            return log_base(z, log_given), gaussian.log_prob(y)
-
-        if likelihoods is None:
-            node_parts = jax.vmap(log_parts)(nodes, means)
-        else:
-            node_parts = jax.vmap(log_base)(nodes, likelihoods.log_given), likelihoods(y)
-        hill = Hill(
-            lambda z: own.joint(unknowns.from_latent(z)),
-            own.all_y(y),
-            unknowns.latent_log_prob,
-            own.problem.constant_covariance,
-        )
-        outcome = with_local_nodes(hill, log_parts, z, nodes, node_parts, student, budget)
-        return _judged(utility, outcome, Trial(own, y, student, number))
-
-    points = budget.local + budget.starts * (r + 1)
-    cost = (len(nodes) + budget.local) * budget.starts * (r if r > 4 else 1)
-    cost += each + (points + len(nodes)) * experiment.size if budget.held else each * points
-    rows = samples.draws, samples.normal, *_spare(samples, budget)
-    return _summed_up(blocked(one, rows, max(cost, width)))
+    degeneracy: Float[Array, ""] | np.ndarray = np.zeros(())
 
 
 def expected_utility(
-    utility: Utility, experiment: Experiment, samples: Samples, budget: Budget, width: int = 0
-) -> Estimate:
-    """The mean of `utility` over the draws. `width` is how many numbers one call of it holds."""
-    if budget.held and not budget.on_demand:
-        return _local(utility, experiment, None, samples, budget, width)
-    likelihoods = node_likelihoods(experiment, samples.nodes)
+    utility: Utility,
+    experiment: Experiment,
+    samples: Samples,
+    sizes: SampleSizes,
+    footprint: int = 0,
+) -> CriterionValue:
+    """The mean of `utility` over the draws. One call of it keeps `footprint` numbers in memory."""
 
-    def local() -> Estimate:
+    def summary(posterior: WeightedPosterior, data: SimulatedData) -> tuple[Array, ...]:
+        value, importance = utility(posterior, data)
+        diagnostics = jnp.asarray(importance), posterior.ess, posterior.missed
+        return value, *jax.lax.stop_gradient(diagnostics)
+
+    if sizes.frozen and not sizes.on_demand:
+        return _local(summary, experiment, None, samples, sizes, footprint)
+    likelihoods = node_likelihoods(experiment, samples.nodes)
+    if sizes.fits and not sizes.on_demand:
+        return _local(summary, experiment, likelihoods, samples, sizes, footprint)
+    shared = _shared(summary, experiment, likelihoods, samples, footprint)
+    if not sizes.on_demand:
+        return shared
+
+    def local() -> CriterionValue:
+        student = student_points(samples.seed, sizes, samples.draws.shape[1])
+        reusable = None if sizes.frozen else likelihoods
         return _local(
-            utility, experiment, None if budget.held else likelihoods, samples, budget, width
+            summary, experiment, reusable, samples._replace(student=student), sizes, footprint
         )
 
-    if budget.starts and not budget.on_demand:
-        return local()
-    shared = _shared(utility, experiment, likelihoods, samples, budget, width)
-    return (
-        jax.lax.cond(shared.strain > TRUSTED, local, lambda: shared) if budget.on_demand else shared
+    return jax.lax.cond(shared.degeneracy > TRUSTED_DEGENERACY, local, lambda: shared)
+
+
+def _averaged(value: Array, importance: Array, ess: Array, missed: Array) -> CriterionValue:
+    degeneracy = jnp.maximum(importance @ (1 / ess), importance @ missed)
+    return CriterionValue(value.mean(), ess, degeneracy / (importance.sum() + 1e-300))
+
+
+def _simulate(experiment: Experiment, truth: Array, normal: Array) -> tuple[Array, Array]:
+    """Measurements simulated at the `truth`, and their log likelihood there."""
+    gaussian = experiment.forecast(truth)[1]
+    return gaussian.sample(normal), gaussian.log_prob_of_sample(normal)
+
+
+def _shared(
+    summary: Callable[..., tuple[Array, ...]],
+    experiment: Experiment,
+    likelihoods: NodeLikelihoods,
+    samples: Samples,
+    footprint: int,
+) -> CriterionValue:
+    """The estimate from the shared nodes alone."""
+    draws, nodes = samples.draws, samples.nodes
+    y, at_truth = blocked(
+        lambda row: _simulate(experiment, *row), (draws, samples.normal), experiment.footprint
     )
+
+    def one_draw(row: tuple[Array, ...]) -> tuple[Array, ...]:
+        truth, y, at_truth, shift, student, draw = row
+        at_nodes = likelihoods(y)
+        weights, log_scale = fast_exp(at_nodes - shift), shift - np.log(len(nodes))
+        posterior = WeightedPosterior(
+            (nodes,), (at_nodes,), (weights,), log_scale, truth, at_truth, at_truth - shift
+        )
+        return summary(posterior, SimulatedData(experiment, y, student, draw))
+
+    rows = draws, y, at_truth, likelihoods.shifts(y), samples.student, jnp.arange(len(draws))
+    return _averaged(*blocked(one_draw, rows, max(likelihoods.footprint, footprint)))
+
+
+def _local(
+    summary: Callable[..., tuple[Array, ...]],
+    planned: Experiment,
+    likelihoods: NodeLikelihoods | None,
+    samples: Samples,
+    sizes: SampleSizes,
+    footprint: int,
+) -> CriterionValue:
+    """The estimate from shared and local nodes. A frozen covariance has no `likelihoods`."""
+    unknowns, nodes = planned.problem.unknowns, samples.nodes
+    # Each draw freezes its own covariance, but the model's means at the nodes serve all draws.
+    means = blocked(planned.model_mean, nodes, planned.footprint) if sizes.frozen else None
+
+    def log_prior(z: Array, log_given: Array) -> Array:
+        """The density that the nodes follow: the prior, updated by any given data."""
+        return unknowns.latent_log_prob(z) + log_given - samples.log_evidence
+
+    def one_draw(row: tuple[Array, ...]) -> tuple[Array, ...]:
+        truth, normal, student, draw = row
+        experiment = planned.frozen_at(truth) if sizes.frozen else planned
+        y = _simulate(experiment, truth, normal)[0]
+
+        def log_terms(z: Array, mean: Array | None = None) -> tuple[Array, Array]:
+            at_z = experiment if mean is None else experiment.with_mean(mean)
+            log_given, gaussian = at_z.forecast(z)
+            return log_prior(z, log_given), gaussian.log_prob(y)
+
+        if likelihoods is None:
+            node_terms = jax.vmap(log_terms)(nodes, means)
+        else:
+            node_terms = jax.vmap(log_prior)(nodes, likelihoods.log_given), likelihoods(y)
+        density = LevenbergMarquardt(
+            lambda z: experiment.joint(unknowns.from_latent(z)),
+            experiment.all_y(y),
+            unknowns.latent_log_prob,
+            has_constant_covariance(experiment.problem),
+        )
+        posterior = with_local_nodes(density, log_terms, truth, nodes, node_terms, student, sizes)
+        return summary(posterior, SimulatedData(experiment, y, student, draw))
+
+    rows = samples.draws, samples.normal, samples.student, jnp.arange(len(samples.draws))
+    return _averaged(*blocked(one_draw, rows, max(_local_footprint(planned, sizes), footprint)))
+
+
+def _local_footprint(experiment: Experiment, sizes: SampleSizes) -> int:
+    """About how many numbers one draw keeps: the mixture's distances, and the Gaussians."""
+    latent = experiment.problem.unknowns.dimension
+    # In up to four dimensions, the mixture sums over the coordinates without storing them.
+    distances = (sizes.nodes + sizes.local_nodes) * sizes.fits * (latent if latent > 4 else 1)
+    points = sizes.local_nodes + sizes.fits * (latent + 1)
+    if sizes.frozen:
+        return distances + experiment.footprint + (points + sizes.nodes) * experiment.size
+    return distances + points * experiment.footprint

@@ -1,7 +1,7 @@
-"""The log likelihood of any outcome at every shared node, as one matrix product.
+"""The log likelihood of any data set at every shared node, as one matrix product.
 
 `log N(y; μ, V)` is linear in the features `[y yᵀ, y, 1]`, so each node is a column of coefficients
-and a block of outcomes is a block of rows.
+and a block of data sets is a block of rows.
 """
 
 import math
@@ -18,11 +18,16 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
 
 # Beyond this many measured numbers the quadratic features cost more than direct solves.
-_MOST_FEATURED = 128
+_MAX_FEATURED = 128
+# The best of so many nodes is usually near enough to the best of all for `exp` not to overflow.
+_PILOT_NODES = 64
+# It is, if no log likelihood can exceed it by more than this: squared weights then stay finite.
+_SAFE_EXCESS = 300
 
 
 @jax.custom_jvp
 def _polynomial_exp(x: Array) -> Array:
+    """`2^power · exp(rest)`, with a Taylor series for the small `rest`."""
     x = jnp.maximum(x, -700.0)
     power = jnp.round(x / math.log(2))
     rest, series = x - power * math.log(2), 1 / math.factorial(10)
@@ -41,11 +46,11 @@ def fast_exp(x: Array) -> Array:
     return _polynomial_exp(x) if jax.default_backend() == "cpu" else jnp.exp(x)
 
 
-class Likelihoods(eqx.Module):
-    """Every node's log likelihood as a function of the outcome.
+class NodeLikelihoods(eqx.Module):
+    """Every node's log likelihood as a function of the new measurements.
 
-    `ceiling` is the most that any of them can be, and `log_given` each node's log likelihood of
-    the data that were already given.
+    `ceiling` is an upper bound on all of them. `log_given` is each node's log likelihood of the
+    given data.
     """
 
     ceiling: Float[Array, ""]
@@ -56,13 +61,25 @@ class Likelihoods(eqx.Module):
         """The log likelihood of `y` at all the nodes, or at the first `count`."""
 
     @property
-    def cost(self) -> int:
-        """About how many numbers one call holds."""
+    def footprint(self) -> int:
+        """About how many numbers one call keeps in memory."""
         return len(self.log_given)
 
+    def shifts(self, y: Float[Array, "N m"]) -> Float[Array, " N"]:
+        """For each data set, a number to subtract from its log likelihoods before `exp`."""
+        fixed, y = jax.lax.stop_gradient((self, y))
+        nodes = len(self.log_given)
+        pilot = min(_PILOT_NODES, nodes)
+        guess = blocked(lambda y: fixed(y, pilot).max(), y, self.footprint * pilot // nodes)
+        return jax.lax.cond(
+            (fixed.ceiling - guess < _SAFE_EXCESS).all(),
+            lambda: guess,
+            lambda: blocked(lambda y: fixed(y).max(), y, self.footprint),
+        )
 
-class _Constant(Likelihoods):
-    """One covariance for all nodes: the features are the whitened outcome, its square and 1."""
+
+class _CommonCovariance(NodeLikelihoods):
+    """One covariance for all nodes: the features are the whitened data, their norm² and 1."""
 
     centred: Gaussian
     coefficients: Float[Array, "features K"]
@@ -73,8 +90,8 @@ class _Constant(Likelihoods):
         return features @ self.coefficients[:, :count]
 
 
-class _Quadratic(Likelihoods):
-    """A covariance for each node: products of pairs, or squares alone if it is diagonal."""
+class _NodeCovariances(NodeLikelihoods):
+    """The features are products of pairs, or only squares if the covariances are diagonal."""
 
     centre: Float[Array, " m"]
     coefficients: Float[Array, "features K"]
@@ -86,8 +103,8 @@ class _Quadratic(Likelihoods):
         return jnp.concatenate([pairs, y, jnp.ones(1)]) @ self.coefficients[:, :count]
 
 
-class _Direct(Likelihoods):
-    """Solve for each node and outcome."""
+class _DirectSolves(NodeLikelihoods):
+    """No features: a triangular solve for each node and data set."""
 
     gaussians: Gaussian
 
@@ -96,37 +113,36 @@ class _Direct(Likelihoods):
         return jax.vmap(lambda gaussian: gaussian.log_prob(y))(gaussians)
 
     @property
-    def cost(self) -> int:
-        # Blocks of at least 32 outcomes, since each block factorises every node again.
+    def footprint(self) -> int:
+        # Capped, to keep the blocks of data sets large: each block factorises every node again.
         return min(self.gaussians.mean.size, 2**16)
 
 
-def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) -> Likelihoods:
+def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) -> NodeLikelihoods:
     """Evaluate and factorise the model once at each node."""
-    log_given, gaussians = blocked(
-        experiment.forecast, nodes, experiment.problem.cost(experiment.all_x)
-    )
+    log_given, gaussians = blocked(experiment.forecast, nodes, experiment.footprint)
     means, m = gaussians.mean, experiment.size
-    flat = standard_log_prob(jnp.zeros(m)).sum()
+    constant = standard_log_prob(jnp.zeros(m)).sum()
 
     if experiment.problem.constant_covariance:
         first = jax.tree.map(lambda part: part[0], gaussians)
         centred = eqx.tree_at(lambda g: g.mean, first, jax.lax.stop_gradient(means.mean(axis=0)))
-        white, peak = centred.whiten((means - centred.mean[None]).T), flat - first.half_log_det
+        white = centred.whiten((means - centred.mean[None]).T)
+        peak = constant - first.half_log_det
         rest = jnp.stack([jnp.full(len(nodes), -0.5), peak - 0.5 * (white**2).sum(axis=0)])
-        return _Constant(peak, log_given, centred, jnp.concatenate([white, rest]))
+        return _CommonCovariance(peak, log_given, centred, jnp.concatenate([white, rest]))
 
     diagonal = isinstance(gaussians, Diagonal)
-    if m > _MOST_FEATURED and not diagonal:
-        peaks = flat - blocked(lambda g: g.half_log_det, gaussians, 32 * m)
-        return _Direct(peaks.max(), log_given, gaussians)
+    if m > _MAX_FEATURED and not diagonal:
+        peaks = constant - blocked(lambda g: g.half_log_det, gaussians, 32 * m)
+        return _DirectSolves(peaks.max(), log_given, gaussians)
 
     # Centre where the nodes are most precise: that keeps the terms that cancel smallest.
     precision = 1 / jax.vmap(lambda g: g.variance)(gaussians)
     centre = jax.lax.stop_gradient((precision * means).sum(axis=0) / precision.sum(axis=0))
 
     def column(gaussian: Gaussian) -> tuple[Array, Array]:
-        offset, peak = gaussian.mean - centre, flat - gaussian.half_log_det
+        offset, peak = gaussian.mean - centre, constant - gaussian.half_log_det
         if diagonal:
             pairs, linear = -0.5 / gaussian.variance, offset / gaussian.variance
         else:
@@ -137,4 +153,4 @@ def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) ->
         return jnp.concatenate([pairs, linear, (peak - 0.5 * offset @ linear)[None]]), peak
 
     columns, peaks = blocked(column, gaussians, m if diagonal else m * m)
-    return _Quadratic(peaks.max(), log_given, centre, columns.T, diagonal)
+    return _NodeCovariances(peaks.max(), log_given, centre, columns.T, diagonal)

@@ -1,171 +1,80 @@
-"""A criterion with its draws held fixed: a pure, differentiable function of the design."""
+"""A criterion as a pure, differentiable function of the design, for users' own optimisers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib._util.arrays import check_count, table
-from jaxcalib._util.callables import Jittable, renewed
+from jaxcalib._util.arrays import check_count, is_traced, table
+from jaxcalib._util.callables import Jittable
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_POINTS, MAX_SAMPLES
 from jaxcalib.data import Observations
-from jaxcalib.design.budget import MOST_OPERATIONS, PURE, Budget
 from jaxcalib.design.criteria.base import Criterion
-from jaxcalib.design.estimators import Estimate
-from jaxcalib.design.experiment import Experiment
-from jaxcalib.design.samples import Samples, Source, own_latent, source_for
-from jaxcalib.design.sizes import DesignSize
-from jaxcalib.gaussian import Gaussian
-from jaxcalib.problem.model import AbstractModel
+from jaxcalib.design.problem import DesignProblem, SampleAverage
+from jaxcalib.design.samples import SMC, SampleSizes, posterior_samples, prior_samples, stream
+from jaxcalib.design.sizes import OBJECTIVE, DesignSize, objective_sizes, within_memory
+from jaxcalib.inference.density import Target
+from jaxcalib.inference.samplers import populations
+from jaxcalib.inference.smc import Particles, temper
 from jaxcalib.problem.problem import Problem
-from jaxcalib.problem.replicates import pooled
-
-ESTIMATORS = ("auto", "shared", "nested")
-# The draws of an expensive estimate are cut, though not below these, until it takes this share of
-# the arithmetic that is allowed.
-FEWEST_DRAWS, _CUT_TO = 32, 1 / 8
 
 
-class Question(eqx.Module):
-    """What a design is for: the problem, the criterion, and the observations already made."""
+class DesignObjective(Jittable):
+    """A callable pytree from a design `x[n, d]` to its criterion; made by `design_objective`.
 
-    problem: Problem
-    criterion: Criterion
-    given: Observations | None
+    The samples are drawn from the `seed` in each call, when the number of outputs is known.
+    `supplied` holds the fields of `Samples` that come from the user or from given data instead.
+    """
 
-    @classmethod
-    def checked(
-        cls, problem: Problem, criterion: Criterion, given: Observations | None
-    ) -> "Question":
-        """The question, or an error that says what is wrong with it."""
-        if not isinstance(criterion, Criterion):
-            raise TypeError(f"Expected a criterion such as jc.criteria.KL(); got {criterion!r}.")
-        if problem.noise is None:
-            raise ValueError("Planned measurements need an error: give Problem(..., noise_sd=...).")
-        if given is not None:
-            given = pooled(problem.check(given), problem.noise)
-        return cls(problem, renewed(criterion), given)
-
-    def experiment(self, x: Array, weight: Array | None = None) -> Experiment:
-        """The measurements planned at `x`."""
-        return Experiment(self.problem, x, weight, self.given)
-
-    def source(self, key: PRNGKeyArray, budget: Budget) -> Source:
-        """Where the draws and nodes come from."""
-        return source_for(key, self.problem, self.given, budget)
-
-    def estimate(
-        self,
-        samples: Samples,
-        budget: Budget,
-        x: Array,
-        weight: Array | None = None,
-        softness: Array | None = None,
-    ) -> Estimate:
-        """The criterion at `x`, on fixed `samples`."""
-        return self.criterion.estimate(self.experiment(x, weight), samples, budget, softness)
-
-    @property
-    def _given_points(self) -> int:
-        return 0 if self.given is None else len(set(self.given.originals or range(len(self.given))))
-
-    def size(self, x: Array) -> DesignSize:
-        """The size of the design `x`."""
-        problem = self.problem
-        correlated = not problem.model.exact, problem.discrepancy is not None
-        return DesignSize(len(x), problem.size(x) // len(x), self._given_points, *correlated)
-
-    def _operations(self, n: int) -> float:
-        """About the arithmetic of one covariance, with `n` planned points."""
-        problem, rows = self.problem, n + self._given_points
-        if problem.independent:
-            return 0.0
-        if problem.model.exact or problem.domain is None:
-            return rows**3 / 3
-        x = jax.ShapeDtypeStruct((rows, len(problem.domain)), float)
-        theta = jax.ShapeDtypeStruct((len(problem.prior),), float)
-        factorising = _model_gaussian.eval_shape(problem.model, x, theta).operations / 3
-        return rows * problem.model.covariance_operations + factorising
-
-    def _affordable(self, budget: Budget, n: int, share: float) -> bool:
-        gaussians = budget.gaussians(self.problem.unknowns.dimension)
-        return self._operations(n) * gaussians <= share * MOST_OPERATIONS
-
-    def with_fewer_draws(self, budget: Budget, n: int, share: float) -> Budget:
-        """The `budget`, with its draws cut if it would take much of that `share`."""
-        while budget.draws > FEWEST_DRAWS and not self._affordable(budget, n, share * _CUT_TO):
-            budget = budget._replace(draws=budget.draws // 2)
-        return budget
-
-    def may_share(self, budget: Budget, n: int, share: float = 1.0) -> bool:
-        """Whether shared nodes alone are worth trying, within that `share` of the usual effort."""
-        return self._affordable(budget, n, share) and not self.criterion.needs_local_nodes(
-            self.problem
-        )
-
-    def must_hold(self, budget: Budget, n: int, share: float = 1.0) -> bool:
-        """Whether a local `budget` is too dear unless it holds the surrogate's covariance."""
-        return not (self.problem.model.exact or self._affordable(budget, n, share))
-
-    def within_means(self, budgets: Sequence[Budget], n: int, share: float = 1.0) -> list[Budget]:
-        """Local `budgets`, cheapest first, cut down to what a large surrogate allows."""
-        if self.problem.unknowns.dimension > 4:
-            # Prior nodes no longer land in a narrow posterior, and each costs more to weigh.
-            budgets = [budget._replace(nodes=min(budget.nodes, 512)) for budget in budgets]
-        budgets = [budget._replace(held=self.must_hold(budget, n, share)) for budget in budgets]
-        first = budgets[0]
-        if first.held or self.problem.discrepancy is not None:
-            first = self.with_fewer_draws(first, n, share)
-        return [first] if first != budgets[0] else budgets[:2] if first.held else budgets
-
-
-@jax.jit
-def _model_gaussian(model: AbstractModel, x: Array, theta: Array) -> Gaussian:
-    return model.gaussian(x, theta)
-
-
-@jax.jit(static_argnames="budget")
-def evaluate(
-    question: Question, source: Source, budget: Budget, x: Array, weight: Array | None = None
-) -> Estimate:
-    """One estimate of the criterion at `x`, with its diagnostics."""
-    return question.estimate(source.samples(question.experiment(x), budget), budget, x, weight)
-
-
-@jax.jit(static_argnames="budget")
-def _value(question: Question, source: Source, budget: Budget, x: Array) -> Array:
-    question.size(x).check(question.criterion)
-    question.experiment(x).check(budget)
-    return evaluate(question, source, budget, x).value
-
-
-class Objective(Jittable):
-    """A callable pytree from a design `x[n, d]` to its criterion; made by `design_objective`."""
-
-    question: Question
-    source: Source
-    budget: Budget = eqx.field(static=True)
+    design_problem: DesignProblem
+    seed: Array
+    supplied: dict[str, Array]
+    sizes: SampleSizes
     n: int = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        return f"Objective({self.question.criterion.label} of {self.n} points; {self.budget})"
+        label = self.design_problem.criterion.label
+        return f"DesignObjective({label} of {self.n} points; {self.sizes})"
 
     def __call__(self, x: Any) -> Float[Array, ""]:
-        x = self.question.problem.points(x, data=self.question.given)
+        x = self.design_problem.problem.points(x, data=self.design_problem.given)
         if len(x) != self.n:
             raise ValueError(f"x has shape {x.shape}, but this objective takes n = {self.n} rows.")
-        return _value(self.question, self.source, self.budget, x)
+        return _value(self, x)
 
 
-def named_budget(estimator: str, budget: Budget) -> Budget:
-    """`budget` as the `estimator` uses it."""
-    if estimator not in ESTIMATORS:
-        raise ValueError(f"estimator= takes one of {ESTIMATORS}; got {estimator!r}.")
-    return budget if estimator == "auto" else Budget(*budget[:2], nested=estimator == "nested")
+@jax.jit
+def _value(objective: DesignObjective, x: Array) -> Array:
+    design_problem, sizes = objective.design_problem, objective.sizes
+    problem = design_problem.problem
+    # These checks need only shapes, so here they run once for each compilation.
+    DesignSize.of(design_problem, x).check(design_problem.criterion)
+    within_memory(problem, x, [sizes])
+    samples = prior_samples(objective.seed, problem.unknowns, sizes, problem.size(x))
+    expected, samples = samples.normal.shape, samples._replace(**objective.supplied)
+    if sizes.nodes and samples.normal.shape != expected:
+        raise ValueError(f"draws[1] has shape {samples.normal.shape}; expected {expected}.")
+    return SampleAverage(design_problem, samples, sizes).estimate(x).value
+
+
+@jax.jit
+def _to_latent(problem: Problem, values: Array) -> Array:
+    return jax.vmap(problem.unknowns.to_latent)(values)
+
+
+_temper = jax.jit(temper)
+
+
+def _traced_populations(key: PRNGKeyArray, target: Target) -> Iterator[Particles]:
+    for index in count():
+        particles = _temper(jax.random.fold_in(key, index), target, 1.0, 1.0)
+        yield particles._replace(z=jnp.where(particles.power == 1, particles.z, jnp.nan))
 
 
 def design_objective(
@@ -174,19 +83,19 @@ def design_objective(
     criterion: Criterion,
     n: int,
     *,
-    draws: Any = PURE.draws,
-    nodes: Any = PURE.nodes,
+    draws: Any = OBJECTIVE.draws,
+    nodes: Any = OBJECTIVE.nodes,
     estimator: str = "auto",
     given: Observations | None = None,
-) -> Objective:
-    """The criterion as a function of a design `x[n, d]`, with its own value and sign.
+) -> DesignObjective:
+    """The criterion as a function of a design `x[n, d]`, not negated for a minimiser.
 
-    Pure: this and its result work under `jit`, `vmap` and `grad`. The budget is fixed, so check a
-    final design with `score_design`, which adapts its own.
+    This function and its result work under `jit`, `vmap` and `grad`. The sample sizes are fixed, so
+    check a final design with `score_design`, which adapts them.
 
     Args:
-        draws: How many truths to simulate; or the truths `[N, values]`; or a pair of those and
-            their standardised errors `[N, n·q]`.
+        draws: How many true values to simulate data at; or those values `[N, values]`; or a pair of
+            them and the data's standardised errors `[N, n·q]`.
         nodes: How many nodes the posteriors share, or the nodes `[K, values]`.
         estimator: `"auto"` adds local nodes when the shared ones are too few. `"shared"` (weighted
             nodes alone) and `"nested"` (nested Monte Carlo) are wrong for informative designs.
@@ -196,19 +105,20 @@ def design_objective(
     >>> jax.grad(objective)(jnp.array([[0.5], [0.8]])).shape
     (2, 1)
     """
-    question, n = Question.checked(problem, criterion, given), check_count(n, "n", most=MAX_POINTS)
-    own: dict[str, Array] = {}
+    design_problem = DesignProblem.checked(problem, criterion, given)
+    n, supplied, counts = check_count(n, "n", most=MAX_POINTS), {}, {}
     if isinstance(draws, tuple):
-        draws, own["normal"] = draws[0], table(draws[1], "draws[1]")
-    counts = {}
+        draws, supplied["normal"] = draws[0], table(draws[1], "draws[1]")
     for name, value in ("draws", draws), ("nodes", nodes):
         if not np.isscalar(value):
-            own[name] = own_latent(problem, value, name)
-        counts[name] = check_count(len(own[name]) if name in own else value, name, most=MAX_SAMPLES)
-    budget = named_budget(estimator, PURE._replace(**counts))  # type: ignore[arg-type]
-    if not criterion.simulates:
-        budget = Budget(budget.draws if criterion.random else 1)
-    elif budget.starts:
-        shared_first = question.may_share(Budget(*budget[:2]), n)
-        budget = budget._replace(held=question.must_hold(budget, n), on_demand=shared_first)
-    return Objective(question, question.source(as_key(key), budget)._replace(**own), budget, n)
+            rows = table(value, f"{name}, whose columns are {problem.names},", problem.names)
+            supplied[name], value = _to_latent(problem, rows), len(rows)
+        counts[name] = check_count(value, name, most=MAX_SAMPLES)
+    sizes = objective_sizes(design_problem, n, estimator, **counts)
+    seed = jax.random.bits(as_key(key), dtype=jnp.uint32)
+    if design_problem.given is not None:
+        target = Target(problem, design_problem.given)
+        # Under a caller's `jit`, SMC's failure cannot be reported, and the criterion is NaN.
+        sampler = _traced_populations if is_traced((seed, target)) else populations
+        supplied = posterior_samples(sampler(stream(seed, SMC), target), sizes) | supplied
+    return DesignObjective(design_problem, seed, supplied, sizes, n)

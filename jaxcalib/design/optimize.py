@@ -1,158 +1,120 @@
 """Find the best design."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib._util.arrays import check_count, is_traced, leaf, table
-from jaxcalib._util.keys import as_key
+from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_POINTS
-from jaxcalib._util.result import saved
-from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
-from jaxcalib.design.budget import SEARCH, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
-from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import FEWEST_DRAWS, Question
-from jaxcalib.design.samples import Source
-from jaxcalib.design.score import compare_designs, estimates, scores
-from jaxcalib.design.scored import Comparison, Score
+from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate
+from jaxcalib.design.results import Design, GainCurve
+from jaxcalib.design.samples import SampleSizes, independent_samples, new_seed
+from jaxcalib.design.score import score_all
 from jaxcalib.design.search.anneal import anneal
-from jaxcalib.design.search.landscape import UNDEFINED, Landscape
-from jaxcalib.design.search.region import Region, region_for
+from jaxcalib.design.search.region import UNDEFINED, Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
+from jaxcalib.design.sizes import FEWEST_DRAWS, DesignSize, pilot_sizes, search_sizes
 from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 
 METHODS = ("auto", "forward", "gradient", "anneal")
-# A search can bear more strain than a score, since a smooth bias hardly moves the optimum.
-BEARABLE = 0.08
-# One step of a search gets this share of the arithmetic that one score's replicate may take.
-_SHARE = 0.015
+# A search bears more weight degeneracy than a score, since a smooth bias hardly moves the optimum.
+SEARCH_DEGENERACY = 0.08
+# An optimised design is about as informative as so many copies of a space-filling one.
+OPTIMISED_GAIN = 2.0
+# A round exchanges at most so many rows, and drops at most so many, which bounds its time.
+_MAX_EXCHANGED, _MAX_DROPPED = 24, 8
+# Beyond so many points, a criterion that simulates gets half as many rounds.
+_MANY_POINTS = 30
 
 
-@saved("design", "names", "x", "score", "history")
-@dataclass(frozen=True, repr=False, eq=False)
-class Design:
-    """Where to measure.
+def sample_averages(
+    key: PRNGKeyArray, design_problem: DesignProblem, x: Array, weight: float
+) -> Iterator[SampleAverage]:
+    """Objectives on ever larger samples, for designs like `x` with rows counted `weight` times."""
+    problem, _, given = design_problem
 
-    Attributes:
-        x: The points, `[n, d]`, in the order of `names`.
-        score: The criterion, on draws that the search never saw.
-        history: The best value so far, on the search's own draws, after each round or step.
+    def objective(sizes: SampleSizes) -> SampleAverage:
+        samples = independent_samples(numpy_generator(key), problem, given, sizes, problem.size(x))
+        return SampleAverage(design_problem, next(samples), sizes)
 
-    >>> design = jc.optimize_design(key, problem, domain, n=2)
-    >>> design.x.shape, round(design.score.value, 1)
-    ((2, 1), 2.0)
-    """
-
-    names: tuple[str, ...]
-    x: Float[Array, "n d"]
-    score: Score
-    history: np.ndarray
-
-    def __repr__(self) -> str:
-        rows = [[str(i + 1), *(f"{v:.5g}" for v in row)] for i, row in enumerate(self.x.tolist())]
-        return f"{columns([['', *self.names], *rows])}\n{self.score!r}"
-
-    @classmethod
-    def restore(cls, x: Any, **fields: Any) -> Self:
-        """A design from a file's fields."""
-        return cls(x=leaf(x), **fields)
+    ladder, nodes_needed = search_sizes(design_problem, x), 0.0
+    if (pilot := pilot_sizes(problem, x, ladder)) is not None:
+        estimate = jax.device_get(evaluate(objective(pilot), x, np.full(len(x), weight)))
+        # If the criterion is undefined at `x`, the search may still find where it is not.
+        if np.isfinite(estimate.value):
+            nodes_needed = pilot.nodes * estimate.degeneracy / SEARCH_DEGENERACY
+    for sizes in ladder:
+        if sizes.fits or sizes.nodes >= nodes_needed or sizes == ladder[-1]:
+            yield objective(sizes)
 
 
-@jax.jit(static_argnames="budget")
-def _landscape(question: Question, source: Source, budget: Budget, x: Array) -> Landscape:
-    return Landscape(question, source.samples(question.experiment(x), budget), budget)
-
-
-def landscapes(
-    key: PRNGKeyArray, question: Question, x: Array, weight: float
-) -> Iterator[Landscape]:
-    """Ever finer landscapes, from the first likely to suit `x` with rows counted `weight` times."""
-    criterion, n, experiment = question.criterion, len(x), question.experiment(x)
-    budgets = [Budget(256 if criterion.random else 1)]
-    if isinstance(criterion, Fisher):
-        budgets = [question.with_fewer_draws(budgets[0], n, _SHARE)]
-    if criterion.simulates:
-        budgets = question.within_means([b for b in SEARCH if b.starts], n, _SHARE)
-        shared = [b for b in SEARCH if not b.starts and question.may_share(b, n, _SHARE)]
-        if shared and experiment.fits(SHARED[0]):
-            try:
-                load = float(estimates(key, question, SHARED[0], [x], weight)[0].strain)
-                load *= SHARED[0].nodes
-            except ValueError:  # The model may be undefined at `x` alone, which a search avoids.
-                load = 0.0
-            budgets = [b for b in shared if load / b.nodes < BEARABLE] + budgets
-    for budget in experiment.those_that_fit(budgets):
-        yield _landscape(question, question.source(key, budget), budget, x)
-
-
-def _plan(method: str, landscape: Landscape, region: Region, n: int, afresh: bool) -> np.ndarray:
-    """For each round, how many rows to drop and how many to place anew."""
-    plan = [(n, n) if afresh else (0, 0)]
-    if method == "auto":
-        some, kick = min(n, 24), min(n, max(2, n // 3), 8)
-        pairs = (2 if n <= 30 else 1) if landscape.budget.nodes else 6
-        plan += [(0, some), (kick, some)] * (pairs * (2 if region.discrete else 1))
-    return np.array(plan)
+def _exchange_rounds(average: SampleAverage, region: Region, n: int) -> list[tuple[int, int]]:
+    """Pairs of rounds: plain exchanges, then exchanges after dropping a third of the rows."""
+    placed, dropped = min(n, _MAX_EXCHANGED), min(n, max(2, n // 3), _MAX_DROPPED)
+    pairs = 6
+    if average.sizes.nodes:
+        pairs = 2 if n <= _MANY_POINTS else 1
+    # Among candidates, more exchanges make up for having no gradients.
+    return [(0, placed), (dropped, placed)] * pairs * (2 if region.discrete else 1)
 
 
 def search(
-    draw_key: PRNGKeyArray,
-    key: PRNGKeyArray,
-    question: Question,
+    rng: np.random.Generator,
+    averages: Iterable[SampleAverage],
     region: Region,
-    x: Array,
-    afresh: bool = False,
+    start: Array,
+    forward: bool = False,
     method: str = "auto",
     steps: int = 0,
 ) -> tuple[Array, np.ndarray]:
-    """Improve the feasible design `x`; returns it, sorted, and the history of the best value."""
-    differentiable = question.problem.model.differentiable
-    gradients = method in ("auto", "gradient") and differentiable and not region.discrete
-    # An optimised design is worth about two space-filling ones, and the nodes must cope with it.
-    for landscape in landscapes(draw_key, question, x, weight=2.0):
-        # Where estimates are so expensive that the draws had to be cut, there is time for one
-        # forward pass; and among many points, only for gradients.
-        dear = gradients and 1 < landscape.budget.draws <= FEWEST_DRAWS
-        exchanges = not dear or len(x) <= 24
-        plan = _plan("gradient" if dear else method, landscape, region, len(x), afresh)
-        x, costs, strain = run_rounds(
-            key, landscape, region, x, plan, exchanges=exchanges, gradients=gradients
-        )
-        if not float(strain) > BEARABLE:
+    """Improve a feasible `start`, on the first of the `averages` that is accurate at the result.
+
+    If `forward`, the first round builds a design from nothing. Returns the design, sorted, and the
+    history of the best loss.
+    """
+    x, n = np.asarray(start), len(start)
+    for average in averages:
+        differentiable = average.design_problem.problem.model.differentiable
+        gradients = method in ("auto", "gradient") and differentiable and not region.discrete
+        # If the draws had to be cut to the fewest, there is time for one round. Among many points
+        # even a forward pass takes too long, which leaves only the gradients.
+        expensive = gradients and 1 < average.sizes.draws <= FEWEST_DRAWS
+        rounds = [(n, n) if forward and not (expensive and n > _MAX_EXCHANGED) else (0, 0)]
+        if method == "auto" and not expensive:
+            rounds += _exchange_rounds(average, region, n)
+        x, losses, degeneracy = run_rounds(rng, average, region, x, rounds, gradients)
+        if not degeneracy > SEARCH_DEGENERACY:
             break
-        afresh = method in ("forward", "anneal") and afresh
+        # On larger samples, only the methods with no other way to improve it rebuild the design.
+        forward = forward and method in ("forward", "anneal")
     if method == "anneal":
-        x, costs = anneal(key, landscape, region, x, steps)
-    points, history = np.asarray(x), np.where(np.asarray(costs) < UNDEFINED, costs, np.nan)
-    return leaf(
-        points[np.lexsort(points.T[::-1])]
-    ), -history if question.criterion.maximize else history
+        moves = np.arange(1, steps + 1)
+        x, losses = jax.device_get(anneal(new_seed(rng), average, region, x, moves))
+    return leaf(x[np.lexsort(x.T[::-1])]), np.where(losses < UNDEFINED, losses, np.nan)
 
 
-def _start(key: PRNGKeyArray, region: Region, n: int, start: Any) -> tuple[Array, bool]:
-    """A feasible design, the user's if it can be made so, and whether to build one afresh."""
-    if start is not None:
-        x = table(start, "start", region.domain.names)
-        if len(x) != n:
-            raise ValueError(f"start has shape {x.shape}, but n = {n} needs {(n, x.shape[1])}.")
-        x = region.repair(region.place(jax.numpy.nan_to_num(region.domain.to_unit(x))))
-        if not region.violation(x):
-            return x, False
-    return region.feasible_design(key, n), True
+def _repaired(region: Region, n: int, start: Any) -> Array | None:
+    """The user's `start` made feasible, or `None` if that fails."""
+    x = table(start, "start", region.domain.names)
+    if len(x) != n:
+        raise ValueError(f"start has shape {x.shape}, but n = {n} needs {(n, x.shape[1])}.")
+    x = region.repair(region.nearest(jnp.nan_to_num(region.domain.to_unit(x))))
+    return None if region.violation(x) else x
 
 
 def with_domain(problem: Problem, domain: Box) -> Problem:
-    """`problem`, checked against the `domain` to design in, and given it if it has none."""
+    """The `problem`, with the `domain` if it has none; else checked to agree with the `domain`."""
     if not isinstance(domain, Box) or not len(domain):
         raise ValueError(f"A design needs a jc.Box with at least one control; got {domain!r}.")
     if problem.domain is None:
@@ -200,26 +162,18 @@ def optimize_design(
         problem.need_gradients('method="gradient"')
         if candidates is not None:
             raise ValueError("Gradients cannot move between candidates; see jc.relax_design.")
-    question = Question.checked(with_domain(problem, domain), criterion, given)
+    design_problem = DesignProblem.checked(with_domain(problem, domain), criterion, given)
     n, steps = check_count(n, "n", most=MAX_POINTS), check_count(steps, "steps", most=10**7)
-    region_key, draw_key, search_key, score_key = jax.random.split(as_key(key), 4)
-    region = region_for(region_key, domain, candidates, min_distance, constraint)
-    x, afresh = _start(region_key, region, n, start)
-    question.problem.prepare(x)
-    question.size(x).check_search(criterion)
-    x, history = search(draw_key, search_key, question, region, x, afresh, method, steps)
-    return Design(domain.names, x, scores(score_key, question, [x])[0], history)
-
-
-@saved("gain curve")
-class GainCurve(Comparison):
-    """The score of the best design of each size, by size, on common draws, and those `designs`."""
-
-    def __init__(
-        self, scores: Mapping[int, Score], maximize: bool, designs: dict[int, Design]
-    ) -> None:
-        super().__init__(scores, maximize)
-        self.designs = designs
+    region = region_for(key := as_key(key), domain, candidates, min_distance, constraint)
+    repaired = None if start is None else _repaired(region, n, start)
+    x = region.feasible_design(key, n) if repaired is None else repaired
+    design_problem.problem.prepare(x)
+    DesignSize.of(design_problem, x).check_search(criterion)
+    search_rng, score_rng = numpy_generator(key).spawn(2)
+    averages = sample_averages(key, design_problem, x, OPTIMISED_GAIN)
+    x, losses = search(search_rng, averages, region, x, repaired is None, method, steps)
+    score = score_all(score_rng, design_problem, [x])[0]
+    return Design(domain.names, x, score, design_problem.sign * losses)
 
 
 def gain_curve(
@@ -240,14 +194,17 @@ def gain_curve(
     >>> [round(score.value) for score in curve.values()]
     [100, 200]
     """
-    limits = {"candidates": candidates, "min_distance": min_distance, "constraint": constraint}
+    options = {"candidates": candidates, "min_distance": min_distance, "constraint": constraint}
     # The largest comes first, so that one beyond a limit is refused before any work.
-    found = [
-        (n, optimize_design(key, problem, domain, n, criterion, given=given, **limits))
+    largest_first = {
+        n: optimize_design(key, problem, domain, n, criterion, given=given, **options)
         for n in sorted(set(sizes), reverse=True)
-    ]
-    designs = dict(reversed(found))
-    problem, key = with_domain(problem, domain), jax.random.split(as_key(key), 5)[4]
-    return GainCurve(
-        compare_designs(key, problem, designs, criterion, given=given), criterion.maximize, designs
-    )
+    }
+    if not largest_first:
+        raise ValueError("sizes is empty; give the numbers of points to compare, as in [2, 4, 8].")
+    designs = dict(reversed(largest_first.items()))
+    design_problem = DesignProblem.checked(with_domain(problem, domain), criterion, given)
+    # The searches and their scores have used this generator and its first two children.
+    rng = numpy_generator(as_key(key)).spawn(3)[2]
+    scores = score_all(rng, design_problem, [design.x for design in designs.values()])
+    return GainCurve(dict(zip(designs, scores, strict=True)), criterion.maximize, designs)

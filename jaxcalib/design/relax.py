@@ -1,137 +1,102 @@
 """Relax a design to weights on candidates, optimise them by gradient, and round."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib._util.arrays import check_count, leaf
-from jaxcalib._util.keys import as_key
+from jaxcalib._util.compiling import host_jit
+from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_CANDIDATES, MAX_POINTS
-from jaxcalib._util.result import saved
-from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import Question
-from jaxcalib.design.optimize import BEARABLE, landscapes, search
-from jaxcalib.design.score import scores
-from jaxcalib.design.scored import Score
-from jaxcalib.design.search.landscape import Landscape
+from jaxcalib.design.optimize import OPTIMISED_GAIN, SEARCH_DEGENERACY, sample_averages, search
+from jaxcalib.design.problem import DesignProblem, SampleAverage, explain_undefined
+from jaxcalib.design.results import Relaxation
+from jaxcalib.design.score import score_all
 from jaxcalib.design.search.region import region_for
-from jaxcalib.design.undefined import explain_undefined
+from jaxcalib.design.search.rounds import FIRST_TEMPERATURE
+from jaxcalib.design.sizes import DesignSize
 from jaxcalib.optimize import minimize
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
 
-# A weight of exactly 0 would hide the slope that could bring its candidate back.
-_FLOOR = 1e-12
-# A working set has twice so many candidates, far more than a best design uses. It is renewed so
-# many times, from this share of all the candidates.
-_HALF_SET, _RENEWALS, _PROMISING = 256, 4, 0.05
+# A weight of exactly 0 would hide the gradient that could bring its candidate back.
+_MIN_WEIGHT = 1e-12
+# L-BFGS restarts once. For a criterion with corners it runs more often, each time smoothing less.
+_SMOOTH_STAGES, _STAGES, _COOLING = 2, 6, 5.0
+# Among very many candidates, only a working set has weight: far more than a best design uses.
+_WORKING_SET = 512
+# Half of it is renewed so many times, from this share of the candidates with the best gradients.
+_RENEWALS, _PROMISING = 4, 0.05
 
 
-@saved("relaxation", "candidates", "weights", "x", "score", "efficiency", "weights_efficiency")
-@dataclass(frozen=True, repr=False, eq=False)
-class Relaxation:
-    """The result of `relax_design`.
+def _loss_and_gradient(
+    average: SampleAverage, candidates: Array, n: Any, weights: Array
+) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda w: average.loss(candidates, n * w))(weights)
 
-    Attributes:
-        weights: Each candidate's share of the measurements; they sum to 1.
-        x: The rounded design, `[n, d]`.
-        score: Its criterion, on fresh draws.
-        efficiency: A lower bound on the efficiency of `x` against any weights on the candidates.
-            It is `None` unless the criterion is a concave Fisher one.
-        weights_efficiency: The same bound for the `weights`: how far the optimisation converged.
 
-    >>> jc.relax_design(key, problem, [0.0, 0.5, 1.0], 2, jc.criteria.Fisher()).x.tolist()
-    [[1.0], [1.0]]
+_compiled_loss_and_gradient = host_jit(_loss_and_gradient)
+
+
+@host_jit
+def _optimise_weights(average: SampleAverage, candidates: Array, n: Array) -> tuple[Any, ...]:
+    """The best weights, their loss, the duality gap, and the degeneracy of the nodes' weights.
+
+    For a convex loss, no weights can gain more than the gap: the equivalence theorem.
     """
-
-    candidates: Float[Array, "C d"]
-    weights: Float[Array, " C"]
-    x: Float[Array, "n d"]
-    score: Score
-    efficiency: float | None
-    weights_efficiency: float | None
-
-    def __repr__(self) -> str:
-        rows = [["candidate", "weight", "measurements"]]
-        for point, weight in zip(np.asarray(self.candidates), self.weights.tolist(), strict=True):
-            if (count := (np.asarray(self.x) == point).all(axis=1).sum()) or weight > 1e-3:
-                rows.append([", ".join(f"{v:.5g}" for v in point), f"{weight:.3f}", str(count)])
-        bound = "" if self.efficiency is None else f"\nEfficiency at least {self.efficiency:.2%}"
-        return f"{columns(rows)}\n{self.score!r}{bound}"
-
-    @classmethod
-    def restore(cls, candidates: Any, weights: Any, x: Any, **fields: Any) -> Self:
-        """A relaxation from a file's fields."""
-        return cls(candidates=leaf(candidates), weights=leaf(weights), x=leaf(x), **fields)
-
-
-@jax.jit
-def _weigh(landscape: Landscape, candidates: Array, n: Array) -> tuple[Array, Array, Array, Array]:
-    """The best weights, their cost, the most that any others could gain, and the strain."""
-    criterion, count = landscape.question.criterion, len(candidates)
+    criterion, count = average.design_problem.criterion, len(candidates)
     # Simulated errors enter through √weight, so those criteria are smooth only in that.
     power, evaluations, tolerance = (2, 150, 2e-5) if criterion.simulates else (1, 1500, 1e-12)
 
     def weights(raw: Array) -> Array:
-        raw = raw**power + _FLOOR
+        raw = raw**power + _MIN_WEIGHT
         return raw / raw.sum()
 
-    def cost(weights: Array, softness: Array | None = None) -> Array:
-        return landscape.cost(candidates, n * weights, softness)
-
     def stage(index: Array, raw: Array) -> Array:
-        size, softness = criterion.size(cost(weights(raw))), 0.03 / 5.0**index
-        options: dict[str, Any] = {"evaluations": evaluations, "tolerance": tolerance}
-        return minimize(lambda r: cost(weights(r), softness) / size, raw, 0.0, jnp.inf, **options).x
+        magnitude = criterion.magnitude(average.loss(candidates, n * weights(raw)))
+        temperature = FIRST_TEMPERATURE / _COOLING**index
 
-    best = weights(
-        jax.lax.fori_loop(0, 2 if criterion.smooth else 6, stage, jnp.full(count, count**-0.5))
-    )
+        def scaled(raw: Array) -> Array:
+            return average.loss(candidates, n * weights(raw), temperature) / magnitude
+
+        return minimize(scaled, raw, 0.0, jnp.inf, evaluations=evaluations, tolerance=tolerance).x
+
+    stages = _SMOOTH_STAGES if criterion.smooth else _STAGES
+    best = weights(jax.lax.fori_loop(0, stages, stage, jnp.full(count, count**-0.5)))
     if criterion.simulates:
-        estimate = landscape.question.estimate(
-            landscape.samples, landscape.budget, candidates, n * best
-        )
-        return best, estimate.value, jnp.array(jnp.nan), jnp.asarray(estimate.strain)
-    value, slopes = _slopes(landscape, candidates, n, best)
-    return best, value, best @ slopes - slopes.min(), jnp.zeros(())
+        value, _, degeneracy = average.estimate(candidates, n * best)
+        return best, average.design_problem.sign * value, jnp.nan, degeneracy
+    loss, gradient = _loss_and_gradient(average, candidates, n, best)
+    return best, loss, best @ gradient - gradient.min(), 0.0
 
 
-@jax.jit
-def _slopes(
-    landscape: Landscape, candidates: Array, n: Array, weights: Array
-) -> tuple[Array, Array]:
-    return jax.value_and_grad(lambda own: landscape.cost(candidates, n * own))(weights)
-
-
-def _best_weights(landscape: Landscape, candidates: Array, n: np.float64) -> tuple[Any, ...]:
-    """As `_weigh`. Among many candidates, only those of a working set have weight at a time."""
+def _best_weights(average: SampleAverage, candidates: np.ndarray, n: float) -> tuple[Any, ...]:
+    """As `_optimise_weights`, through a working set if the candidates are many."""
     if len(candidates) <= MAX_POINTS:
-        return jax.device_get(_weigh(landscape, candidates, n))
-    pool = np.asarray(candidates)
-    unit = pool / np.where(np.ptp(pool, axis=0) > 0, np.ptp(pool, axis=0), 1.0)
-    working = spread_first(unit, 2 * _HALF_SET)
+        return jax.device_get(_optimise_weights(average, candidates, n))
+    ranges, half = np.ptp(candidates, axis=0), _WORKING_SET // 2
+    unit = candidates / np.where(ranges > 0, ranges, 1.0)
+    working = spread_first(unit, _WORKING_SET)
     for _ in range(_RENEWALS):
-        own, weights = (
-            np.asarray(_weigh(landscape, pool[working], n)[0]),
-            np.full(len(pool), _FLOOR),
-        )
-        np.add.at(weights, working, own)
+        working_weights = np.asarray(_optimise_weights(average, candidates[working], n)[0])
+        weights = np.bincount(working, working_weights, len(candidates)) + _MIN_WEIGHT
         weights /= weights.sum()
-        value, slopes = jax.device_get(_slopes(landscape, candidates, n, weights))
-        # The heavier half stays, and is joined by a spread of the candidates that promise most.
-        promising = np.argsort(slopes)[: max(int(_PROMISING * len(pool)), _HALF_SET)]
-        joining = promising[spread_first(unit[promising], _HALF_SET)]
-        working = np.append(working[np.argsort(-own)[:_HALF_SET]], joining)
-    return weights, value, weights @ slopes - slopes.min(), 0.0
+        loss, gradient = jax.device_get(
+            _compiled_loss_and_gradient(average, candidates, n, weights)
+        )
+        # The heavier half stays, and is joined by a space-filling choice of promising candidates.
+        promising = np.argsort(gradient)[: max(int(_PROMISING * len(candidates)), half)]
+        joining = promising[spread_first(unit[promising], half)]
+        working = np.append(working[np.argsort(-working_weights)[:half]], joining)
+    return weights, loss, weights @ gradient - gradient.min(), 0.0
 
 
 def _round(weights: np.ndarray, n: int) -> np.ndarray:
@@ -141,21 +106,28 @@ def _round(weights: np.ndarray, n: int) -> np.ndarray:
     return np.repeat(np.arange(len(weights)), counts)
 
 
-def _efficiency(
-    criterion: Criterion, problem: Problem, cost: float, best_cost: float
-) -> float | None:
-    """The share of the measurements with which the best design would match one of that `cost`."""
-    if not isinstance(criterion, Fisher) or criterion.maximize == (
-        criterion.psi.name == "trace_inverse"
-    ):
+def _efficiency(design_problem: DesignProblem, loss: float, best_loss: float) -> float | None:
+    """The share of the measurements with which the best design would match one of that `loss`."""
+    problem, criterion, _ = design_problem
+    if not isinstance(criterion, Fisher):
         return None
-    if criterion.psi.is_one_of("logdet"):
-        return float(min(np.exp((best_cost - cost) / len(criterion.chosen(problem))), 1.0))
-    if criterion.psi.is_one_of("trace", "min_eigenvalue", "trace_inverse"):
-        return float(
-            np.clip(cost / best_cost if criterion.maximize else best_cost / cost, 0.0, 1.0)
-        )
-    return None
+    psi = criterion.psi
+    if psi.maximize and psi.is_one_of("logdet"):
+        efficiency = np.exp((best_loss - loss) / len(criterion.of_interest(problem)))
+    elif psi.maximize and psi.is_one_of("trace", "min_eigenvalue"):
+        efficiency = loss / best_loss
+    elif not psi.maximize and psi.is_one_of("trace_inverse"):
+        efficiency = best_loss / loss
+    else:
+        return None
+    return float(np.clip(efficiency, 0.0, 1.0))
+
+
+def _bounding_box(points: np.ndarray) -> Box:
+    """The smallest box around the `points`, widened along any axis where they all agree."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    high = np.where(high > low, high, high + 1 + np.abs(high))
+    return Box({f"x{j}": (low[j], high[j]) for j in range(len(low))})
 
 
 def relax_design(
@@ -176,43 +148,30 @@ def relax_design(
     >>> relaxed.weights.round(3).tolist(), round(relaxed.efficiency, 3)
     ([0.0, 0.0, 1.0], 1.0)
     """
-    question = Question.checked(problem, criterion, given)
+    design_problem = DesignProblem.checked(problem, criterion, given)
     if not isinstance(criterion, ParameterCriterion):
         raise TypeError(f"{criterion.label} does not depend on weights; use jc.optimize_design.")
     problem.need_gradients("relax_design")
-    candidates, n = (
-        problem.points(candidates, "candidates", given),
-        check_count(n, "n", most=MAX_POINTS),
-    )
+    candidates = problem.points(candidates, "candidates", given)
     check_count(len(candidates), "The number of candidates", most=MAX_CANDIDATES)
-    size = question.size(candidates)
+    n, size = check_count(n, "n", most=MAX_POINTS), DesignSize.of(design_problem, candidates)
     size._replace(points=n).check_search(criterion)
     if criterion.simulates or not problem.independent:
         size.check(criterion, "The number of candidates")
-    draw_key, search_key, score_key = jax.random.split(as_key(key), 3)
 
-    for landscape in landscapes(draw_key, question, candidates, weight=2.0 * n / len(candidates)):
-        weights, cost, gap, strain = _best_weights(landscape, candidates, np.float64(n))
-        if not np.isfinite(cost):
-            raise explain_undefined(question, candidates)
-        if strain <= BEARABLE:
+    key, pool = as_key(key), np.asarray(candidates)
+    for average in sample_averages(key, design_problem, candidates, OPTIMISED_GAIN * n / len(pool)):
+        weights, loss, gap, degeneracy = _best_weights(average, pool, float(n))
+        if not np.isfinite(loss):
+            raise explain_undefined(problem, candidates)
+        if degeneracy <= SEARCH_DEGENERACY:
             break
 
-    pool = np.asarray(candidates)
-    margin = np.where(np.ptp(pool, axis=0) > 0, 0.0, 1 + np.abs(pool[0]))
-    hull = Box(
-        {
-            f"x{j}": ends
-            for j, ends in enumerate(zip(pool.min(0), pool.max(0) + margin, strict=True))
-        }
-    )
-    x, history = search(
-        draw_key,
-        search_key,
-        question,
-        region_for(search_key, hull, pool),
-        leaf(pool[_round(weights, n)]),
-    )
-    rounded = -history[-1] if criterion.maximize else history[-1]
-    bounds = (_efficiency(criterion, problem, each, cost - gap) for each in (rounded, cost))
-    return Relaxation(candidates, leaf(weights), x, scores(score_key, question, [x])[0], *bounds)
+    search_rng, score_rng = numpy_generator(key).spawn(2)
+    rounded, region = leaf(pool[_round(weights, n)]), region_for(key, _bounding_box(pool), pool)
+    # The same key gives the same draws, so the two designs' losses can be compared.
+    averages = sample_averages(key, design_problem, rounded, OPTIMISED_GAIN)
+    x, losses = search(search_rng, averages, region, rounded)
+    bounds = (_efficiency(design_problem, each, loss - gap) for each in (losses[-1], loss))
+    score = score_all(score_rng, design_problem, [x])[0]
+    return Relaxation(candidates, leaf(weights), x, score, *bounds)

@@ -1,100 +1,154 @@
-"""Random numbers that are held fixed, so that a criterion is a smooth function of the design."""
+"""The random numbers behind one estimate of a criterion, and how many there are of each kind."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxcalib._util.arrays import table
+from jaxcalib._util.compiling import host_jit
 from jaxcalib.data import Observations
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.experiment import Experiment
 from jaxcalib.inference.density import Target
-from jaxcalib.inference.sample import populations
-from jaxcalib.inference.smc import PARTICLES
+from jaxcalib.inference.mixture import EXTRA_UNIFORMS, standard_student
+from jaxcalib.inference.samplers import populations
+from jaxcalib.inference.smc import PARTICLES, Particles
 from jaxcalib.problem.problem import Problem
-from jaxcalib.space.sobol import normal_points
+from jaxcalib.space.prior import Prior
+from jaxcalib.space.sobol import normal_points, unit_points
+
+# The independent random streams of one seed. A criterion may use those from `CRITERION` on.
+_DRAWS, _NODES, _STUDENT, SMC, CRITERION = range(5)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class SampleSizes:
+    """The sizes of one Monte Carlo estimate, and the variant of the estimator.
+
+    Attributes:
+        draws: The outer sample: true parameter values, each with a simulated data set.
+        nodes: The inner sample: parameter values that are reweighted for every draw's posterior.
+        fits: Laplace approximations of each draw's posterior; 0 uses the shared nodes alone.
+        local_nodes: Further nodes for each draw, sampled from its Laplace approximations.
+        steps: Levenberg-Marquardt steps of each fit.
+        on_demand: Add the local nodes only if the shared nodes' weights are degenerate.
+        frozen: Freeze a surrogate's covariance, for each draw, at that draw's true value.
+        nested: Estimate the information gain by nested Monte Carlo rather than from the weights.
+    """
+
+    draws: int
+    nodes: int = 0
+    fits: int = 0
+    local_nodes: int = 0
+    steps: int = 0
+    on_demand: bool = False
+    frozen: bool = False
+    nested: bool = False
+
+    def __str__(self) -> str:
+        parts = [f"{self.draws:,} draws"]
+        if self.nodes:
+            parts.append(f"{self.nodes:,} shared nodes")
+        if self.fits:
+            parts.append(f"{self.local_nodes:,} local nodes from {self.fits} fits")
+        if self.frozen:
+            parts.append("frozen surrogate covariance")
+        return ", ".join(parts)
 
 
 class Samples(NamedTuple):
-    """Latent `draws` of the truth with their standardised errors `normal`, and latent `nodes`.
+    """Common random numbers: while they are fixed, a criterion is a smooth function of the design.
 
-    Draws and nodes follow the prior, or the posterior of given data whose evidence is
-    `exp(log_evidence)`. `seed` makes any further random numbers.
+    Attributes:
+        seed: The source of any further random numbers, through `stream`.
+        draws: True values of the unknowns, in latent coordinates. They follow the prior, or the
+            posterior of the given data.
+        normal: For each draw, the standardised errors of its simulated measurements.
+        nodes: The shared nodes, which follow the same distribution as the draws.
+        student: For each draw, the standard Student points that become its local nodes.
+        log_evidence: The log marginal likelihood of the given data; 0 without any.
     """
 
     seed: Array
     draws: Float[Array, "N latent"]
     normal: Float[Array, "N m"]
     nodes: Float[Array, "K latent"]
+    student: Float[Array, "N L latent"]
     log_evidence: Float[Array, ""]
 
-    @property
-    def key(self) -> PRNGKeyArray:
-        """The `seed` as a key. JAX cannot differentiate a `cond` whose branch holds a key."""
-        return jax.random.key(self.seed)
 
-    def first(self, budget: Budget) -> "Samples":
-        """As many as `budget` asks for. The start of a Sobol sequence is evenly spread too."""
-        draws, normal = self.draws[: budget.draws], self.normal[: budget.draws]
-        return self._replace(draws=draws, normal=normal, nodes=self.nodes[: budget.nodes])
+def new_seed(rng: np.random.Generator) -> np.ndarray:
+    """A seed for `stream`, drawn on the host."""
+    return rng.integers(2**32, size=(), dtype=np.uint32)
 
 
-class Source(NamedTuple):
-    """The parts of `Samples` that are known beforehand; the `key` makes the rest."""
-
-    key: PRNGKeyArray
-    draws: Array | None = None
-    normal: Array | None = None
-    nodes: Array | None = None
-    log_evidence: Array | None = None
-
-    def samples(self, experiment: Experiment, budget: Budget) -> Samples:
-        """Fill in what is missing, from the prior."""
-        unknowns, keys = experiment.problem.unknowns, jax.random.split(self.key, 3)
-        r, size = unknowns.dimension, experiment.size if budget.nodes else 0
-        draws, normal, nodes = self.draws, self.normal, self.nodes
-        if draws is None or normal is None:
-            joint = normal_points(keys[0], budget.draws, r + size)
-            draws = unknowns.latent_draws(keys[0], joint[:, :r]) if draws is None else draws
-            normal = joint[:, r:] if normal is None else normal
-        if size and normal.shape != (len(draws), size):
-            raise ValueError(f"draws[1] has shape {normal.shape}; expected {(len(draws), size)}.")
-        if nodes is None:
-            nodes = unknowns.latent_sample(keys[1], budget.nodes) if budget.nodes else draws[:0]
-        evidence = jnp.zeros(()) if self.log_evidence is None else self.log_evidence
-        return Samples(jax.random.bits(keys[2], dtype=jnp.uint32), draws, normal, nodes, evidence)
+def stream(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
+    """The key of a 32-bit seed's `index`-th stream. Unlike `fold_in`, it compiles no hash."""
+    return jax.random.key(jnp.asarray(index, int) * 2**32 + jnp.asarray(seed, int))
 
 
-def source_for(
-    key: PRNGKeyArray, problem: Problem, given: Observations | None, budget: Budget
-) -> Source:
-    """The source of samples from the prior, or from the posterior of `given`."""
-    if given is None:
-        return Source(key)
-    runs = populations(key, Target(problem, given))
-    draws, nodes = (list(islice(runs, -(-n // PARTICLES))) for n in (budget.draws, budget.nodes))
-    return _pooled(key, draws, nodes or draws, budget)
+def student_points(seed: Array, sizes: SampleSizes, latent: int) -> Float[Array, "N L latent"]:
+    """Standard Student points for each draw's local nodes."""
+    count = sizes.draws * sizes.local_nodes
+    unit = unit_points(stream(seed, _STUDENT), count, latent + EXTRA_UNIFORMS)
+    return standard_student(unit).reshape(sizes.draws, sizes.local_nodes, latent)
 
 
-@jax.jit(static_argnames="budget")
-def _pooled(key: PRNGKeyArray, draws: list, nodes: list, budget: Budget) -> Source:
-    def shuffled(runs: list) -> Array:
-        return jax.random.permutation(key, jnp.concatenate([run.z for run in runs]))
+def prior_samples(seed: Array, unknowns: Prior, sizes: SampleSizes, measured: int) -> Samples:
+    """Scrambled Sobol samples from the prior, for an experiment of `measured` numbers."""
+    latent, key = unknowns.dimension, stream(seed, _DRAWS)
+    normal = normal_points(key, sizes.draws, latent + (measured if sizes.nodes else 0))
+    draws = unknowns.latent_draws(key, normal[:, :latent])
+    nodes = unknowns.latent_sample(stream(seed, _NODES), sizes.nodes) if sizes.nodes else draws[:0]
+    student = jnp.zeros((sizes.draws, 0, latent))
+    if sizes.fits and not sizes.on_demand:
+        student = student_points(seed, sizes, latent)
+    return Samples(seed, draws, normal[:, latent:], nodes, student, jnp.zeros(()))
 
-    evidence = jnp.stack([run.log_evidence for run in draws + nodes]).mean()
-    pools = shuffled(draws)[: budget.draws], shuffled(nodes)[: budget.nodes]
-    return Source(jax.random.fold_in(key, 1), pools[0], None, pools[1], evidence)
 
-
-def own_latent(problem: Problem, values: Any, name: str) -> Float[Array, "rows latent"]:
-    """The latent coordinates of a user's samples, whose columns are `problem.names`."""
-    values = table(values, f"{name}, whose columns are {problem.names},", problem.names)
-    return _to_latent(problem, values)
+def posterior_samples(runs: Iterator[Particles], sizes: SampleSizes) -> dict[str, Array]:
+    """The fields of `Samples` that given data replace, from independent `runs` of SMC."""
+    draws, nodes = (list(islice(runs, -(-n // PARTICLES))) for n in (sizes.draws, sizes.nodes))
+    return _pooled(draws, nodes or draws, sizes)
 
 
 @jax.jit
-def _to_latent(problem: Problem, values: Array) -> Array:
-    return jax.vmap(problem.unknowns.to_latent)(values)
+def _pooled(draw_runs: list, node_runs: list, sizes: SampleSizes) -> dict[str, Array]:
+    def subsample(runs: list, count: int) -> Array:
+        # Resampling leaves related particles side by side. Any fixed shuffle separates them.
+        z = jnp.concatenate([run.z for run in runs])
+        return z[np.random.default_rng(0).permutation(len(z))[:count]]
+
+    return {
+        "draws": subsample(draw_runs, sizes.draws),
+        "nodes": subsample(node_runs, sizes.nodes),
+        "log_evidence": jnp.stack([run.log_evidence for run in draw_runs + node_runs]).mean(),
+    }
+
+
+@cache
+def _prior_sampler(sizes: SampleSizes, measured: int) -> Callable[..., Samples]:
+    return host_jit(partial(prior_samples, sizes=sizes, measured=measured))
+
+
+def independent_samples(
+    rng: np.random.Generator,
+    problem: Problem,
+    given: Observations | None,
+    sizes: SampleSizes,
+    measured: int,
+) -> Iterator[Samples]:
+    """On the host, independent sets of samples for an experiment of `measured` numbers."""
+    sampler, unknowns = _prior_sampler(sizes, measured if sizes.nodes else 0), problem.unknowns
+    while True:
+        seed = new_seed(rng)
+        samples = sampler(seed, unknowns)
+        if given is not None:
+            runs = populations(stream(seed, SMC), Target(problem, given))
+            samples = samples._replace(**posterior_samples(runs, sizes))
+        yield samples

@@ -1,4 +1,4 @@
-"""Score designs on fresh draws, with a budget that adapts and an honest standard error."""
+"""Score designs by independent replicates, on sample sizes that grow until they suffice."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,118 +8,115 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib._util.arrays import check_count, is_traced, warn
-from jaxcalib._util.keys import as_key
+from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_SAMPLES
 from jaxcalib.data import Observations
-from jaxcalib.design.budget import LOCAL, SHARED, Budget
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.estimators import TRUSTED, Estimate
-from jaxcalib.design.objective import Question, evaluate, named_budget
-from jaxcalib.design.scored import Comparison, Score, standard_error
-from jaxcalib.design.undefined import explain_undefined
+from jaxcalib.design.estimators import TRUSTED_DEGENERACY, CriterionValue
+from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate, explain_undefined
+from jaxcalib.design.results import Comparison, Score, standard_error
+from jaxcalib.design.samples import Samples, SampleSizes, independent_samples
+from jaxcalib.design.sizes import DesignSize, score_sizes
 from jaxcalib.problem.problem import Problem
 
-# Replicates are added, eight at a time, until the standard error is this small.
-_AIM = 0.004
-_BATCH, _MOST_REPLICATES = 8, 32
-# Evenly spread nodes keep the bias to about this share of the strain, on cases with known answers:
-# in one dimension, and in more.
-_BIAS_PER_STRAIN = 0.03, 0.15
+# Replicates are added until the standard error, in nats or relative, is about the likely bias.
+_TARGET_ERROR = 0.004
+# They come in batches large enough to estimate a standard error. Expensive sizes get one batch.
+_BATCH, _MAX_REPLICATES = 8, 32
+# Sizes are expensive with more fits or nodes than these, and the next ones would be far more so.
+_MANY_FITS, _MANY_NODES = 4, 100_000
+# So they are accepted up to the first of these degeneracies. Above the second, a score warns.
+_TOLERATED_DEGENERACY, _WARNED_DEGENERACY = 3 * TRUSTED_DEGENERACY, 6 * TRUSTED_DEGENERACY
+# Part of a batch estimates the degeneracy roughly, so it rejects sizes only by this margin.
+_EARLY_MARGIN = 1.5
+# The degeneracy of shared nodes falls as one over their number, once it is below this.
+_COLLAPSED = 0.3
+# The bias per unit of degeneracy on the cases of `benchmarks.accuracy`, by the number of unknowns.
+_BIAS_ONE_UNKNOWN, _BIAS_SEVERAL = 0.03, 0.15
 
 
-def estimates(
-    key: PRNGKeyArray,
-    question: Question,
-    budget: Budget,
-    designs: Sequence[Array],
-    weight: float = 1.0,
-) -> list[Estimate]:
-    """One estimate for each design, on common draws, with each row counted `weight` times."""
-    source = question.source(key, budget)
-    found = jax.device_get(
-        [evaluate(question, source, budget, x, np.full(len(x), weight)) for x in designs]
-    )
-    for x, estimate in zip(designs, found, strict=True):
-        if not np.isfinite(estimate.value):
-            raise explain_undefined(question, x)
-    return found
-
-
-def _ladder(question: Question, n: int, estimator: str, sizes: dict[str, Any]) -> list[Budget]:
-    """The budgets worth trying, cheapest first."""
-    fixed = named_budget(estimator, Budget(2048, 4096))
-    if not question.criterion.simulates:
-        return [Budget(sizes.get("draws", 1024) if question.criterion.random else 1)]
-    if estimator != "auto":
-        return [fixed._replace(**sizes)]
-    shared = [b for b in SHARED[: 3 if question.given is None else 1] if question.may_share(b, n)]
-    local = question.within_means(LOCAL, n)
-    ladder = shared[:2] + local[:1] + shared[2:] + local[1:]
-    return list(dict.fromkeys(budget._replace(**sizes) for budget in ladder))
+def _estimate(
+    design_problem: DesignProblem, samples: Samples, sizes: SampleSizes, x: Array, share: float
+) -> CriterionValue:
+    """One replicate for the design `x`, which takes that `share` of the samples' errors."""
+    if share < 1 and sizes.nodes:
+        normal: Any = np.asarray(samples.normal)
+        samples = samples._replace(normal=normal[:, : round(share * normal.shape[1])])
+    average = SampleAverage(design_problem, samples, sizes)
+    # With weights, this is the program that a search has already compiled for its pilot estimate.
+    estimate = jax.device_get(evaluate(average, x, np.ones(len(x))))
+    if not np.isfinite(estimate.value):
+        raise explain_undefined(design_problem.problem, x)
+    return estimate
 
 
 def _replicate(
-    key: PRNGKeyArray, question: Question, budget: Budget, designs: Sequence[Array], limit: float
+    rng: np.random.Generator,
+    design_problem: DesignProblem,
+    sizes: SampleSizes,
+    designs: Sequence[Array],
+    limit: float,
 ) -> tuple[list[Score], float]:
-    """Score until the errors are small, or until the strain is seen to exceed the `limit`."""
-    criterion, rounds = question.criterion, []
-    most = _BATCH if budget.held or budget.many_fits else _MOST_REPLICATES
-    for count in range(1, most + 1 if criterion.random else 2):
-        rounds.append(estimates(jax.random.fold_in(key, count), question, budget, designs))
-        values, strains = np.array([[(e.value, e.strain) for e in each] for each in rounds]).T
-        sizes = np.ones(len(values)) if criterion.logarithmic else np.abs(values.mean(axis=1))
-        strain = float(strains.mean(axis=1).max())
-        if strain > limit * (1.5 if count < _BATCH else 1):
+    """The scores and the largest degeneracy. Stops early if that exceeds the `limit`."""
+    problem, criterion, given = design_problem
+    largest, replicates = max(designs, key=len), []
+    sampler = independent_samples(rng, problem, given, sizes, problem.size(largest))
+    most = _BATCH if sizes.frozen or sizes.fits > _MANY_FITS else _MAX_REPLICATES
+    for count in range(1, (most if criterion.random else 1) + 1):
+        samples = next(sampler)
+        replicates.append(
+            [_estimate(design_problem, samples, sizes, x, len(x) / len(largest)) for x in designs]
+        )
+        values = np.array([[each.value for each in row] for row in replicates]).T
+        degeneracies = np.mean([[each.degeneracy for each in row] for row in replicates], axis=0)
+        units = np.ones(len(designs)) if criterion.logarithmic else np.abs(values.mean(axis=1))
+        if degeneracies.max() > limit * (_EARLY_MARGIN if count < _BATCH else 1):
             break
-        if count % _BATCH == 0 and all(
-            standard_error(v) <= _AIM * s for v, s in zip(values, sizes, strict=True)
-        ):
+        errors = np.array([standard_error(row) for row in values])
+        if count % _BATCH == 0 and (errors <= _TARGET_ERROR * units).all():
             break
-    biases = (
-        _BIAS_PER_STRAIN[question.problem.unknowns.dimension > 1] * strains.mean(axis=1) * sizes
-    )
-    rows = zip(values, biases.tolist(), rounds[0], strict=True)
-    return [
-        Score(criterion.label, v, b, np.asarray(e.ess), str(budget)) for v, b, e in rows
-    ], strain
+    rate = _BIAS_ONE_UNKNOWN if problem.unknowns.dimension == 1 else _BIAS_SEVERAL
+    scores = [
+        Score(criterion.label, row, float(bias), np.asarray(first.ess), str(sizes))
+        for row, bias, first in zip(values, rate * degeneracies * units, replicates[0], strict=True)
+    ]
+    return scores, float(degeneracies.max())
 
 
-def scores(
-    key: PRNGKeyArray,
-    question: Question,
+def score_all(
+    rng: np.random.Generator,
+    design_problem: DesignProblem,
     designs: Sequence[Array],
     estimator: str = "auto",
-    **sizes: int,
+    **requested: int,
 ) -> list[Score]:
-    """Score checked designs on common, fresh draws."""
-    largest, load = max(designs, key=len), 0.0
-    ladder = question.experiment(largest).those_that_fit(
-        _ladder(question, len(largest), estimator, sizes)
-    )
-    for budget in ladder:
-        if not budget.starts and load > TRUSTED * budget.nodes:
+    """Score checked designs on common random numbers, with the first sizes that suffice."""
+    ladder = score_sizes(design_problem, max(designs, key=len), estimator, **requested)
+    nodes_needed = 0.0
+    for sizes in ladder:
+        if not sizes.fits and sizes.nodes < nodes_needed:
             continue
-        dear = budget.nodes > 100_000 or budget.many_fits
-        limit = np.inf if budget == ladder[-1] else TRUSTED * (3 if dear else 1)
-        found, strain = _replicate(key, question, budget, designs, limit)
-        if strain <= limit:
+        expensive = sizes.nodes > _MANY_NODES or sizes.fits > _MANY_FITS
+        limit = _TOLERATED_DEGENERACY if expensive else TRUSTED_DEGENERACY
+        limit = np.inf if sizes == ladder[-1] else limit
+        scores, degeneracy = _replicate(rng, design_problem, sizes, designs, limit)
+        if degeneracy <= limit:
             break
-        # Until the weights collapse, the strain on shared nodes falls as one over their number.
-        if not budget.starts:
-            load = strain * budget.nodes if strain < 0.3 else np.inf
-    if strain > 6 * TRUSTED:
-        warn(question.criterion.caveat(budget))
-    return found
+        if not sizes.fits:
+            growth = degeneracy / TRUSTED_DEGENERACY if degeneracy < _COLLAPSED else np.inf
+            nodes_needed = growth * sizes.nodes
+    if degeneracy > _WARNED_DEGENERACY:
+        warn(design_problem.criterion.caveat(sizes))
+    return scores
 
 
-def _checked(question: Question, x: Any, name: str) -> Array:
-    if is_traced((question, x)):
-        raise TypeError(
-            "Scoring adapts its budget on the host. Under jit, use jc.design_objective."
-        )
-    x = question.problem.points(x, name, question.given)
-    question.size(x).check(question.criterion, f"The number of points in {name}")
+def _checked(key: PRNGKeyArray, design_problem: DesignProblem, x: Any, name: str) -> Array:
+    if is_traced((key, design_problem, x)):
+        raise TypeError("Scoring adapts its sizes on the host. Under jit, use jc.design_objective.")
+    problem, criterion, given = design_problem
+    x = problem.points(x, name, given)
+    DesignSize.of(design_problem, x).check(criterion, f"The number of points in {name}")
     return x
 
 
@@ -134,9 +131,9 @@ def score_design(
     draws: int | None = None,
     nodes: int | None = None,
 ) -> Score:
-    """The `criterion` of the design `x[n, d]`, with its standard error.
+    """The `criterion` of the design `x[n, d]`, with its standard error and a bias allowance.
 
-    The default estimator watches its weights, and adds shared and local nodes until they suffice.
+    The default estimator adds shared and local nodes until their weights are not degenerate.
     `draws` and `nodes` set the sizes of one replicate; `given` and `estimator` are as for
     `design_objective`.
 
@@ -144,10 +141,14 @@ def score_design(
     >>> round(score.value, 3), score.stderr < 1e-4
     (0.007, True)
     """
-    question = Question.checked(problem, criterion, given)
-    sizes = {"draws": draws, "nodes": nodes}
-    counts = {k: check_count(v, k, most=MAX_SAMPLES) for k, v in sizes.items() if v is not None}
-    return scores(as_key(key), question, [_checked(question, x, "x")], estimator, **counts)[0]
+    design_problem = DesignProblem.checked(problem, criterion, given)
+    requested = {
+        name: check_count(count, name, most=MAX_SAMPLES)
+        for name, count in (("draws", draws), ("nodes", nodes))
+        if count is not None
+    }
+    x = _checked(key, design_problem, x, "x")
+    return score_all(numpy_generator(as_key(key)), design_problem, [x], estimator, **requested)[0]
 
 
 def compare_designs(
@@ -158,15 +159,14 @@ def compare_designs(
     *,
     given: Observations | None = None,
 ) -> Comparison:
-    """Score named designs on common draws; prints with the standard error of each difference.
+    """Score named designs on common random numbers, with the standard error of each difference.
 
     >>> jc.compare_designs(key, problem, {"near": [0.2, 0.3], "far": [0.9, 1.0]}).best
     'far'
     """
     if not isinstance(designs, Mapping) or not designs:
         raise TypeError('designs takes named designs, as in {"ours": x, "theirs": other}.')
-    question = Question.checked(problem, criterion, given)
-    points = [_checked(question, x, f"designs[{name!r}]") for name, x in designs.items()]
-    return Comparison(
-        dict(zip(designs, scores(as_key(key), question, points), strict=True)), criterion.maximize
-    )
+    design_problem = DesignProblem.checked(problem, criterion, given)
+    points = [_checked(key, design_problem, x, f"designs[{name!r}]") for name, x in designs.items()]
+    scores = score_all(numpy_generator(as_key(key)), design_problem, points)
+    return Comparison(dict(zip(designs, scores, strict=True)), criterion.maximize)

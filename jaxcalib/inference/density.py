@@ -18,14 +18,14 @@ from jaxcalib.surrogate.surrogate import surrogate_of
 
 
 def or_impossible(log_density: Array) -> Array:
-    """A log density with minus infinity wherever it could not be computed."""
+    """The `log_density`, or minus infinity wherever it is NaN or infinite."""
     return jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
 
 
 def _log_likelihood(problem: Problem, data: Observations, values: Array) -> Array:
     log_likelihood = data.log_likelihood(problem.observed(data, values))
-    if (fitted := surrogate_of(problem.model)) is not None:
-        log_likelihood = jnp.where(fitted.fails(problem.theta(values)), -jnp.inf, log_likelihood)
+    if (surrogate := surrogate_of(problem.model)) is not None:
+        log_likelihood = jnp.where(surrogate.fails(problem.theta(values)), -jnp.inf, log_likelihood)
     return or_impossible(log_likelihood)
 
 
@@ -37,14 +37,14 @@ def _log_posterior(problem: Problem, data: Observations, values: Array) -> Array
 def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Array, ""]:
     """Log prior plus log likelihood at `values`, which follow `problem.names`.
 
-    It is minus infinity outside the prior and where the model is not finite, or a surrogate's
-    simulator fails. Pure: it works under `jit`, `vmap` and `grad`.
+    It is minus infinity outside the prior, where the model is not finite, and where a surrogate
+    expects its simulator to fail. Pure: it works under `jit`, `vmap` and `grad`.
 
     >>> float(jc.log_posterior(problem, data, [99.0]))
     -inf
     """
-    data = problem.check(data)
-    (values, single), size = one_or_many(values, problem.names, "values"), len(problem.names)
+    data, size = problem.check(data), len(problem.names)
+    values, single = one_or_many(values, problem.names, "values")
     if not single:
         raise ValueError(
             f"values has shape {values.shape}, but {problem.names} needs shape ({size},). "
@@ -54,7 +54,7 @@ def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Ar
 
 
 def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str, Array]]:
-    """The posterior as a NumPyro model, which returns its values by name for yours to build on.
+    """The posterior as a NumPyro model, which returns its values by name for use in yours.
 
     >>> from numpyro.handlers import seed
     >>> list(seed(jc.numpyro_model(problem, data), 0)())
@@ -78,18 +78,18 @@ def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str
 
 
 class Tempered(Protocol):
-    """A density in two factors: SMC starts from the first, and raises the second from power 0."""
+    """A density in two factors. SMC starts from the first, and tempers in the second."""
 
     @property
     def problem(self) -> Problem:
-        """The problem whose latent coordinates the density is of."""
+        """The problem that defines the latent coordinates."""
 
     def log_parts(self, z: Float[Array, "K latent"]) -> Float[Array, "K 2"]:
         """The logs of the two factors at each row."""
 
 
 class Target(eqx.Module):
-    """The posterior over the prior's latent coordinates `z`."""
+    """The posterior in latent coordinates `z`, which are unbounded and of about unit variance."""
 
     problem: Problem
     data: Observations
@@ -108,7 +108,7 @@ class Target(eqx.Module):
 
     @property
     def cost(self) -> int:
-        """About how many numbers one evaluation holds."""
+        """About how many numbers one evaluation holds, which sets block sizes."""
         return self.problem.cost(self.data.x)
 
     def log_parts(self, z: Float[Array, "K latent"]) -> Float[Array, "K 2"]:

@@ -1,24 +1,29 @@
 """Whether chains agree, and how many independent draws they are worth (Vehtari et al. 2021).
 
-This is NumPy on purpose: compiling it would take far longer than running it.
+R-hat and the ESS are NumPyro's, applied to split and rank-normalised chains. They run in NumPy:
+BlackJAX's give the same figures, but must be compiled for each shape (`benchmarks/sampling.py`).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
 # The thresholds that Vehtari et al. give for using a sample.
-MOST_RHAT, LEAST_ESS = 1.01, 400
-# The tails' effective sample size is that of these quantiles.
+MAX_RHAT, MIN_ESS = 1.01, 400
+# The tail ESS is the lesser of those of these two quantiles.
 _TAILS = 0.05, 0.95
+# Well-mixed chains have an ESS of at least this share of their draws, and their R-hat exceeds 1 by
+# less than the second number over their length.
+_GOOD_ESS_SHARE, _RHAT_NOISE = 1 / 8, 10
 
 
 class Diagnostics(NamedTuple):
-    """For each value: rank-normalised split R-hat, and the effective sample sizes.
+    """For each value: rank-normalised split R-hat, and the bulk and tail effective sample sizes.
 
-    `ess` is that of the bulk. `divergent` is the share of NUTS steps that diverged.
+    `divergent` is the share of NUTS steps that diverged.
     """
 
     rhat: np.ndarray
@@ -36,37 +41,44 @@ class Diagnostics(NamedTuple):
     @property
     def converged(self) -> bool:
         """Whether R-hat is below 1.01, both sample sizes are above 400, and no step diverged."""
-        agree, enough = (self.rhat < MOST_RHAT).all(), (self.least_ess > LEAST_ESS).all()
-        return bool(agree and enough and not self.divergent)
+        return self._within(MAX_RHAT, MIN_ESS)
 
     @property
-    def comfortable(self) -> bool:
-        """Whether a second attempt of this size would be a waste. Short chains get more room."""
-        agree = (self.rhat < max(MOST_RHAT, 1 + 10 / self.draws)).all()
-        enough = (self.least_ess > self.chains * self.draws / 8).all()
+    def well_mixed(self) -> bool:
+        """Whether the chains are good for their length, so that another attempt is not worth it."""
+        max_rhat = max(MAX_RHAT, 1 + _RHAT_NOISE / self.draws)
+        return self._within(max_rhat, _GOOD_ESS_SHARE * self.chains * self.draws)
+
+    def _within(self, max_rhat: float, min_ess: float) -> bool:
+        agree, enough = (self.rhat < max_rhat).all(), (self.least_ess > min_ess).all()
         return bool(agree and enough and not self.divergent)
 
 
-def _normal_scores(draws: np.ndarray) -> np.ndarray:
+def thinned(draws: Any, count: int) -> Any:
+    """`count` evenly spaced rows of `draws`, from the first to the last."""
+    return draws[np.linspace(0, len(draws) - 1, count).astype(int)]
+
+
+def _rank_normalised(draws: np.ndarray) -> np.ndarray:
     from scipy.stats import rankdata  # Slow to import, and not every program needs it.
 
     ranks = rankdata(draws.reshape(-1, draws.shape[2]), axis=0)
-    return ndtri((ranks - 0.375) / (len(ranks) + 0.25)).reshape(draws.shape)
+    return ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
 
 
-def diagnose(draws: np.ndarray, divergences: int = 0) -> Diagnostics:
-    """Diagnose `draws[chain, draw, value]`. A chain that never moves has infinite R-hat."""
+def diagnose(draws: Float[np.ndarray, "chain draw value"], divergences: int = 0) -> Diagnostics:
+    """The diagnostics of each value. A chain that never moves has infinite R-hat."""
     chains, count, _ = draws.shape
     halves = np.concatenate([draws[:, : count // 2], draws[:, count - count // 2 :]])
-    bulk = _normal_scores(halves)
-    tails = _normal_scores(np.abs(halves - np.median(halves, axis=(0, 1))))
+    bulk = _rank_normalised(halves)
+    folded = _rank_normalised(np.abs(halves - np.median(halves, axis=(0, 1))))
     stuck = (np.ptp(halves, axis=1) == 0).any(axis=0) | ~np.isfinite(halves).all(axis=(0, 1))
-    below = [halves <= end for end in np.quantile(halves, _TAILS, axis=(0, 1))]
+    in_tails = [halves <= end for end in np.quantile(halves, _TAILS, axis=(0, 1))]
     with np.errstate(all="ignore"):
-        rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(tails))
-        sizes = np.array([effective_sample_size(own * 1.0) for own in (bulk, *below)])
-    most = chains * count * np.log10(chains * count)
-    # Draws that alternate can give a negative size, which stands for a very large one.
-    sizes = np.where(stuck, 0.0, np.where(sizes < 0, most, np.minimum(sizes, most)))
-    rhat, ess_tail = np.where(stuck, np.inf, rhat), np.nan_to_num(np.fmin(*sizes[1:]))
-    return Diagnostics(rhat, sizes[0], ess_tail, divergences / (chains * count), chains, count)
+        rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(folded))
+        ess = np.array([effective_sample_size(x.astype(float)) for x in (bulk, *in_tails)])
+    # Stan's cap. Draws that alternate can give a negative ESS, which stands for a very large one.
+    cap = chains * count * np.log10(chains * count)
+    ess = np.where(stuck, 0.0, np.where(ess < 0, cap, np.minimum(ess, cap)))
+    rhat, ess_tail = np.where(stuck, np.inf, rhat), np.nan_to_num(np.fmin(*ess[1:]))
+    return Diagnostics(rhat, ess[0], ess_tail, divergences / (chains * count), chains, count)

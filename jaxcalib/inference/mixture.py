@@ -1,4 +1,4 @@
-"""A mixture of Student distributions: the proposal built from Laplace fits."""
+"""A mixture of Student distributions, which serves as a proposal."""
 
 import math
 from typing import NamedTuple
@@ -9,16 +9,18 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-# Tails heavy enough for skewed posteriors, at little cost on normal ones. Even, so that the
-# chi-square variable is a sum of exponentials.
+# Degrees of freedom: tails heavy enough for skewed posteriors, at little cost on normal ones. The
+# number is even, so that the chi-square variable is a sum of `EXTRA_UNIFORMS` exponentials.
 _FREEDOM = 10
 EXTRA_UNIFORMS = _FREEDOM // 2
+# Up to this dimension, sums written out fuse into one pass, and beat tiny matrix products.
+_MAX_UNROLLED = 4
 
 
-def standard_student(unit: Float[Array, "rows r+5"]) -> Float[Array, "rows r"]:
-    """Standard Student points, each from `r + EXTRA_UNIFORMS` uniform numbers."""
-    chi_square = -2 * jnp.log(unit[:, -EXTRA_UNIFORMS:]).sum(axis=1, keepdims=True)
-    return ndtri(unit[:, :-EXTRA_UNIFORMS]) * jnp.sqrt(_FREEDOM / chi_square)
+def standard_student(uniform: Float[Array, "rows k"]) -> Float[Array, "rows k-5"]:
+    """Standard Student points. Each takes `EXTRA_UNIFORMS` more numbers than it has coordinates."""
+    chi_square = -2 * jnp.log(uniform[:, -EXTRA_UNIFORMS:]).sum(axis=1, keepdims=True)
+    return ndtri(uniform[:, :-EXTRA_UNIFORMS]) * jnp.sqrt(_FREEDOM / chi_square)
 
 
 class Mixture(NamedTuple):
@@ -38,17 +40,23 @@ class Mixture(NamedTuple):
 
     @property
     def spread(self) -> Float[Array, "S r r"]:
-        """For each component, the matrix that takes a standard row to an offset from its centre."""
+        """The inverse of each `root`, which takes a standard row to an offset from the centre."""
         identity = jnp.eye(self.centre.shape[1])
         return jax.vmap(lambda root: solve_triangular(root, identity, lower=True))(self.root)
 
+    def sample(self, uniform: Float[Array, "K k"], spread: Float[Array, "S r r"]) -> Array:
+        """A draw for each row of `r + 1 + EXTRA_UNIFORMS` uniform numbers, given `self.spread`."""
+        thresholds = jnp.cumsum(jax.nn.softmax(self.log_weight))[:-1]
+        component = (uniform[:, :1] > thresholds[None]).sum(axis=1)
+        offsets = standard_student(uniform[:, 1:])[:, :, None] * spread[component]
+        return self.centre[component] + offsets.sum(axis=1)
+
     def distances(self, z: Float[Array, "K r"]) -> Float[Array, "S K"]:
-        """The squared standardised distance from each centre to each row."""
+        """The squared Mahalanobis distance from each centre to each row."""
         r = z.shape[1]
         offsets = [z[None, :, j] - self.centre[:, j, None] for j in range(r)]
-        if r > 4:
+        if r > _MAX_UNROLLED:
             return (jnp.einsum("sji,jsk->sik", self.root, jnp.stack(offsets)) ** 2).sum(axis=1)
-        # For a few dimensions, spelled-out sums fuse into one pass; tiny matrix products do not.
         columns = (
             sum(self.root[:, j, i, None] * offsets[j] for j in range(i, r)) for i in range(r)
         )
@@ -56,7 +64,7 @@ class Mixture(NamedTuple):
 
     def log_prob(self, z: Float[Array, "K r"]) -> Float[Array, " K"]:
         """The log of the weighted sum of the components' densities at each row."""
-        height = self.log_weight + self.log_peak
-        top = jax.lax.stop_gradient(height.max())
+        log_peaks = self.log_weight + self.log_peak
+        shift = jax.lax.stop_gradient(log_peaks.max())
         falloff = jax.lax.rsqrt(1 + self.distances(z) / _FREEDOM) ** (_FREEDOM + z.shape[1])
-        return top + jnp.log(jnp.exp(height - top) @ falloff + 1e-300)
+        return shift + jnp.log(jnp.exp(log_peaks - shift) @ falloff + 1e-300)

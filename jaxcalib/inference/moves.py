@@ -1,182 +1,201 @@
-"""Metropolis moves for a population of particles, without gradients.
+"""The Metropolis kernel of our SMC, which moves a whole population without gradients.
 
-A particle either steps along the difference of two others (differential evolution) or jumps to a
-draw from a mixture. Steps follow ridges that are straight in the latent coordinates, in the values
-(only a sum is known) or in their logs (only a product is). The mixture holds Laplace fits of the
-modes, which find needles and give separate modes their right mass, and fits to patches of the
-population, which follow curved ridges. Each half of the population learns only from the other, so
-the moves leave the distribution exactly as it is.
+A particle either steps along the difference of two others (differential evolution), or jumps to an
+independent draw from a mixture. Steps follow ridges that are straight in the latent coordinates, in
+the values (only a sum is identified) or in their logs (only a product is). The mixture holds
+Laplace fits, which find narrow modes and weigh separate ones, and fits to patches of the
+population, which follow curved ridges. Each half of the population takes its proposals from the
+other half, so the moves leave the distribution exactly invariant.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib.gaussian import cholesky
 from jaxcalib.inference.density import Tempered
-from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
+from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture
 from jaxcalib.space.prior import Prior
 
-# Below this correlation with where they began, particles count as independent draws.
-FORGOTTEN = 0.12
-_PATCHES = 32
 _LATENT, _VALUES, _LOGS, _JUMP = range(4)
+# The least chance of each kind of move. The rest goes to those that lately moved particles most.
+_LEAST_CHANCES = np.array([0.05, 0.05, 0.05, 0.25])
+# A step is up to this multiple of a difference over √r, near the optimum for a normal posterior.
+# Some are as much shorter as the second number, for curved ones.
+_LONGEST_STEP, _SHORTEST_SHARE = 1.5, 0.03
+# The patches of each half that get a component of the mixture.
+_PATCHES = 32
+# Below this correlation with their start, particles count as independent draws. Before the last
+# stage the second number is enough, since more moves follow.
+INDEPENDENT, _ROUGHLY_INDEPENDENT = 0.12, 0.4
+# The population's mean has settled once a sweep moves it by fewer standard errors than this.
+_MAX_DRIFT = 3
+# The jumps estimate the evidence only if their ESS is this large, and this share of their number.
+_MIN_ESS, _MIN_ESS_SHARE = 200, 0.05
+
+# Latent positions `[K, r]`, and the logs of the two factors of the density there, `[K, 2]`.
+Population = tuple[Array, Array]
 
 
-class _Sweep(NamedTuple):
-    done: Array
-    z: Array
-    log_parts: Array
-    memory: Array
-    drift: Array
-    reach: Array
-    log_moments: Array
+class MoveInfo(NamedTuple):
+    """The particles' correlation with their start, a key for the next stage, and the log evidence.
 
-
-class Moved(NamedTuple):
-    """Particles after their moves, with their correlation with where they began.
-
-    The jumps tried are an importance sample too. `log_evidence` is its estimate, or NaN if its
-    weights were too uneven to trust.
+    The evidence treats the proposed jumps as an importance sample; it is NaN if that is degenerate.
     """
 
-    z: Float[Array, "K r"]
-    log_parts: Float[Array, "K 2"]
-    memory: Float[Array, ""]
+    autocorrelation: Float[Array, ""]
+    key: PRNGKeyArray
     log_evidence: Float[Array, ""]
 
 
-def _fit(z: Float[Array, "K r"], weight: Float[Array, " K"]) -> tuple[Array, Array]:
-    """The centre of the weighted points, and the Cholesky factor of their precision."""
-    weight = weight / weight.sum()
+class _Sweeps(NamedTuple):
+    """The state after some `sweeps`, each of which offers every particle one move.
+
+    Attributes:
+        drift: The squared change of the mean in the last sweep, in standard errors.
+        merit: For each kind of move, the square of its recent mean squared jump distance.
+        log_moments: The logs of the jumps' number, importance weights and squared weights.
+    """
+
+    sweeps: Array
+    population: Population
+    autocorrelation: Array
+    drift: Array
+    merit: Array
+    log_moments: Array
+
+
+def _fit_normal(z: Float[Array, "K r"], weight: Float[Array, " K"]) -> tuple[Array, Array]:
+    """The mean of the weighted points, and the Cholesky factor of their precision."""
+    weight, identity = weight / weight.sum(), np.eye(z.shape[1])
     offsets = z - (weight @ z)[None]
-    covariance = (weight[:, None] * offsets).T @ offsets
-    root = cholesky(jnp.linalg.inv(covariance + jnp.diag(1e-11 * jnp.diag(covariance) + 1e-30)))
-    return weight @ z, jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(root)))
+    covariance = (weight[:, None] * offsets).T @ offsets * (1 + 1e-11 * identity) + 1e-30 * identity
+    # In reverse order, the covariance's factor is the inverse transpose of the precision's.
+    inverse_root = jnp.flip(cholesky(jnp.flip(covariance))).T
+    root = solve_triangular(inverse_root, identity, lower=True)
+    return weight @ z, jnp.where(jnp.isfinite(root).all(), root, identity)
 
 
-def _mixture(z: Float[Array, "K r"], whiten: Array, modes: Mixture) -> Mixture:
-    """The modes' fits, a fit to all of `z`, and fits to the neighbours of some of its rows."""
-    white = z @ whiten
-    gaps = ((white[:: len(z) // _PATCHES, None] - white[None]) ** 2).sum(axis=2)
-    neighbours = min(16 + 8 * z.shape[1], len(z) - 1)
-    # In single precision XLA has a selection that is far faster than sorting.
-    nearness = -gaps.astype(jnp.float32)
-    near = jnp.where(
-        nearness >= jax.lax.top_k(nearness, neighbours + 1)[0].min(1)[:, None], 1.0, 0.0
-    )
-    fits = jax.vmap(_fit, (None, 0))(z, jnp.concatenate([jnp.ones((1, len(z))), near]))
-    own = Mixture(*fits, np.log([0.5] + [1 / len(near)] * len(near)))  # type: ignore[arg-type]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), modes, own)
+def _jump_mixture(z: Float[Array, "K r"], whitener: Array, modes: Mixture) -> Mixture:
+    """The `modes`, a fit to all of `z`, and fits to its patches, weighted as 2 : 1 : 2."""
+    white = z @ whitener
+    distances = ((white[:: len(z) // _PATCHES, None] - white[None]) ** 2).sum(axis=2)
+    size = min(17 + 8 * z.shape[1], len(z))  # Enough points for a covariance.
+    # In single precision, XLA selects the nearest far faster than it sorts.
+    nearness = -distances.astype(jnp.float32)
+    patches = nearness >= jax.lax.top_k(nearness, size)[0].min(axis=1, keepdims=True)
+    weights = jnp.concatenate([jnp.ones((1, len(z))), patches])
+    centres, roots = jax.vmap(_fit_normal, (None, 0))(z, weights)
+    log_weights = jnp.asarray(np.log([0.5] + [1 / len(patches)] * len(patches)))
+    fits = Mixture(centres, roots, log_weights)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), modes, fits)
 
 
-def _step(
-    prior: Prior, z: Array, pair: Float[Array, "2 r"], stride: Array, kind: Array
+def _differential_step(
+    prior: Prior, z: Array, pair: Float[Array, "2 r"], length: Array, kind: Array
 ) -> tuple[Array, Array]:
-    """A step along the `pair`'s difference, and the log ratio of volumes that it brings."""
-    latent = z + stride * (pair[0] - pair[1])
+    """A step along the `pair`'s difference, and the log Jacobian that its acceptance needs."""
+    in_latent = z + length * (pair[0] - pair[1])
     if prior.dimension != len(prior.free) or prior.dimension == 1:
-        return latent, jnp.zeros(())
+        return in_latent, jnp.zeros(())
     old, a, b = jax.vmap(prior.from_latent)(jnp.concatenate([z[None], pair]))
-    growth = stride * jnp.log(jnp.abs(a / b))
-    new = jnp.where(kind == _VALUES, old + stride * (a - b), old * jnp.exp(growth))
+    log_factors = length * jnp.log(jnp.abs(a / b))
+    new = jnp.where(kind == _VALUES, old + length * (a - b), old * jnp.exp(log_factors))
     moved = jnp.nan_to_num(prior.to_latent(new))
-    log_slopes = jax.vmap(lambda z, values: prior.log_prob(values) - prior.latent_log_prob(z))
-    before, after = log_slopes(jnp.stack([z, moved]), jnp.stack([old, new]))
-    log_ratio = after - before + jnp.where(kind == _VALUES, 0.0, growth.sum())
-    return jnp.where(kind == _LATENT, latent, moved), jnp.where(kind == _LATENT, 0.0, log_ratio)
+    log_det = jax.vmap(lambda z, values: prior.log_prob(values) - prior.latent_log_prob(z))
+    before, after = log_det(jnp.stack([z, moved]), jnp.stack([old, new]))
+    log_ratio = after - before + jnp.where(kind == _VALUES, 0.0, log_factors.sum())
+    return jnp.where(kind == _LATENT, in_latent, moved), jnp.where(kind == _LATENT, 0.0, log_ratio)
+
+
+def _propose(
+    prior: Prior,
+    z: Float[Array, "K r"],
+    uniform: Array,
+    kind: Array,
+    others: Float[Array, "K r"],
+    mixture: Mixture,
+    spread: Array,
+) -> tuple[Array, Array, Array]:
+    """For one half: proposals, the mixture's log density there, and the log Hastings ratios."""
+    pairs = others[(uniform[:, :2] * len(others)).astype(int)]
+    length = _LONGEST_STEP / np.sqrt(z.shape[1]) * _SHORTEST_SHARE ** (uniform[:, 2] ** 3)
+    stepped, log_ratio = jax.vmap(partial(_differential_step, prior))(z, pairs, length, kind)
+    jumps = kind == _JUMP
+    proposals = jnp.where(jumps[:, None], mixture.sample(uniform[:, 3:], spread), stepped)
+    there, here = mixture.log_prob(jnp.concatenate([proposals, z])).reshape(2, -1)
+    log_ratio = jnp.where(jumps, here - there, log_ratio)
+    return proposals, there - logsumexp(mixture.log_weight), log_ratio
 
 
 def move(
-    key: PRNGKeyArray,
     target: Tempered,
-    start: Float[Array, "K r"],
-    log_parts: Float[Array, "K 2"],
     power: Array,
     modes: Mixture,
-    patience: Array,
-) -> Moved:
-    """Move until the particles forget where they were and their mean has settled."""
-    count, r = start.shape
-    whiten, others = _fit(start, jnp.ones(count))[1], start.reshape(2, -1, r)[::-1]
-    mixtures = jax.vmap(_mixture, (0, None, None))(others, whiten, modes)
+    effort: Array,
+    keys: PRNGKeyArray,
+    population: Population,
+) -> tuple[Population, MoveInfo]:
+    """Sweep until the particles are independent of their start and their mean has settled.
+
+    Each sweep uses one of the `keys`. At power 1, `effort` scales the limit on their number.
+    """
+    start, prior = population[0], target.problem.unknowns
+    size, r = start.shape
+    whitener, other_halves = _fit_normal(start, jnp.ones(size))[1], start.reshape(2, -1, r)[::-1]
+    mixtures = jax.vmap(_jump_mixture, (0, None, None))(other_halves, whitener, modes)
     spreads = jax.vmap(lambda mixture: mixture.spread)(mixtures)
-    shares = jnp.cumsum(jax.nn.softmax(mixtures.log_weight[0]))
 
-    def propose(
-        z: Array, unit: Array, kind: Array, others: Array, mixture: Mixture, spread: Array
-    ) -> tuple[Array, Array, Array]:
-        """For one half: trial points, the mixture's log density there, and the Hastings term."""
-        pairs = others[(unit[:, :2] * len(others)).astype(int)]
-        stride, jumps = 1.5 / np.sqrt(r) * 0.03 ** (unit[:, 2] ** 3), kind == _JUMP
-        stepped, log_ratio = jax.vmap(partial(_step, target.problem.unknowns))(
-            z, pairs, stride, kind
+    def sweep(state: _Sweeps) -> _Sweeps:
+        z, log_parts = state.population
+        uniform = jax.random.uniform(
+            keys[state.sweeps], (size, 6 + r + EXTRA_UNIFORMS), minval=1e-16
         )
-        pick = jnp.minimum((unit[:, 3:4] > shares[None]).sum(axis=1), len(shares) - 1)
-        offset = (standard_student(unit[:, 4:])[:, :, None] * spread[pick]).sum(axis=1)
-        trial = jnp.where(jumps[:, None], mixture.centre[pick] + offset, stepped)
-        there, here = mixture.log_prob(jnp.concatenate([trial, z])).reshape(2, -1)
-        return (
-            trial,
-            there - logsumexp(mixture.log_weight),
-            jnp.where(jumps, here - there, log_ratio),
-        )
+        chances = _LEAST_CHANCES + (1 - _LEAST_CHANCES.sum()) * state.merit / state.merit.sum()
+        kind = (uniform[:, :1] > jnp.cumsum(chances)[None, :-1]).sum(axis=1)
 
-    def sweep(state: _Sweep) -> _Sweep:
-        shape = count, 6 + r + EXTRA_UNIFORMS
-        unit = jax.random.uniform(jax.random.fold_in(key, state.done), shape, minval=1e-16)
-        # Each kind of move is tried more, the farther it has lately carried particles.
-        chances = jnp.cumsum(
-            np.array([0.05, 0.05, 0.05, 0.25]) + 0.6 * state.reach / state.reach.sum()
-        )
-        kind = (unit[:, :1] > chances[None, :-1]).sum(axis=1)
-        jumps, kinds = kind == _JUMP, jax.nn.one_hot(kind, 4, dtype=float)
-        rows, chance, own_kind = (
-            part.reshape(2, -1, *part.shape[1:]) for part in (state.z, unit[:, 2:], kind)
-        )
-        proposed = jax.vmap(propose)(rows, chance, own_kind, others, mixtures, spreads)
-        trial, there, log_ratio = (part.reshape(count, *part.shape[2:]) for part in proposed)
-        trial_parts = target.log_parts(trial)
-        new, old = (parts[:, 0] + power * parts[:, 1] for parts in (trial_parts, state.log_parts))
-        accept = jnp.log(unit[:, 1]) < new - old + log_ratio
-        moments = jnp.stack([jnp.zeros(count), new - there, 2 * (new - there)])
-        moments = logsumexp(jnp.where(jumps[None], moments, -jnp.inf), axis=1)
-        z = jnp.where(accept[:, None], trial, state.z)
-        steps = (z - state.z) @ whiten
-        return _Sweep(
-            done=state.done + 1,
-            z=z,
-            log_parts=jnp.where(accept[:, None], trial_parts, state.log_parts),
-            memory=1 - 0.5 * (((z - start) @ whiten) ** 2).mean(axis=0).min(),
+        halves = (part.reshape(2, -1, *part.shape[1:]) for part in (z, uniform[:, 2:], kind))
+        propose: Any = jax.vmap(partial(_propose, prior))
+        proposed = propose(*halves, other_halves, mixtures, spreads)
+        proposals, log_proposal, log_ratio = (p.reshape(size, *p.shape[2:]) for p in proposed)
+        proposed_parts = target.log_parts(proposals)
+        new, old = (parts[:, 0] + power * parts[:, 1] for parts in (proposed_parts, log_parts))
+        accepted = (jnp.log(uniform[:, 1]) < new - old + log_ratio)[:, None]
+        moved = jnp.where(accepted, proposals, z)
+
+        steps, is_kind = (moved - z) @ whitener, jax.nn.one_hot(kind, len(chances), dtype=float)
+        jump_distance = (steps**2).sum(axis=1) @ is_kind / (1 + is_kind.sum(axis=0))
+        log_weight = new - log_proposal
+        moments = jnp.stack([jnp.zeros(size), log_weight, 2 * log_weight])
+        moments = logsumexp(jnp.where(kind[None] == _JUMP, moments, -jnp.inf), axis=1)
+        return _Sweeps(
+            sweeps=state.sweeps + 1,
+            population=(moved, jnp.where(accepted, proposed_parts, log_parts)),
+            autocorrelation=1 - 0.5 * (((moved - start) @ whitener) ** 2).mean(axis=0).min(),
             drift=(steps.sum(axis=0) ** 2 / ((steps**2).sum(axis=0) + 1e-300)).max(),
-            reach=state.reach / 2
-            + ((steps**2).sum(axis=1) @ kinds / (1 + kinds.sum(axis=0))) ** 2
-            + 1e-100,
+            merit=state.merit / 2 + jump_distance**2 + 1e-100,
             log_moments=jnp.logaddexp(state.log_moments, moments),
         )
 
-    def going(state: _Sweep) -> Array:
-        last = power >= 1
-        most = jnp.where(last, patience * (40 + 10 * r), 6 + 3 * r)
-        unsettled = (state.memory > jnp.where(last, FORGOTTEN, 0.4)) | (state.drift > 9)
-        return (state.done < most) & ((state.done < jnp.where(last, 4, 1)) | unsettled)
+    # Random walks decorrelate in a time proportional to r. The last stage is held to more.
+    is_last = power >= 1
+    fewest, most = jnp.where(is_last, 4, 1), jnp.where(is_last, effort * (40 + 10 * r), 6 + 3 * r)
+    most, goal = jnp.minimum(most, size - 1), jnp.where(is_last, INDEPENDENT, _ROUGHLY_INDEPENDENT)
 
-    one = jnp.ones(())
-    first = _Sweep(
-        jnp.zeros((), int),
-        start,
-        log_parts,
-        one,
-        one,
-        jnp.eye(4)[_JUMP] * 1e-6,
-        jnp.full(3, -jnp.inf, float),
-    )
-    end = jax.lax.while_loop(going, sweep, first)
-    tried, total, squares = end.log_moments
-    trusted = 2 * total - squares > jnp.maximum(np.log(200), tried - np.log(20))
-    return Moved(end.z, end.log_parts, end.memory, jnp.where(trusted, total - tried, jnp.nan))
+    def unfinished(state: _Sweeps) -> Array:
+        unsettled = (state.autocorrelation > goal) | (state.drift > _MAX_DRIFT**2)
+        return (state.sweeps < most) & ((state.sweeps < fewest) | unsettled)
+
+    one, jumps_first, empty = jnp.ones(()), 1e-6 * jnp.eye(4)[_JUMP], jnp.full(3, -jnp.inf, float)
+    first = _Sweeps(jnp.zeros((), int), population, one, one, jumps_first, empty)
+    end = jax.lax.while_loop(unfinished, sweep, first)
+    log_count, log_total, log_squares = end.log_moments
+    needed = jnp.maximum(np.log(_MIN_ESS), log_count + np.log(_MIN_ESS_SHARE))
+    log_evidence = jnp.where(2 * log_total - log_squares > needed, log_total - log_count, jnp.nan)
+    return end.population, MoveInfo(end.autocorrelation, keys[-1], log_evidence)

@@ -1,106 +1,111 @@
-"""NUTS by BlackJAX or NumPyro, in coordinates whitened by an earlier sample."""
+"""NUTS by BlackJAX or NumPyro, in coordinates that are whitened by an earlier sample.
 
-from functools import partial
-from typing import NamedTuple
+The whitening acts as a dense mass matrix, and each library's own warm-up does the rest.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import blackjax
+import equinox as eqx
 import jax
-import jax.numpy as jnp
-import optax
-from blackjax.adaptation.step_size import dual_averaging_adaptation
-from jax.scipy.linalg import solve_triangular
+import numpy as np
+from blackjax.adaptation.base import get_filter_adapt_info_fn
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.infer.hmc import hmc
+from scipy.linalg import solve_triangular
 
+from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.mapping import one_by_one
-from jaxcalib.gaussian import cholesky
 from jaxcalib.inference.density import Target
+from jaxcalib.inference.diagnostics import thinned
+from jaxcalib.space.filling import spread_first
+
+# Against the few draws of a warm-up window, the earlier sample's scales count as this many draws.
+_WHITENING_WEIGHT = 500.0
+# Chains start at the most scattered of this many earlier draws; more would only add outliers.
+_CANDIDATE_STARTS = 256
 
 
-class Chains(NamedTuple):
-    """Latent draws, and how many of the steps that made them diverged."""
+class Nuts(eqx.Module):
+    """A NUTS sampler, whose warm-up aims at this mean `acceptance` probability."""
 
-    z: Float[Array, "chain draw r"]
-    divergences: Array
+    warmup: int = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    acceptance: float
+
+    @abstractmethod
+    def chain(self, key: PRNGKeyArray, log_density: Callable, start: Array) -> tuple[Array, Array]:
+        """One chain's draws after its warm-up, and whether each step diverged."""
+
+    def sample(
+        self, key: PRNGKeyArray, target: Target, earlier: Float[np.ndarray, "K r"], chains: int
+    ) -> tuple[Float[np.ndarray, "chain draw r"], int]:
+        """Latent draws, and how many steps diverged, given an `earlier` rough sample."""
+        centre, covariance = earlier.mean(axis=0), np.atleast_2d(np.cov(earlier.T))
+        root = np.linalg.cholesky(covariance + np.diag(1e-13 * np.diag(covariance) + 1e-30))
+        candidates = thinned(earlier, _CANDIDATE_STARTS) - centre
+        white = solve_triangular(root, candidates.T, lower=True).T
+        # Starts far from each other make the chains disagree if there are several modes.
+        starts = white[np.resize(spread_first(white, chains), chains)]
+        draws, diverged = jax.device_get(_run_chains(self, key, target, centre, root, starts))
+        return centre + draws @ root.T, int(diverged.sum())
 
 
-def _spread_out(white: Array, count: int) -> Array:
-    """Rows far from each other, so that chains disagree if the posterior has several modes."""
-
-    def farthest(gap: Array, _: None) -> tuple[Array, Array]:
-        row = white[jnp.argmax(gap)]
-        return jnp.minimum(gap, ((white - row[None]) ** 2).sum(axis=1)), row
-
-    return jax.lax.scan(farthest, jnp.full(len(white), jnp.inf), length=count)[1]
-
-
-def _blackjax(
-    key: PRNGKeyArray,
-    density: jax.tree_util.Partial,
-    start: Array,
-    warmup: int,
-    draws: int,
-    acceptance: Array,
+@host_jit
+def _run_chains(
+    nuts: Nuts, key: PRNGKeyArray, target: Target, centre: Array, root: Array, starts: Array
 ) -> tuple[Array, Array]:
-    # The whitening is the dense mass matrix, so only the step size adapts, and warm-up and
-    # sampling share one compiled loop.
-    kernel, unit_mass = blackjax.nuts.build_kernel(), jnp.ones(len(start))
-    begin, adapt, _ = dual_averaging_adaptation(acceptance)
+    def chain(key_and_start: tuple[PRNGKeyArray, Array]) -> tuple[Array, Array]:
+        key, start = key_and_start
+        return nuts.chain(key, lambda white: target.log_density(centre + root @ white), start)
 
-    def step(carry: tuple, index: Array) -> tuple[tuple, tuple[Array, Array]]:
-        state, tuning = carry
-        warming = index < warmup
-        size = jnp.exp(jnp.where(warming, tuning.log_step_size, tuning.log_step_size_avg))
-        state, info = kernel(jax.random.fold_in(key, index), state, density, size, unit_mass)
-        tuning = optax.tree.where(
-            warming, adapt(tuning, jnp.nan_to_num(info.acceptance_rate)), tuning
+    return one_by_one(chain, (jax.random.split(key, len(starts)), starts))
+
+
+class BlackjaxNuts(Nuts):
+    """Warms up by BlackJAX's window adaptation, of the step size and a diagonal mass matrix."""
+
+    def chain(self, key: PRNGKeyArray, log_density: Callable, start: Array) -> tuple[Array, Array]:
+        keys = jax.random.split(key, 1 + self.draws)
+        adaptation = blackjax.window_adaptation(
+            blackjax.nuts,
+            log_density,
+            imm_shrinkage_to_previous=_WHITENING_WEIGHT,
+            target_acceptance_rate=self.acceptance,
+            adaptation_info_fn=get_filter_adapt_info_fn(),
         )
-        return (state, tuning), (state.position, info.is_divergent)
+        (first, parameters), _ = adaptation.run(keys[0], start, self.warmup)
+        kernel = blackjax.nuts(log_density, **parameters)
 
-    first = blackjax.nuts.init(start, density), begin(0.25)
-    return jax.lax.scan(step, first, jnp.arange(warmup + draws))[1]
+        def step(state: Any, key: PRNGKeyArray) -> tuple[Any, tuple[Array, Array]]:
+            state, info = kernel.step(key, state)
+            return state, (state.position, info.is_divergent)
 
-
-def _numpyro(
-    key: PRNGKeyArray,
-    density: jax.tree_util.Partial,
-    start: Array,
-    warmup: int,
-    draws: int,
-    acceptance: Array,
-) -> tuple[Array, Array]:
-    begin, advance = hmc(lambda white: -density(white), algo="NUTS")
-    first = begin(
-        start, warmup, adapt_mass_matrix=False, target_accept_prob=acceptance, rng_key=key
-    )
-
-    def step(state: tuple, _: None) -> tuple[tuple, tuple[Array, Array]]:
-        after = advance(state)
-        return after, (after.z, after.diverging)
-
-    return jax.lax.scan(step, first, length=warmup + draws)[1]
+        return jax.lax.scan(step, first, keys[1:])[1]
 
 
-@partial(jax.jit, static_argnames=("library", "chains", "warmup", "draws"))
-def run_nuts(
-    key: PRNGKeyArray,
-    target: Target,
-    guide: Float[Array, "K r"],
-    acceptance: Array,
-    *,
-    library: str,
-    chains: int,
-    warmup: int,
-    draws: int,
-) -> Chains:
-    """Run chains whose starts and dense mass matrix come from the rough sample `guide`. Pure."""
-    centre, covariance = guide.mean(axis=0), jnp.atleast_2d(jnp.cov(guide.T))
-    root = cholesky(covariance + jnp.diag(1e-13 * jnp.diag(covariance) + 1e-30))
-    white = solve_triangular(root, (guide - centre[None]).T, lower=True).T
-    density = jax.tree_util.Partial(lambda white: target.log_density(centre + root @ white))
-    sampler = {"blackjax": _blackjax, "numpyro": _numpyro}[library]
-    white, diverged = one_by_one(
-        lambda own: sampler(own[0], density, own[1], warmup, draws, acceptance),
-        (jax.random.split(key, chains), _spread_out(white[:: max(1, len(white) // 256)], chains)),
-    )
-    return Chains(centre[None, None] + white[:, warmup:] @ root.T, diverged[:, warmup:].sum())
+class NumpyroNuts(Nuts):
+    """Warms up by NumPyro's adaptation of the step size, which runs inside its kernel."""
+
+    def chain(self, key: PRNGKeyArray, log_density: Callable, start: Array) -> tuple[Array, Array]:
+        init, kernel = hmc(lambda white: -log_density(white), algo="NUTS")
+        # NumPyro's estimate of the mass matrix would discard the whitening's better one.
+        first = init(
+            start,
+            self.warmup,
+            adapt_mass_matrix=False,
+            target_accept_prob=self.acceptance,
+            rng_key=key,
+        )
+
+        def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+            state = kernel(state)
+            return state, (state.z, state.diverging)
+
+        draws, diverged = jax.lax.scan(step, first, length=self.warmup + self.draws)[1]
+        return draws[self.warmup :], diverged[self.warmup :]
+
+
+NUTS = {"blackjax": BlackjaxNuts, "numpyro": NumpyroNuts}

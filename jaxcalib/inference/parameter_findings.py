@@ -1,4 +1,4 @@
-"""What stands out about each parameter: a conflict with its prior, modes, and trade-offs."""
+"""Findings on each parameter: a conflict with its prior, modes, and trade-offs."""
 
 from collections.abc import Iterable, Iterator
 from itertools import compress
@@ -7,28 +7,28 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxcalib.inference.examination import INVOLVED, Examination
+from jaxcalib.inference.checks import INVOLVED, PosteriorChecks
 from jaxcalib.inference.verdict import Cause, Finding
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 
-# A prior holds a parameter back if the data pull it by this many sds, into this share of its tail.
-# At a bound, that puts their own best fit 1.3 sds beyond it.
+# The prior conflicts with the data if they pull a parameter by this many sds, into this share of
+# its tail. At a bound, the maximum likelihood is then 1.3 sds beyond it.
 PULLED, _TAIL = 1.8, 0.1
 # At a bound, a pull of this many sds counts however wide the posterior is.
 _PULLED_HARD = 3.5
-# Beyond its outermost draw, a prior that is this many nats lower did not expect the value.
+# A value beyond the prior's outermost draw is improbable if its density is this many nats lower.
 _FALL = 0.5
 # A posterior is piled at a bound if its median lies within this many sds of it.
 _PILED = 1.3
-# A ridge runs into the bounds wherever they lie, if a parameter has this share in it.
+# A parameter with this share in an unidentified combination reaches its bounds wherever they lie.
 _ON_A_RIDGE = 0.1
-# Modes are separate if the density between them falls by this factor, which takes so many draws.
+# Modes are separate if the density between them falls by this factor. Fewer draws cannot show it.
 _GAP, _GAP_DRAWS = 6.0, 1000
 # A second mode with this share of the mass leaves the mean and the sd without meaning.
 _RIVAL = 0.08
-# A parameter is left to its prior above this share in unidentified combinations, and needs a
-# caution above this one.
+# Shares in unidentified combinations: above the first a parameter is known only from its prior,
+# and above the second a group of them trades off.
 _LOOSE, _TANGLED = 0.9, 0.3
 
 
@@ -77,13 +77,13 @@ def _of_modes(shares: dict[str, float]) -> Iterator[Finding]:
         )
 
 
-def of_shape(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator[Finding]:
-    """Where the posterior `draws[K, values]` lie in the prior, and whether they lie together."""
+def of_shape(problem: Problem, draws: np.ndarray, checks: PosteriorChecks) -> Iterator[Finding]:
+    """Findings on conflicts between the prior and the `draws[K, values]`, and on separate modes."""
     prior, free = problem.prior, len(problem.prior.free)
     box, draws = prior.box(), draws[:, :free]
     spread, median = np.asarray(problem.unknowns.spread())[:, :free], np.median(draws, axis=0)
-    beyond = np.where(seen.pull > 0, spread > median, spread < median).mean(axis=0)
-    pulled = (np.abs(seen.pull) > PULLED) & (beyond < _TAIL)
+    beyond = np.where(checks.pull > 0, spread > median, spread < median).mean(axis=0)
+    pulled = (np.abs(checks.pull) > PULLED) & (beyond < _TAIL)
     improbable, shares = _improbable(prior, spread, median), {}
     for place, (name, column) in enumerate(zip(prior.free, prior.free_columns, strict=True)):
         bounds = np.array([box.low[column], box.high[column]])
@@ -91,7 +91,7 @@ def of_shape(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator
         gaps, shares[name] = np.abs(np.median(values) - ends), _second_mode(values)
         piled = name in prior.bounded and not shares[name] and gaps.min() < _PILED * values.std()
         at_bound = f"{name} is piled at the prior's bound {bounds[gaps.argmin()]:g}"
-        outward = seen.pull[place] * (1 if gaps.argmin() else -1)
+        outward = checks.pull[place] * (1 if gaps.argmin() else -1)
         if piled and outward > (PULLED if pulled[place] else _PULLED_HARD):
             text = f"{at_bound}, and the data point beyond it. Widen its prior."
             yield Finding(Cause.PRIOR, text)
@@ -99,29 +99,29 @@ def of_shape(problem: Problem, draws: np.ndarray, seen: Examination) -> Iterator
             side = "above" if median[place] > np.median(spread[:, place]) else "below"
             text = f"The data put {name} far {side} what its prior expects."
             yield Finding(Cause.PRIOR, f"{text} Check its units, or widen its prior.")
-        elif piled and seen.unidentified[place] < _ON_A_RIDGE:
+        elif piled and checks.unidentified[place] < _ON_A_RIDGE:
             yield Finding(Cause.BOUND, f"{at_bound}; it may lie beyond.")
     yield from _of_modes(shares)
 
 
-def of_identifiability(names: tuple[str, ...], seen: Examination) -> Iterator[Finding]:
+def of_identifiability(names: tuple[str, ...], checks: PosteriorChecks) -> Iterator[Finding]:
     """Which parameters have no effect, are left to their prior, or trade off."""
-    if inert := list(compress(names, seen.groups < 0)):
+    if inert := list(compress(names, checks.groups < 0)):
         has = "has" if len(inert) == 1 else "have"
         text = f"{_listed(inert)} {has} no effect that these measurements can show."
         yield Finding(Cause.UNIDENTIFIED, text)
     loose = []
-    for group in np.unique(seen.groups[seen.groups >= 0]):
-        members = (seen.groups == group) & (seen.unidentified > INVOLVED)
-        own, share = list(compress(names, members)), seen.unidentified[members].sum()
-        if len(own) > 1 and share > _TANGLED:
+    for group in np.unique(checks.groups[checks.groups >= 0]):
+        members = (checks.groups == group) & (checks.unidentified > INVOLVED)
+        trading, share = list(compress(names, members)), checks.unidentified[members].sum()
+        if len(trading) > 1 and share > _TANGLED:
             yield Finding(
                 Cause.UNIDENTIFIED,
-                f"{_listed(own)} are not identifiable apart: they trade off, and the data fix only "
-                "a combination of them.",
+                f"{_listed(trading)} are not identifiable apart: they trade off, and the data fix "
+                "only a combination of them.",
             )
         elif share > _LOOSE:
-            loose += own
+            loose += trading
     if loose:
         yield Finding(
             Cause.UNIDENTIFIED,

@@ -17,11 +17,11 @@ from scipy.special import ndtr, ndtri
 from jaxcalib._util.result import saved
 
 OUTPUT_ORDER, ROW_ORDER = "the outputs", "the order of the rows"
-# A line of fewer residuals shows nothing, and so few outputs are separate quantities.
+# Fewer residuals in a line cannot show a pattern, and fewer outputs are unlikely to be a series.
 _SHORTEST = 8
 # A wide neighbourhood, which finds a weak but slow drift, reaches this far.
 _WIDE = 12
-# Outputs may be up to so many series in turn.
+# The outputs may be up to this many series, interleaved.
 _INTERLEAVED = 4
 # Immediate neighbours get this many times the false alarms of each other ordering.
 _MAIN_WEIGHT = 15.0
@@ -29,9 +29,9 @@ _MAIN_WEIGHT = 15.0
 _NEGLIGIBLE = 4.0
 # Correlation that widens intervals by less than this factor is not worth a finding.
 _HARMLESS = 1.1
-# A pattern is beyond doubt above this normal score. Above the second, which noise passes 2 times in
-# 100, it counts only if it would widen intervals by this factor.
-_BEYOND_DOUBT, _LIKELY, _HARMFUL = 3.0, 2.1, 1.4
+# A pattern counts above the first normal score. Above the second, which noise passes 2 times in
+# 100, it counts only if it would widen intervals by the third number.
+_CERTAIN, _LIKELY, _HARMFUL = 3.0, 2.1, 1.4
 # The allowance for the fit raises no correlation above this.
 _MOST_CORRELATED = 0.95
 
@@ -57,7 +57,7 @@ class Pattern(NamedTuple):
     @property
     def significant(self) -> bool:
         """Whether the residuals are too regular to be independent noise."""
-        return self.z > (_LIKELY if self.widening > _HARMFUL else _BEYOND_DOUBT)
+        return self.z > (_LIKELY if self.widening > _HARMFUL else _CERTAIN)
 
 
 class _Ordering(NamedTuple):
@@ -134,7 +134,7 @@ def _tail(neighbours: sparse.csr_array, basis: np.ndarray, ratio: float) -> floa
         return float(ndtr(mean / np.sqrt(max(variance, 1e-300))))
     cubes = (form @ form).multiply(form).sum() - 3 * (once * (form @ once)).sum()
     cubes += 3 * (first * second).sum() - (first * (first @ first)).sum()
-    # Where the fitted law ends short of the statistic, the normal tail stands in.
+    # Where the fitted law ends short of the statistic, the normal tail is used.
     tail = pearson3.sf(0, 8 * cubes / variance**1.5, mean, np.sqrt(variance))
     return float(tail or ndtr(mean / np.sqrt(variance)))
 
@@ -148,11 +148,11 @@ def _tested(ordering: _Ordering, white: np.ndarray, slopes: np.ndarray, share: f
         return Pattern()
     neighbours = sparse.csr_array((np.full(len(a), 0.5), (a, b)), shape=(len(rows),) * 2)
     ratio = errors[a] @ errors[b] / (errors @ errors)
-    found = 2 * errors[a] @ errors[b] / (errors[a] @ errors[a] + errors[b] @ errors[b] + 1e-300)
+    observed = 2 * errors[a] @ errors[b] / (errors[a] @ errors[a] + errors[b] @ errors[b] + 1e-300)
     # Fitting k slopes lowers a correlation ρ among m residuals by about (k + (k + 2) ρ) / m.
     m, k = basis.shape
-    correlation = (m * found + k) / max(m - k - 2, m / 2)
-    correlation = float(np.clip(correlation, 0, max(min(found, 0.999), _MOST_CORRELATED)))
+    correlation = (m * observed + k) / max(m - k - 2, m / 2)
+    correlation = float(np.clip(correlation, 0, max(min(observed, 0.999), _MOST_CORRELATED)))
     # The first term holds for a chain of first order, and the second for any neighbourhood.
     widening = np.sqrt(max((1 + correlation) / (1 - correlation), 1 + 2 * ratio))
     if widening < _HARMLESS:
@@ -175,15 +175,15 @@ def strongest_pattern(
     """
     slopes = np.zeros((len(white), 1)) if slopes is None else slopes
     names = names or (["x"] if x.shape[1] == 1 else [f"x[{j}]" for j in range(x.shape[1])])
-    orderings = [own for own in _orderings(x, seen, names) if own.pairs.size]
-    weights = np.array([_MAIN_WEIGHT if own.main else 1.0 for own in orderings])
+    orderings = [each for each in _orderings(x, seen, names) if each.pairs.size]
+    weights = np.array([_MAIN_WEIGHT if each.main else 1.0 for each in orderings])
     measured = white[seen.ravel()], slopes[seen.ravel()]
-    found = [
+    patterns = [
         _tested(ordering, *measured, weight / weights.sum())
         for ordering, weight in zip(orderings, weights, strict=True)
     ]
     return max(
-        found,
-        key=lambda own: (own.significant, min(own.z, _BEYOND_DOUBT), own.widening),
+        patterns,
+        key=lambda each: (each.significant, min(each.z, _CERTAIN), each.widening),
         default=Pattern(),
     )

@@ -1,33 +1,62 @@
-"""The result of sampling."""
+"""The result of sampling, and its summary table."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_PREDICTED
-from jaxcalib._util.result import saved
+from jaxcalib._util.result import Result, saved
+from jaxcalib._util.text import to_precision
 from jaxcalib.data import Observations
+from jaxcalib.inference.checks import PosteriorChecks, check_posterior
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import Diagnostics, diagnose
-from jaxcalib.inference.examination import Examination, examine
 from jaxcalib.inference.findings import findings
-from jaxcalib.inference.laplace import Hill
-from jaxcalib.inference.prediction import Predictive, predict, predict_reality
-from jaxcalib.inference.summary import Summary
+from jaxcalib.inference.laplace import highest_mode
+from jaxcalib.inference.prediction import Predictive, predict_model, predict_reality
 from jaxcalib.inference.surrogate_findings import SurrogateCheck
 from jaxcalib.inference.verdict import Cause, Finding, Judged
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 
-# The search for the mode starts from the best few of so many draws.
-_SCANNED = 256
+# The search for the mode starts from the best few of at most this many draws.
+_MODE_CANDIDATES = 256
+
+
+class Summary(Result, dict[str, dict[str, float]]):
+    """For each name: `mean`, `sd`, `q05`, `q50`, `q95`, `ess` and `rhat`.
+
+    Parameters also have `sd_over_prior` and `surrogate_share`. It prints as a table, followed by
+    the `verdict`, which is a list of sentences.
+    """
+
+    def __init__(self, posterior: "Posterior") -> None:
+        draws, diagnostics, checks = posterior.pooled, posterior.diagnostics, posterior.examination
+        columns = {"mean": draws.mean(axis=0), "sd": draws.std(axis=0, ddof=1)}
+        columns |= {f"q{q:02}": np.quantile(draws, q / 100, axis=0) for q in (5, 50, 95)}
+        columns |= {"ess": diagnostics.ess, "rhat": diagnostics.rhat}
+        columns |= {"sd_over_prior": checks.width_ratio, "surrogate_share": checks.surrogate_share}
+        for index, name in enumerate(posterior.names):
+            self[name] = {k: float(v[index]) for k, v in columns.items() if index < len(v)}
+        self.verdict = posterior.verdict
+
+    @property
+    def rows(self) -> list[list[str]]:
+        rows = [["", "mean", "sd", "5%", "50%", "95%", "sd/prior", "ESS", "R-hat"]]
+        for name, row in self.items():
+            values = (to_precision(row[k], row["sd"]) for k in ("mean", "sd", "q05", "q50", "q95"))
+            ratio = f"{row['sd_over_prior']:.2g}" if "sd_over_prior" in row else ""
+            rows.append([name, *values, ratio, f"{row['ess']:.0f}", f"{row['rhat']:.3f}"])
+        return rows
+
+    @property
+    def notes(self) -> list[str]:
+        return ["", *self.verdict]
 
 
 @saved(
@@ -43,14 +72,14 @@ _SCANNED = 256
     "check",
 )
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior(Judged):
+class Posterior(Result, Judged):
     """Equally weighted draws from the posterior, and what they say; made by `sample_posterior`.
 
     Attributes:
         values: The draws, `[chain, draw, value]`, in the order of `problem.names`.
         sampler: The sampler that made them.
         divergences: How many NUTS steps diverged.
-        log_evidence: The log density of the data under the prior, estimated by tempering.
+        log_evidence: The log marginal likelihood of the data, estimated by SMC.
         undefined: The share of the prior on which the model is not finite, or the simulator fails.
         check: What is known of the surrogate's error, if it followed the posterior.
 
@@ -68,14 +97,19 @@ class Posterior(Judged):
     check: SurrogateCheck | None = None
 
     @classmethod
-    def restore(cls, examination: Examination, values: np.ndarray, **fields: Any) -> "Posterior":
-        """A posterior whose examination is known, so that its summary needs no model."""
+    def restore(cls, examination: PosteriorChecks, values: Any, **fields: Any) -> "Posterior":
+        """A posterior whose checks have been made, so that its summary needs no model."""
         posterior = cls(values=leaf(values), **fields)
         vars(posterior)["examination"] = examination
         return posterior
 
-    def __repr__(self) -> str:
-        return repr(self.summary())
+    @property
+    def rows(self) -> list[list[str]]:
+        return self.summary().rows
+
+    @property
+    def notes(self) -> list[str]:
+        return ["", *self.verdict]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -103,17 +137,17 @@ class Posterior(Judged):
         return self.diagnostics.converged
 
     @cached_property
-    def examination(self) -> Examination:
-        """Standardised residuals, identifiability, and the surrogate's share of the width."""
-        return examine(self.problem, self.data, self.pooled)
+    def examination(self) -> PosteriorChecks:
+        """The posterior checks: residuals, identifiability, and the surrogate's share of error."""
+        return check_posterior(self.problem, self.data, self.pooled)
 
     @cached_property
     def mode(self) -> dict[str, float]:
         """The values of highest posterior density, in users' units."""
-        # Where the surrogate followed the posterior, its variance attracts no mass.
+        # A surrogate that followed the posterior had a frozen covariance, so use its mean alone.
         problem = self.problem.plug_in() if self.check else self.problem
-        some = self.pooled[:: -(-len(self.pooled) // _SCANNED)]
-        best = _mode(Target(problem, pooled(self.data, problem.noise)), some)
+        candidates = self.pooled[:: -(-len(self.pooled) // _MODE_CANDIDATES)]
+        best = highest_mode(Target(problem, pooled(self.data, problem.noise)), candidates)
         return dict(zip(self.names, best.tolist(), strict=True))
 
     @cached_property
@@ -133,7 +167,7 @@ class Posterior(Judged):
 
     def summary(self) -> Summary:
         """Means, sds, quantiles and diagnostics by name; prints as a table with the verdict."""
-        return Summary(self.names, self.pooled, self.diagnostics, self.examination, self.verdict)
+        return Summary(self)
 
     def predict(
         self, key: PRNGKeyArray, x: Any, *, noise: bool = False, discrepancy: bool = True
@@ -155,18 +189,4 @@ class Posterior(Judged):
         if discrepancy and self.problem.discrepancy is not None:
             data = pooled(self.data, self.problem.noise)
             return predict_reality(key, self.problem, data, x, self.pooled, noise)
-        return predict(key, self.problem, x, self.pooled, noise)
-
-
-@jax.jit
-def _mode(target: Target, draws: Float[Array, "K values"]) -> Float[Array, " values"]:
-    unknowns = target.problem.unknowns
-
-    def log_prior(z: Array) -> Array:
-        return unknowns.log_prob(unknowns.from_latent(z))
-
-    z = jax.vmap(unknowns.to_latent)(draws)
-    height = target.log_parts(z)[:, 1] + jax.vmap(log_prior)(z)
-    hill = Hill(target.gaussian, target.data.flat, log_prior, target.problem.constant_covariance)
-    ends = jax.vmap(lambda z: hill.summit(z, 1e-10, 300, 1e-4))(z[jax.lax.top_k(height, 4)[1]])
-    return unknowns.from_latent(ends.z[jnp.argmax(ends.log_density)])
+        return predict_model(key, self.problem, x, self.pooled, noise)

@@ -23,22 +23,23 @@ _WITH_SURROGATE = (
 )
 
 
-def _points(data: Observations) -> int:
+def _distinct_points(data: Observations) -> int:
     return len(np.unique(np.asarray(data.x), axis=0))
 
 
 def check_field_points(data: Observations, runs: int) -> None:
-    """Refuse more pooled measurements than a global surrogate of so many `runs` can serve."""
+    """Refuse pooled `data` that are too many for a global surrogate of this many `runs`."""
     check_measurements(data)
-    if (points := _points(data)) > (most := min(MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS // runs)):
+    points, limit = _distinct_points(data), min(MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS // runs)
+    if points > limit:
         raise ValueError(
-            f"There are {points:,} distinct field points, above the limit of {most:,} for this "
+            f"There are {points:,} distinct field points, above the limit of {limit:,} for this "
             f"surrogate. {_WITH_SURROGATE}"
         )
 
 
 def check_measurements(data: Observations) -> None:
-    """Refuse more pooled measurements than a surrogate can be compared with."""
+    """Refuse pooled `data` that are too many for any surrogate."""
     if (count := int(np.isfinite(np.asarray(data.y)).sum())) > MAX_MEASUREMENTS:
         raise ValueError(
             f"There are {count:,} measurements, counting replicates once, above the limit of "
@@ -48,7 +49,7 @@ def check_measurements(data: Observations) -> None:
 
 
 def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.0) -> int:
-    """The operations that correlated errors take, unless over `allowance` times the limit."""
+    """The operations that correlated errors take; refuse more than `allowance` times the limit."""
     if data.cov is not None and len(data.cov) > MAX_POINTS:
         raise ValueError(
             f"cov covers {len(data.cov):,} measurements, above the limit of {MAX_POINTS:,}. "
@@ -56,11 +57,11 @@ def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.
         )
     if problem.independent:
         return 0
-    model, points = problem.model, _points(data)
+    model, points = problem.model, _distinct_points(data)
     knots = getattr(model, "knots", None)
-    biased = problem.discrepancy is not None
-    mend = _WITH_DISCREPANCY if biased else _WITH_SURROGATE
-    if points > MAX_POINTS and (biased or knots is None):
+    has_discrepancy = problem.discrepancy is not None
+    mend = _WITH_DISCREPANCY if has_discrepancy else _WITH_SURROGATE
+    if points > MAX_POINTS and (has_discrepancy or knots is None):
         raise ValueError(
             f"There are {points:,} distinct field points with correlated errors, above the limit "
             f"of {MAX_POINTS:,}. {mend}"

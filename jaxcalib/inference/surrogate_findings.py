@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcalib._util.result import saved
-from jaxcalib.inference.examination import Examination
+from jaxcalib.inference.checks import PosteriorChecks
 from jaxcalib.inference.verdict import Cause, Finding
 from jaxcalib.surrogate.surrogate import Surrogate
 
@@ -20,7 +20,7 @@ NOTABLE_SCATTER = 0.1
 _UNTESTED = 1.5
 # A surrogate is far off if its error is this share of the error variance.
 _OF_VARIANCE = 0.5
-# A surrogate's real error is often up to three times what it states, so its variance this many.
+# A surrogate's real error is often up to three times its stated sd, so nine times its variance.
 _OVERCONFIDENCE = 9.0
 
 
@@ -57,32 +57,32 @@ class SurrogateCheck(NamedTuple):
     unexplored: bool
 
 
-def is_far_off(seen: Examination, check: SurrogateCheck | None) -> bool:
+def is_far_off(checks: PosteriorChecks, check: SurrogateCheck | None) -> bool:
     """Whether the surrogate is too poor to show what the simulator could fit or identify."""
     lost = check is not None and (check.unexplored or check.divergence > _FAR_OFF)
-    return lost or seen.surrogate_variance > _OF_VARIANCE
+    return lost or checks.surrogate_variance > _OF_VARIANCE
 
 
-def may_cause_misfit(seen: Examination, check: SurrogateCheck | None) -> bool:
+def may_cause_misfit(checks: PosteriorChecks, check: SurrogateCheck | None) -> bool:
     """Whether the surrogate's error could be as large as what the noise fails to explain."""
-    squares = seen.misfit_size**2
-    unexplained = squares - 1 if seen.too_large else seen.pattern.correlation * squares
-    possible = _OVERCONFIDENCE * seen.surrogate_variance
+    squares = checks.misfit_size**2
+    unexplained = squares - 1 if checks.too_large else checks.pattern.correlation * squares
+    possible = _OVERCONFIDENCE * checks.surrogate_variance
     if check is not None and check.checks:
-        possible = max(seen.surrogate_variance, check.check_error**2)
-    return is_far_off(seen, check) or possible > unexplained
+        possible = max(checks.surrogate_variance, check.check_error**2)
+    return is_far_off(checks, check) or possible > unexplained
 
 
-def of_global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Finding]:
+def of_global_surrogate(surrogate: Surrogate, checks: PosteriorChecks) -> Iterator[Finding]:
     """The findings on a surrogate that was fitted without regard to the posterior."""
-    share = seen.surrogate_share.max()
-    if _UNTESTED * seen.divergence <= USABLE and seen.surrogate_variance <= _OF_VARIANCE:
+    share = checks.surrogate_share.max()
+    if _UNTESTED * checks.divergence <= USABLE and checks.surrogate_variance <= _OF_VARIANCE:
         text = f"The surrogate's error makes up at most {max(share, 0.01):.0%} of any width."
         yield Finding(Cause.NOTE, text)
         return
     q2 = np.median(surrogate.validate().q2)
-    fruitless = seen.width_ratio.min() > 0.8 or (q2 < 0.5 and seen.too_large)
-    if seen.surrogate_variance > _OF_VARIANCE and fruitless:
+    fruitless = checks.width_ratio.min() > 0.8 or (q2 < 0.5 and checks.too_large)
+    if checks.surrogate_variance > _OF_VARIANCE and fruitless:
         yield Finding(
             Cause.RUNS,
             "The surrogate cannot predict the simulator well enough for the data to count "
@@ -91,9 +91,9 @@ def of_global_surrogate(surrogate: Surrogate, seen: Examination) -> Iterator[Fin
     else:
         yield Finding(
             Cause.RUNS,
-            f"The surrogate's error makes up {seen.surrogate_variance:.0%} of the error variance "
+            f"The surrogate's error makes up {checks.surrogate_variance:.0%} of the error variance "
             f"and up to {share:.0%} of a parameter's width, and moves the posterior by about "
-            f"{_UNTESTED * seen.divergence:.2g} nats: more simulator runs would help.",
+            f"{_UNTESTED * checks.divergence:.2g} nats: more simulator runs would help.",
         )
 
 

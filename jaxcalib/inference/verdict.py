@@ -8,9 +8,10 @@ from jaxcalib._util.arrays import warn
 
 
 class Cause(Enum):
-    """What a finding is about, with its `tone` and `headline`. The first that applies leads.
+    """What a finding is about, with its `tone` and the `headline` of a report that it leads.
 
-    A `"bad"` one makes the result unreliable. Causes come before the symptoms that they bring.
+    A `"bad"` tone makes the result unreliable. The first member that applies leads, so root causes
+    are listed before their symptoms.
     """
 
     FAILING = "bad", "Do not rely on these estimates: the simulator fails where they point."
@@ -35,7 +36,7 @@ class Cause(Enum):
 
 
 class Finding(NamedTuple):
-    """A plain statement about a result, with any mend."""
+    """A sentence about a result, with the remedy if there is one."""
 
     cause: Cause
     text: str
@@ -68,6 +69,6 @@ class Judged:
 
 def warn_of(result: Judged) -> None:
     """Issue one warning if the result is not reliable, or leaves part of the space out."""
-    told = [own.text for own in result.findings if own.grave or own.cause is Cause.UNDEFINED]
-    if told:
-        warn(" ".join(told))
+    serious = [f.text for f in result.findings if f.grave or f.cause is Cause.UNDEFINED]
+    if serious:
+        warn(" ".join(serious))

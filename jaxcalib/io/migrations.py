@@ -1,6 +1,5 @@
 """Bring the fields of a format-1 file up to date, kind by kind, before the object is built."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +33,7 @@ def _robust_calibration(estimate: Any, **fields: Any) -> Fields:
     return fields | {"estimate": replace(estimate, check=check)}
 
 
-FROM_FORMAT_1: dict[str, Callable[..., Fields]] = {
+FROM_FORMAT_1: dict[str, Any] = {
     "examination": _examination,
     "robust calibration": _robust_calibration,
 }

@@ -1,27 +1,37 @@
 """From a simulator and measurements to a posterior, in one call."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.callables import check_order
+from jaxcalib._util.keys import as_key
+from jaxcalib._util.limits import MAX_RUNS
 from jaxcalib.acquisition.rules import ParameterGain, Rule
 from jaxcalib.data import Observations, Runs
 from jaxcalib.loop.calibration import Calibration
-from jaxcalib.loop.following import FollowingGoal
-from jaxcalib.loop.loop import Callback, Loop
-from jaxcalib.loop.posterior_goal import TOLERANCE, PosteriorGoal, RuleGoal
+from jaxcalib.loop.local import LocalStrategy
+from jaxcalib.loop.log import RunLog
+from jaxcalib.loop.loop import Loop
+from jaxcalib.loop.posterior import TOLERANCE, RuleStrategy
+from jaxcalib.loop.progress import Callback
+from jaxcalib.loop.runners import SimulatorFunction, choose_runner
+from jaxcalib.loop.store import MemoryStore, Run
+from jaxcalib.loop.strategy import Strategy
+from jaxcalib.problem.black_box import OutputReader
 from jaxcalib.problem.discrepancy import Discrepancy
 from jaxcalib.problem.matching import lined_up
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
+from jaxcalib.surrogate.fit import check_runs
 
 
 def calibrate(
     key: PRNGKeyArray,
-    simulator: Callable[[np.ndarray, np.ndarray], Any] | None,
+    simulator: SimulatorFunction | None,
     domain: Box,
     prior: Prior,
     data: Observations,
@@ -47,8 +57,9 @@ def calibrate(
     that ends the loop carries the finished runs as `error.runs`. With `None` for the simulator, the
     given `runs` are all there is.
 
-    The surrogate follows the posterior, each run is predicted before it is made, and the last few
-    are draws from the posterior. A result that is not `posterior.reliable` comes with a warning.
+    The surrogate is fitted most closely where the posterior lies. Each run is predicted before it
+    is made, and the last few are made at posterior draws, as checks. A result that is not
+    `posterior.reliable` comes with a warning.
 
     Args:
         budget: The most simulator calls in all, counting given and failed ones.
@@ -75,14 +86,74 @@ def calibrate(
             f"got {simulator!r}."
         )
     data, noise_sd = lined_up(domain, data, noise_sd, discrepancy, runs)
-    question = domain, prior, data, noise_sd, discrepancy, tolerance
-    goal: PosteriorGoal
+    strategy: Strategy
     if rule is None and kernel is None and trend == "constant":
-        goal = FollowingGoal(*question)
+        strategy = LocalStrategy(domain, prior, data, noise_sd, discrepancy, tolerance)
     else:
-        goal = RuleGoal(*question, rule=rule or ParameterGain(), kernel=kernel, trend=trend)
+        rule = rule or ParameterGain()
+        strategy = RuleStrategy(
+            domain, prior, data, noise_sd, discrepancy, tolerance, kernel, trend, rule=rule
+        )
     if simulator is None:
         assert runs is not None
-        return Loop.checked(key, goal, np.add, len(runs), runs).conclude("given")
-    options = budget, runs, initial, executor, workers, callback
-    return Loop.checked(key, goal, simulator, *options).spend(progress)
+        return function_loop(key, strategy, _no_simulator, len(runs), runs).conclude("given")
+    loop = function_loop(key, strategy, simulator, budget, runs, initial, executor, workers)
+    return run_and_conclude(loop, callback, progress)
+
+
+def _no_simulator(x: np.ndarray, theta: np.ndarray) -> None:
+    """Stands in where the given runs are all there is. It is never called."""
+
+
+def function_loop(
+    key: PRNGKeyArray,
+    strategy: Strategy,
+    simulator: SimulatorFunction,
+    budget: int | None,
+    runs: Runs | None = None,
+    initial: int | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+) -> Loop:
+    """Check the arguments that both `calibrate` verbs take, and build their loop in memory."""
+    check_order(simulator, "x", "theta")
+    budget = check_count(budget, "budget", 2, MAX_RUNS)
+    strategy.check_budget(budget)
+    initial = strategy.initial_size(budget) if initial is None else initial
+    initial = check_count(initial, "initial", 2)
+    runner_class, executor = choose_runner(executor)
+    workers = check_count(workers, "workers") if workers else None
+    read = OutputReader(strategy.input_transform.output_names)
+    runner = runner_class(simulator, read, strategy.outputs, workers, executor)
+
+    store = MemoryStore()
+    if runs is not None:
+        runs = check_runs(runs, strategy.input_transform)
+        for x, theta, y in zip(*map(np.asarray, (runs.x, runs.theta, runs.y)), strict=True):
+            run = Run(x, theta, "given")
+            runner.record_output(run, y)
+            store.append([run])
+    return Loop(as_key(key), strategy, RunLog(store, runner, strategy.sizes), budget, initial)
+
+
+def run_and_conclude(loop: Loop, callback: Callback | None, progress: bool | None) -> Any:
+    """The loop's result. Ctrl-C concludes early, and any error carries the finished runs."""
+    log = loop.log
+    try:
+        try:
+            stopped = loop.run(callback, progress)
+        except KeyboardInterrupt:
+            log.close()
+            if len(log.finished) < 2:
+                raise
+            stopped = "interrupted"
+        finally:
+            log.close()
+        return loop.conclude(stopped)
+    except BaseException as error:
+        error.runs = log.training_set()  # type: ignore[attr-defined]
+        error.add_note(
+            f"The {len(log.finished)} finished runs are in this error's .runs (at a prompt, "
+            "sys.last_value.runs). Pass them as runs= to go on."
+        )
+        raise

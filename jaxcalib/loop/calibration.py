@@ -1,4 +1,4 @@
-"""The result of `calibrate`."""
+"""The result of `calibrate`, and what it shares with that of `robust.calibrate`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,16 +8,53 @@ import jax
 import numpy as np
 
 from jaxcalib._util.mapping import blocked
-from jaxcalib._util.result import saved
+from jaxcalib._util.result import Result, saved
+from jaxcalib.data import Runs
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.posterior import Posterior
-from jaxcalib.loop.ledger import Run
-from jaxcalib.loop.outcome import Outcome
+from jaxcalib.loop.store import Run
 from jaxcalib.surrogate.local.surrogate import LocalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate
 
-# A local process holds its runs in the order of their fit, so the best is among the first so many.
+# A local surrogate sorts its runs by misfit, so the best is among this many of its first.
 _SHORTLIST = 32
+_STOP_REASONS = {
+    "budget": "the budget was spent",
+    "converged": "more runs would not change the answer",
+    "interrupted": "it was interrupted",
+    "given": "no more runs were to be made",
+}
+
+# `Run` is registered here because its own module must not import JAX, as `saved` does.
+saved("run", "x", "theta", "kind", "gain", "y", "error", "predicted")(Run)
+
+
+class LoopResult(Result):
+    """The runs that a loop made.
+
+    Attributes:
+        history: Every simulator run in the order started, failed ones too.
+        stopped: `"budget"`, `"converged"`, `"interrupted"`, or `"given"` if it could make no runs.
+    """
+
+    history: list[Run]
+    stopped: str
+    surrogate: Surrogate
+
+    @property
+    def runs(self) -> Runs:
+        """The finished runs."""
+        return self.surrogate.runs
+
+    @property
+    def failures(self) -> list[Run]:
+        """The failed runs, each with its `error`."""
+        return [run for run in self.history if run.failed]
+
+    @property
+    def notes(self) -> list[str]:
+        counts = f"{len(self.runs)} runs finished and {len(self.failures)} failed"
+        return [f"{counts}; the loop ended as {_STOP_REASONS[self.stopped]}."]
 
 
 class BestRun(NamedTuple):
@@ -34,7 +71,7 @@ def _means(surrogate: Surrogate, x: jax.Array, thetas: jax.Array) -> jax.Array:
 
 @saved("calibration", "posterior", "history", "stopped")
 @dataclass(frozen=True, repr=False, eq=False)
-class Calibration(Outcome):
+class Calibration(LoopResult):
     """The result of `calibrate`: the `posterior`, its `surrogate`, the `runs` and a `history`.
 
     >>> result = jc.calibrate(key, np.dot, domain, prior, data, 0.1, budget=20)
@@ -70,10 +107,12 @@ class Calibration(Outcome):
             return np.tile(y.reshape(len(y), -1)[rows], len(x))
 
         values = setting.values(theta, np.median(posterior.pooled, axis=0))
-        row = setting.exact.misfits(outputs, values).argmin()
-        (given, columns), own = setting.unpooled(), slice(row, row + 1)
-        residuals = given.exact.evaluate(outputs(own)[:, columns], values[own]).residuals[0]
-        return BestRun(theta[row], float(residuals @ residuals / 2))
+        best = setting.exact.misfits(outputs, values).argmin()
+        # The runs are ranked on pooled replicates, and the misfit counts every measurement.
+        (unpooled, columns), row = setting.unpooled(), slice(best, best + 1)
+        residuals = unpooled.exact.evaluate(outputs(row)[:, columns], values[row]).residuals[0]
+        return BestRun(theta[best], float(residuals @ residuals / 2))
 
-    def __repr__(self) -> str:
-        return f"{self.posterior!r}\n{self.ending}"
+    @property
+    def notes(self) -> list[str]:
+        return [repr(self.posterior), *super().notes]

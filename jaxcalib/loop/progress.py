@@ -1,10 +1,10 @@
-"""How the loop tells of its progress."""
+"""How the loop reports its progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jaxcalib.loop.ledger import Run
+from jaxcalib.loop.store import Run
 
 
 class Progress(NamedTuple):
@@ -16,8 +16,11 @@ class Progress(NamedTuple):
     budget: int
 
 
+Callback = Callable[[Progress], object]
+
+
 @contextmanager
-def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callable[[Progress], None]]:
+def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callback]:
     """A callback that draws a bar on standard error; by default only in a terminal or notebook."""
     import rich.progress  # Only programs that run the loop pay for this import.
     from rich.console import Console

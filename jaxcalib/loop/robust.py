@@ -10,14 +10,15 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcalib._util.callables import check_order
 from jaxcalib._util.result import saved
-from jaxcalib.acquisition.failures import Inputs
+from jaxcalib.acquisition.base import Inputs
 from jaxcalib.data import Runs
 from jaxcalib.inference.verdict import warn_of
-from jaxcalib.loop.goal import GlobalGoal, Stage
-from jaxcalib.loop.ledger import Run
-from jaxcalib.loop.loop import Callback, Loop
-from jaxcalib.loop.outcome import Outcome
-from jaxcalib.loop.track_record import last_checks
+from jaxcalib.loop.calibrate import function_loop, run_and_conclude
+from jaxcalib.loop.calibration import LoopResult
+from jaxcalib.loop.prediction_errors import last_checks
+from jaxcalib.loop.progress import Callback
+from jaxcalib.loop.store import Run
+from jaxcalib.loop.strategy import GlobalStrategy, LoopState
 from jaxcalib.robust.check import FEWEST_CHECKS, TOLERATED
 from jaxcalib.robust.cost import as_ranges
 from jaxcalib.robust.environment import Record
@@ -25,18 +26,22 @@ from jaxcalib.robust.objectives import Objective
 from jaxcalib.robust.proposal import propose
 from jaxcalib.robust.results import Estimate
 from jaxcalib.robust.rules import AtEstimate, Rule, rule_for
-from jaxcalib.robust.verbs import check_question, survey_for
+from jaxcalib.robust.verbs import checked_source, survey_for
 from jaxcalib.space.box import Box
 from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
 
-# The last runs are made at the estimate: one for each so many of the budget, and at most so many.
-_BUDGET_A_CHECK, _MOST_CHECKS = 8, 16
+# Space-filling runs for each input: fewer than for a posterior, as the checks need budget too.
+_INITIAL_PER_INPUT = 10
+# The last runs check the estimate: one in so many of the budget, and at most this many.
+_BUDGET_PER_CHECK, _MAX_CHECKS = 8, 16
+# Moving the estimate wastes its checks, so it must gain this share of the tolerated error.
+_WORTH_MOVING = 0.25
 
 
 @saved("robust calibration", "estimate", "surrogate", "history", "stopped")
 @dataclass(frozen=True, repr=False, eq=False)
-class RobustCalibration(Outcome):
+class RobustCalibration(LoopResult):
     """The result of `jc.robust.calibrate`. In its runs, `x` is the environment and `y` the cost."""
 
     estimate: Estimate
@@ -44,12 +49,13 @@ class RobustCalibration(Outcome):
     history: list[Run]
     stopped: str
 
-    def __repr__(self) -> str:
-        return f"{self.estimate!r}\n{self.ending}"
+    @property
+    def notes(self) -> list[str]:
+        return [repr(self.estimate), *super().notes]
 
 
-class RobustGoal(GlobalGoal):
-    """The robust estimate by an objective."""
+class RobustStrategy(GlobalStrategy):
+    """A rule chooses runs to improve the robust estimate, and the last runs check that estimate."""
 
     def __init__(
         self,
@@ -61,71 +67,76 @@ class RobustGoal(GlobalGoal):
         trend: Any = "constant",
     ) -> None:
         self.box, self.objective = as_ranges(box), objective
-        self.source = source = check_question(environment, objective)
+        self.source = source = checked_source(environment, objective)
         self.rule = rule_for(objective, rule, len(self.box))
         self.spaces = source.box() if isinstance(source, Record) else source, self.box
         self.input_transform, self.outputs = input_transform_for(source, self.box, kernel, trend), 1
 
-    def initial(self, budget: int) -> int:
-        return max(min(budget // 3, 10 * self.inputs), self.inputs + 2)
+    def initial_size(self, budget: int) -> int:
+        return max(min(budget // 3, _INITIAL_PER_INPUT * self.dimension), self.fewest_runs)
 
-    def fill(self, key: PRNGKeyArray, count: int) -> Inputs:
-        u, theta = super().fill(key, count)
+    def space_filling(self, key: PRNGKeyArray, count: int) -> Inputs:
+        u, theta = super().space_filling(key, count)
         if not isinstance(self.source, Record):
             return u, theta
-        # A mix of two recorded environments may be one that cannot occur.
-        record, box = np.asarray(self.source.u), self.input_transform.domain
+        # Use the nearest recorded environments, since a mix of two may be one that cannot occur.
+        recorded, box = np.asarray(self.source.u), self.input_transform.domain
         width = np.asarray(box.high) - np.asarray(box.low)
-        return record[[(((record - row) / width) ** 2).sum(axis=1).argmin() for row in u]], theta
+        nearest = [(((recorded - row) / width) ** 2).sum(axis=1).argmin() for row in u]
+        return recorded[nearest], theta
 
-    def _standing(self, stage: Stage, surrogate: Surrogate, room: int) -> Estimate:
-        """The estimate, which stays where the last runs checked it.
+    def _estimate(self, state: LoopState, surrogate: Surrogate, remaining: int) -> Estimate:
+        """The estimate, which stays at the parameters that the last runs checked.
 
-        It moves only if other parameters seem clearly better, and there is `room` to check them.
+        It moves only if others seem clearly better, and the `remaining` runs can check them.
         """
-        survey = survey_for(stage.seed, surrogate, self.box, self.source, self.objective)
-        best, checks = survey.assess(self.objective), last_checks(stage.ledger.entries)
+        survey = survey_for(state.root_key, surrogate, self.box, self.source, self.objective)
+        best, checks = survey.assess(self.objective), last_checks(state.log.runs)
         if not checks:
             return best
-        found = survey.assess(self.objective, theta := checks[0].theta)
-        assert best.check is not None and found.check is not None
-        shortfall = float(abs(found.value - best.value) / found.check.scale)
-        if shortfall > TOLERATED / 4 and room >= FEWEST_CHECKS:
+        theta = checks[0].theta
+        estimate = survey.assess(self.objective, theta)
+        assert best.check is not None and estimate.check is not None
+        shortfall = float(abs(estimate.value - best.value) / estimate.check.scale)
+        if shortfall > _WORTH_MOVING * TOLERATED and remaining >= FEWEST_CHECKS:
             return best
-        check = found.check._replace(shortfall=max(shortfall, float(found.check.shortfall)))
-        if not room and best.check.runs >= check.runs:
-            found, check = best, best.check
-        failed = sum(run.error is not None and np.allclose(run.theta, theta) for run in checks)
-        return replace(found, check=check._replace(failed=failed))
+        check = estimate.check._replace(shortfall=max(shortfall, float(estimate.check.shortfall)))
+        if not remaining and best.check.runs >= check.runs:
+            estimate, check = best, best.check
+        failed = sum(run.failed and np.allclose(run.theta, theta) for run in checks)
+        return replace(estimate, check=check._replace(failed=failed))
 
-    def _to_check(self, stage: Stage, surrogate: Surrogate, count: int) -> tuple[int, Any]:
-        """How many of the next `count` runs are checks, and the estimate that they check."""
-        most = len(self.source.u) if isinstance(self.source, Record) else _MOST_CHECKS
-        wanted = max(min(stage.budget // _BUDGET_A_CHECK, most, _MOST_CHECKS), FEWEST_CHECKS)
-        if (checks := min(count, count + wanted - stage.room)) <= 0:
+    def _checks_due(self, state: LoopState, surrogate: Surrogate, count: int) -> tuple[int, Any]:
+        """How many of the next `count` runs are checks, and the parameters that they check."""
+        environments = len(self.source.u) if isinstance(self.source, Record) else _MAX_CHECKS
+        wanted = min(state.budget // _BUDGET_PER_CHECK, environments, _MAX_CHECKS)
+        due = min(count, count + max(wanted, FEWEST_CHECKS) - state.remaining)
+        if due <= 0:
             return 0, None
         try:
-            return checks, np.asarray(self._standing(stage, surrogate, stage.room).theta)
+            return due, np.asarray(self._estimate(state, surrogate, state.remaining).theta)
         except ValueError:  # The surrogate's least cost is not yet positive; more runs may mend it.
             return 0, None
 
-    def propose(self, stage: Stage, count: int) -> list[Run]:
-        surrogate, (pending, failed) = self.refit(stage), stage.unfinished
-        question = stage.key(2), surrogate, self.box, self.source, self.objective
-        (checks, theta), runs = self._to_check(stage, surrogate, count), []
+    def propose(self, state: LoopState, count: int) -> list[Run]:
+        surrogate, (pending, failed) = self.refit(state), state.pending_and_failed
+        question = state.key("proposal"), surrogate, self.box, self.source, self.objective
+        checks, checked_theta = self._checks_due(state, surrogate, count)
+        runs = []
         if checks < count:
             inputs = propose(*question, count - checks, self.rule, pending, failed)
-            runs += [Run(u, own, "targeted") for u, own in zip(*inputs, strict=True)]
-            pending = np.vstack([pending[0], inputs[0]]), np.vstack([pending[1], inputs[1]])
+            runs += [Run(u, theta, "targeted") for u, theta in zip(*inputs, strict=True)]
+            pending = state.log.inputs(state.log.pending + runs)
         if checks:
-            u = propose(*question, checks, AtEstimate(), pending, failed, theta)[0]
-            runs += [Run(own, theta, "check") for own in u]
+            inputs = propose(*question, checks, AtEstimate(), pending, failed, checked_theta)
+            runs += [Run(u, checked_theta, "check") for u in inputs[0]]
         return runs
 
-    def conclude(self, stage: Stage, stopped: str) -> RobustCalibration:
-        surrogate = self.refit(stage, final=True)
-        warn_of(found := self._standing(stage, surrogate, room=0))
-        return RobustCalibration(found, surrogate, stage.ledger.entries, stopped)
+    def conclude(self, state: LoopState, stopped: str) -> RobustCalibration:
+        surrogate = self.refit(state, final=True)
+        estimate = self._estimate(state, surrogate, remaining=0)
+        warn_of(estimate)
+        return RobustCalibration(estimate, surrogate, state.log.runs, stopped)
 
 
 @dataclass(frozen=True)
@@ -178,6 +189,7 @@ def calibrate(
     if not callable(cost):
         raise TypeError(f"The cost must be a function of (theta, u); got {cost!r}.")
     check_order(cost, "theta", "u")
-    goal = RobustGoal(box, environment, objective, rule, kernel, trend)
-    options = budget, runs, initial, executor, workers, callback
-    return Loop.checked(key, goal, _EnvironmentFirst(cost), *options).spend(progress)
+    strategy = RobustStrategy(box, environment, objective, rule, kernel, trend)
+    simulator = _EnvironmentFirst(cost)
+    loop = function_loop(key, strategy, simulator, budget, runs, initial, executor, workers)
+    return run_and_conclude(loop, callback, progress)

@@ -12,9 +12,9 @@ from jaxcalib._util.keys import as_key
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.objective import Question
-from jaxcalib.design.optimize import Design, GainCurve, landscapes, with_domain
-from jaxcalib.design.search.landscape import Landscape
+from jaxcalib.design.optimize import sample_averages, with_domain
+from jaxcalib.design.problem import DesignProblem, SampleAverage
+from jaxcalib.design.results import Design, GainCurve
 from jaxcalib.plot.canvas import ACCENT, MAIN, canvas
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
@@ -24,8 +24,8 @@ _LINE_STEPS, _MAP_STEPS = 201, 49
 
 
 @jax.jit
-def _with_one_more(landscape: Landscape, x: Array, points: Array) -> Array:
-    return landscape.costs(x, jnp.ones(len(x)), jnp.array(-1), points)
+def _with_one_more(average: SampleAverage, x: Array, points: Array) -> Array:
+    return average.losses_with_row(x, jnp.ones(len(x)), jnp.array(-1), points)
 
 
 def design(
@@ -46,8 +46,8 @@ def design(
     >>> figure.axes[0].get_xlabel()
     'x'
     """
-    question = Question.checked(with_domain(problem, domain), criterion, given)
-    points = floats(question.problem.points(getattr(x, "x", x)))
+    design_problem = DesignProblem.checked(with_domain(problem, domain), criterion, given)
+    points = floats(design_problem.problem.points(getattr(x, "x", x)))
     controls = controls or domain.names[:2]
     if len(controls) > 2 or set(controls) - set(domain.names):
         raise ValueError(f"controls= takes one or two of {domain.names}; got {controls}.")
@@ -58,10 +58,9 @@ def design(
     grid = np.tile(np.median(points, axis=0), (steps ** len(shown), 1))
     grid[:, shown] = np.stack(np.meshgrid(*lines), axis=-1).reshape(len(grid), -1)
     longer = leaf(np.concatenate([points, points[:1]]))
-    costs = floats(
-        _with_one_more(next(landscapes(as_key(key), question, longer, 1.0)), longer, grid)
-    )
-    values = np.ma.masked_invalid(-costs if criterion.maximize else costs)
+    average = next(sample_averages(as_key(key), design_problem, longer, 1.0))
+    losses = floats(_with_one_more(average, longer, grid))
+    values = np.ma.masked_invalid(design_problem.sign * losses)
     label = f"{criterion.label} with one more point"
     marks, counts = np.unique(points[:, shown], axis=0, return_counts=True)
 
@@ -103,8 +102,8 @@ def search(design: Design) -> Figure:
 
 
 def gain_curve(curve: GainCurve) -> Figure:
-    """The best design's criterion against its size, with bars of two standard errors."""
-    values, errors = np.array([(score.value, 2 * score.stderr) for score in curve.values()]).T
+    """The best design's criterion against its size, with bars of twice its `total_error`."""
+    values, errors = np.array([(score.value, 2 * score.total_error) for score in curve.values()]).T
     with canvas() as (figure, [[axes]]):
         axes.errorbar(list(curve), values, errors, marker="o", color=MAIN)
         axes.set(xlabel="measurements", ylabel=curve[curve.best].criterion)

@@ -25,7 +25,7 @@ _BLUES = colormaps["Blues"](np.linspace(0.02, 0.8, 12))
 
 @jax.jit
 def _table(cost: Cost, unit: Float[Array, "T p"], u: Float[Array, "N d"]) -> Float[Array, "N T"]:
-    return blocked(lambda u: jax.vmap(cost, (0, None))(unit, u), u, len(unit) * cost.width)
+    return blocked(lambda u: jax.vmap(cost, (0, None))(unit, u), u, len(unit) * cost.memory)
 
 
 def _line(survey: Survey, estimate: Estimate | None, name: str | None) -> tuple[int, Array]:

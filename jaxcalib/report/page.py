@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,19 +15,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxcalib import plot
-from jaxcalib.design.optimize import Design
+from jaxcalib.design.results import Design
 from jaxcalib.loop.calibration import Calibration
-from jaxcalib.loop.robust import RobustCalibration
+from jaxcalib.loop.robust import RobustCalibration, RobustStrategy
+from jaxcalib.loop.store import Run
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.robust.verbs import survey
-from jaxcalib.simulators.supervisor import write_whole
-from jaxcalib.study import questions
-from jaxcalib.study.advice import findings, headline, next_steps
-from jaxcalib.study.store import Record
-from jaxcalib.study.study import Study
 from jaxcalib.surrogate.surrogate import Surrogate
 
-# So many outputs, parameters and failed runs are drawn or listed. The CSV files hold them all.
+# This many outputs, parameters and failed runs are drawn or listed. The CSV files hold them all.
 _OUTPUTS, _PARAMETERS, _FAILURES = 4, 5, 50
 _MARKS = {
     "given": (".", MUTED),
@@ -40,7 +37,7 @@ _MARKS = {
 }
 
 
-class Section(NamedTuple):
+class ReportSection(NamedTuple):
     """Sentences, then a table whose first row is its header, then figures by their captions."""
 
     title: str
@@ -60,18 +57,22 @@ def _worst(scores: np.ndarray) -> list[int]:
     return sorted(np.argsort(-np.nan_to_num(scores), kind="stable")[:_OUTPUTS].tolist())
 
 
-def _parameters(result: Calibration) -> Section:
+def parameters(result: Calibration) -> ReportSection:
+    """The posterior's summary and its pairs plot."""
     posterior, summary = result.posterior, result.posterior.summary()
     free = posterior.problem.prior.free
     shown = sorted(free, key=lambda name: summary[name]["sd_over_prior"])[:_PARAMETERS]
-    caption = "The posterior" + " of the best known parameters" * (len(shown) < len(free))
+    caption = (
+        "The posterior of the best known parameters" if len(shown) < len(free) else "The posterior"
+    )
     text = "Each value lies between the 5% and 95% columns with a probability of 90%. Where "
     text += "sd/prior is near 1, the measurements say little about it."
     figure = plot.pairs(posterior, [name for name in free if name in shown])
-    return Section("Parameters", [text], summary.rows, {caption: _embedded(figure)})
+    return ReportSection("Parameters", [text], summary.rows, {caption: _embedded(figure)})
 
 
-def _fit(result: Calibration, outputs: list[str]) -> Section:
+def fit(result: Calibration, outputs: list[str]) -> ReportSection:
+    """The predictions beside the measurements, for the outputs that fit worst."""
     posterior, figures = result.posterior, {}
     residuals = posterior.examination.residuals.reshape(-1, len(outputs))
     squares = np.nansum(residuals**2, axis=0) / np.maximum(np.isfinite(residuals).sum(axis=0), 1)
@@ -80,63 +81,61 @@ def _fit(result: Calibration, outputs: list[str]) -> Section:
         figure = plot.predictive(jax.random.key(0), posterior, index)
         figure.axes[0].set_ylabel(name, parse_math=False)
         figures[f"Measured and predicted: {name}"] = _embedded(figure)
-    seen, noise = posterior.examination, posterior.problem.noise
+    checks, noise = posterior.examination, posterior.problem.noise
     text = (
         f"The {np.isfinite(residuals).sum()} measurements miss the best fit by "
-        f"{seen.misfit_size:.2f} sd, as a root mean square. "
+        f"{checks.misfit_size:.2f} sd, as a root mean square. "
     )
-    if seen.correlated:
-        text += f"Their errors are correlated along {seen.pattern.along}, as noise would not be."
+    if checks.correlated:
+        text += f"Their errors are correlated along {checks.pattern.along}, as noise would not be."
     elif noise is not None and noise.prior.free:
         text += "The sd was estimated from them, so this figure does not test the model."
     else:
         text += "About 1 is right."
-    return Section("Fit to the measurements", [text], [], figures)
+    return ReportSection("Fit to the measurements", [text], [], figures)
 
 
-def _surrogate(title: str, surrogate: Surrogate, outputs: list[str]) -> Section:
-    found = surrogate.validate()
-    q2, coverage = np.ravel(found.q2), np.ravel(found.coverage)
+def surrogate(title: str, fitted: Surrogate, outputs: list[str]) -> ReportSection:
+    """A surrogate's leave-one-out validation."""
+    validation = fitted.validate()
+    q2, coverage = np.ravel(validation.q2), np.ravel(validation.coverage)
     rows = [[outputs[i], f"{q2[i]:.4f}", f"{coverage[i]:.0%}"] for i in _worst(-q2)]
     text = (
-        f"A statistical model of {len(found.y)} runs stands in for the simulator. Here it predicts "
-        "each run from the others. Q² is 1 if it does so perfectly, and 0 if it is useless."
-    ) + " These are the outputs that it predicts worst." * (len(rows) < len(outputs))
+        f"A statistical model of {len(validation.y)} runs stands in for the simulator. Here it "
+        "predicts each run from the others. Q² is 1 if it is perfect, and 0 if it is useless."
+    )
+    if len(rows) < len(outputs):
+        text += " These are the outputs that it predicts worst."
     figures = {
-        f"Each run predicted from the others: {outputs[i]}": _embedded(
-            plot.validation(surrogate, i)
-        )
+        f"Each run predicted from the others: {outputs[i]}": _embedded(plot.validation(fitted, i))
         for i in _worst(-q2)[:2]
     }
-    return Section(title, [text], [["output", "Q²", "inside the 95% band"], *rows], figures)
+    return ReportSection(title, [text], [["output", "Q²", "inside the 95% band"], *rows], figures)
 
 
-def _robust(study: Study, result: RobustCalibration) -> Section:
-    found = result.estimate
-    goal = questions.robust_goal(study)
-    surveyed = survey(jax.random.key(0), result.surrogate, goal.box, goal.source)
-    draw = plot.cost if len(goal.box) == len(surveyed.names) == 1 else plot.minimizers
-    figures = {"The estimate, beside each environment's best": _embedded(draw(surveyed, found))}
-    return Section(
-        "Robust parameters", [f"The objective is {found.objective!r}."], found.rows, figures
+def robust(result: RobustCalibration, strategy: RobustStrategy) -> ReportSection:
+    """The robust estimate, beside the conditional minimisers."""
+    estimate = result.estimate
+    surveyed = survey(jax.random.key(0), result.surrogate, strategy.box, strategy.source)
+    draw = plot.cost if len(strategy.box) == len(surveyed.names) == 1 else plot.minimizers
+    figures = {"The estimate, beside each environment's best": _embedded(draw(surveyed, estimate))}
+    return ReportSection(
+        "Robust parameters", [f"The objective is {estimate.objective!r}."], estimate.rows, figures
     )
 
 
-def _design(found: Design) -> Section:
-    rows = [[str(i), *(f"{v:.5g}" for v in row)] for i, row in enumerate(found.x.tolist(), 1)]
-    text = (
-        f"Measure at these settings, which jaxcalib design also wrote to a table. {found.score!r}."
-    )
-    return Section("Where to measure", [text], [["", *found.names], *rows], {})
+def design(result: Design) -> ReportSection:
+    """The planned measurements."""
+    text = "Measure at these settings, which jaxcalib design also wrote to a table."
+    return ReportSection("Where to measure", [f"{text} {result.score!r}."], result.rows, {})
 
 
-def _layout(study: Study, records: list[Record]) -> Figure:
-    """Each varying input against the run's place in the order."""
-    names = [name for name in study.spec.inputs if name not in study.spec.fixed][: 2 * _PARAMETERS]
-    groups = np.array(["failed" if own.failed else own.kind for own in records])
+def _layout(ended: list[Run], names: list[str]) -> Figure:
+    """Each named input against the run's place in the order."""
+    groups = np.array(["failed" if run.failed else run.kind for run in ended])
     with canvas(len(names), 1, (6.5, 1.5), sharex=True) as (figure, grid):
         for [axes], name in zip(grid, names, strict=True):
-            values = np.array([own.inputs[name] for own in records])
+            values = np.array([run.inputs[name] for run in ended])
             for group, (mark, colour) in _MARKS.items():
                 if len(rows := np.flatnonzero(groups == group)):
                     axes.plot(rows + 1, values[rows], mark, color=colour, label=group)
@@ -146,55 +145,30 @@ def _layout(study: Study, records: list[Record]) -> Figure:
     return figure
 
 
-def _runs(study: Study) -> Section:
-    records, inputs = study.records(), list(study.spec.inputs)
-    kinds = Counter(record.kind for record in records if record.status == "done")
-    failed = [record for record in records if record.failed]
-    done = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-    text = [f"{kinds.total()} runs finished{f' ({done})' * bool(done)}, and {len(failed)} failed."]
-    text += [f"These are the last {_FAILURES} to fail."] * (len(failed) > _FAILURES)
+def runs(made: list[Run], inputs: list[str], fixed: Collection[str]) -> ReportSection:
+    """How many runs there are of each kind, where they lie, and why any failed."""
+    kinds = Counter(run.kind for run in made if run.status == "done")
+    failed, ended = [run for run in made if run.failed], [run for run in made if run.ended]
+    by_kind = f" ({', '.join(f'{count} {kind}' for kind, count in kinds.items())})" if kinds else ""
+    text = [f"{kinds.total()} runs finished{by_kind}, and {len(failed)} failed."]
+    if len(failed) > _FAILURES:
+        text.append(f"These are the last {_FAILURES} to fail.")
     rows = [
-        [str(own.id or "given"), *(f"{own.inputs[name]:.5g}" for name in inputs), own.reason]
-        for own in failed[-_FAILURES:]
+        [str(run.id or "given"), *(f"{run.inputs[name]:.5g}" for name in inputs), run.error or ""]
+        for run in failed[-_FAILURES:]
     ]
-    ended = [own for own in records if own.failed or own.status == "done"]
-    figures = {"The design of the runs": _embedded(_layout(study, ended))} if ended else {}
+    varying = [name for name in inputs if name not in fixed][: 2 * _PARAMETERS]
+    figures = {"The design of the runs": _embedded(_layout(ended, varying))} if ended else {}
     table = rows and [["failed run", *inputs, "reason"], *rows]
-    return Section("Simulator runs", text, table, figures)
+    return ReportSection("Simulator runs", text, table, figures)
 
 
-def _readings(study: Study) -> list[Section]:
-    study.check_tables()
-    text = [reading.sentence for reading in study.readings]
-    return [Section("What was read", text, [], {})] if text else []
-
-
-def write_report(study: Study, results: dict[str, Any]) -> Path:
-    """Write `report.html` on whichever of a calibration, a robust one and a design there are."""
-    sections = []
-    if calibration := results.get("calibration"):
-        outputs = questions.measured_outputs(study)
-        sections += [_parameters(calibration), _fit(calibration, outputs)]
-        sections.append(_surrogate("The surrogate", calibration.surrogate, outputs))
-    if robust := results.get("robust"):
-        sections.append(_robust(study, robust))
-        sections.append(_surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
-    if design := results.get("design"):
-        if not calibration:
-            outputs = questions.measured_outputs(study)
-            sections.append(_surrogate("The surrogate", design["surrogate"], outputs))
-        sections.append(_design(design["design"]))
+def render(
+    study: Path, headline: Any, verdict: list[str], sections: list[ReportSection], steps: list[str]
+) -> str:
+    """The page's HTML. The `headline` has a `tone` and a `text`."""
     loader = jinja2.PackageLoader("jaxcalib.report", ".")
-    page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(
-        "page.html"
-    )
-    text = page.render(
-        study=study,
-        headline=headline(results),
-        verdict=[finding.text for finding in findings(results)],
-        sections=[*sections, _runs(study), *_readings(study)],
-        steps=next_steps(study, results),
-        version=version("jaxcalib"),
-    )
-    write_whole(path := study.results / "report.html", text)
-    return path
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    contents = {"headline": headline, "verdict": verdict, "sections": sections, "steps": steps}
+    template = environment.get_template("page.html")
+    return template.render(contents, study=study, version=version("jaxcalib"))

@@ -9,23 +9,23 @@ from jaxtyping import Float
 from jaxcalib._util.result import saved
 from jaxcalib.inference.verdict import Cause, Finding
 
-# The surrogate's error, and what other parameters might gain, can be this share of the scale.
+# The surrogate's error, and what other parameters might gain, may be this share of the scale.
 TOLERATED = 0.3
-# So many real runs at the estimate make a check.
+# A check takes at least this many real runs at the estimate.
 FEWEST_CHECKS = 3
-# Without a check, the surrogate's error bars are believed only if they leave this factor to spare.
+# Without a check, the surrogate's error bars must be this many times smaller.
 _UNCHECKED_MARGIN = 2.0
-# One run may fail by chance; so many at the estimate do not.
+# One run at the estimate may fail by chance, but hardly this many.
 _FAILURES = 2
 
 
 @saved("robust check", "error", "scale", "runs", "surprise", "shortfall", "stray", "failed")
-class Check(NamedTuple):
+class RobustCheck(NamedTuple):
     """What is known of a surrogate's error in a robust figure.
 
     Attributes:
         error: The width of the 95% interval that it causes, over the figure's scale.
-        scale: What an error in the figure is judged by.
+        scale: The scale for an error in the figure.
         runs: How many real runs lie at the estimate.
         surprise: How far each was from what the other runs predict, in the surrogate's own sds, as
             a root mean square.
@@ -48,7 +48,7 @@ def _mend(checked: bool) -> str:
     return "Make more runs" + ("." if checked else ", some of them at these parameters.")
 
 
-def of_check(check: Check) -> Iterator[Finding]:
+def of_check(check: RobustCheck) -> Iterator[Finding]:
     """The findings on the surrogate of a cost."""
     checked = check.runs >= FEWEST_CHECKS
     if check.failed >= _FAILURES:

@@ -1,7 +1,6 @@
-"""A cost `J(theta, u)`, as the searches see it: over the unit cube, with slopes."""
+"""A cost `J(theta, u)`, as the searches use it: over the unit cube, and differentiable."""
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any
 
 import equinox as eqx
@@ -10,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib._util.arrays import floats, is_traced
+from jaxcalib._util.arrays import floats
 from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.work import work_of
 from jaxcalib.problem.matching import check_names
-from jaxcalib.robust.work import weigh
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_box
 from jaxcalib.space.record import Record
@@ -21,19 +20,20 @@ from jaxcalib.surrogate.fit import as_global
 from jaxcalib.surrogate.stationary import GlobalSurrogate
 from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean, surrogate_of
 
+# The step of a central difference, as a share of a range: above an adaptive solver's noise.
 _STEP = 3e-5
 
 
 class Cost(eqx.Module):
     """A JAX function or a surrogate's mean. It is infinite wherever it is not finite.
 
-    One call computes about `work` numbers, and holds about `width`.
+    One call takes about so many `operations`, and holds about `memory` numbers.
     """
 
     source: Carried | GlobalSurrogate | SurrogateMean
     box: Box
-    work: int = eqx.field(static=True)
-    width: int = eqx.field(static=True)
+    operations: int = eqx.field(static=True)
+    memory: int = eqx.field(static=True)
 
     def __call__(self, unit: Float[Array, " p"], u: Float[Array, " d"]) -> Float[Array, ""]:
         theta = self.box.from_unit(unit)
@@ -43,11 +43,11 @@ class Cost(eqx.Module):
             value = self.source.mean(u[None], theta).reshape(())
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
-    def sloped(self, fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        """`fn`, which calls this cost at a point of a unit cube, made fit for `jax.grad`.
+    def differentiable(self, fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        """`fn`, which calls this cost at a point of a unit cube, in a form for `jax.grad`.
 
-        A function's slopes come from central differences. These pass through any solver, store
-        none of its steps, and for a few variables are the quicker too.
+        A user's function is differentiated by central differences. They work through any solver,
+        store none of its steps, and for a few variables are faster than reverse mode.
         """
         if not isinstance(self.source, Carried):
             return fn
@@ -73,7 +73,7 @@ def as_ranges(box: Box | Prior) -> Box:
 
 
 def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
-    """Check a user's cost against the parameters and the environment, and weigh it."""
+    """Check a user's cost against the parameters and the environment."""
     box = as_ranges(box)
     d = len(source)
     if (fitted := surrogate_of(cost)) is not None:
@@ -86,30 +86,18 @@ def as_cost(cost: Any, box: Box | Prior, source: Prior | Record) -> Cost:
             )
         if isinstance(cost, Surrogate):
             cost = fitted = as_global(cost)
-        return Cost(cost, box, 8 * fitted.cost * (len(box) + d), fitted.cost)
+        return Cost(cost, box, *fitted.work[:2])
     if not callable(cost):
         raise TypeError(f"A cost is a function of (theta, u), or a surrogate; got {cost!r}.")
     check_order(cost, "theta", "u")
     carried = Carried(cost)
-    work, width, shape = weigh(_call, carried, box, source)
+    operations, memory, shape = work_of(_call, carried, len(box), d)
     if np.prod(shape) != 1:
         raise ValueError(
             f"The cost returned shape {shape}; it must return one number. For a model's outputs, "
             "use jc.robust.misfit(model, y)."
         )
-    return Cost(carried, box, work, width)
-
-
-def check_spread(cost: Cost, source: Prior | Record) -> None:
-    """Refuse a surrogate whose runs never changed an input that varies: it would look robust."""
-    if (fitted := surrogate_of(cost.source)) is None or is_traced((fitted, source)):
-        return
-    if isinstance(source, Prior):
-        varies = [name in source.free for name in source.names]
-    else:
-        varies = list(np.ptp(source.u, axis=0) > 0)
-    needed = (*compress(fitted.domain.names, varies), *fitted.parameters.names)
-    fitted.check_varied(needed)
+    return Cost(carried, box, operations, memory)
 
 
 def _call(cost: Carried, theta: Array, u: Array) -> Array:

@@ -17,6 +17,10 @@ from jaxcalib.surrogate.surrogate import surrogate_of
 
 # A Sobol sample is resampled in this many consecutive parts, each evenly spread by itself.
 _PARTS = 16
+# Optima often lie on a face of the box, so points overhang each face by this, and are clipped.
+_OVERHANG = 0.03
+# Multiples of this, modulo 1, are evenly spread and miss any period of a record.
+_GOLDEN = 0.6180339887
 
 
 def as_source(environment: Any, cost: Any = None) -> Prior | Record:
@@ -42,10 +46,10 @@ class Environments(eqx.Module):
         return len(self.u)
 
     def some(self, count: int) -> np.ndarray:
-        """The indices of a representative part."""
+        """The indices of a representative subsample."""
         if not self.recorded or count >= len(self):
             return np.arange(count) % len(self)
-        return (np.arange(count) * 0.6180339887 % 1 * len(self)).astype(int)
+        return (np.arange(count) * _GOLDEN % 1 * len(self)).astype(int)
 
     def to_unit(self, u: Array) -> Array:
         """One environment, scaled to the unit cube."""
@@ -67,7 +71,7 @@ class Environments(eqx.Module):
 
 
 def check_bounded(source: Prior | Record, what: str) -> None:
-    """Refuse to look for the worst of environments that have no end."""
+    """Refuse to look for the worst of unbounded environments."""
     if isinstance(source, Prior):
         for block in source.blocks:
             if not block.finite:
@@ -87,9 +91,11 @@ def sample_environments(
     return _drawn(key, source, count, extreme)
 
 
-def to_the_ends(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:
+def points_with_faces(
+    key: PRNGKeyArray, count: int, dimension: int
+) -> Float[Array, "count dimension"]:
     """Evenly spread points of the unit cube, some of them on its faces."""
-    return jnp.clip(1.06 * unit_points(key, count, dimension) - 0.03, 0.0, 1.0)
+    return jnp.clip((1 + 2 * _OVERHANG) * unit_points(key, count, dimension) - _OVERHANG, 0.0, 1.0)
 
 
 @jax.jit(static_argnames=("count", "extreme"))
@@ -99,5 +105,5 @@ def _drawn(key: PRNGKeyArray, prior: Prior, count: int, extreme: bool) -> Enviro
         return Environments(u, u.min(axis=0), u.max(axis=0), False)
     ends = jax.vmap(prior.theta)(jnp.full((2, prior.dimension), 1e100).at[0].set(-1e100))
     box = Environments(ends, ends.min(axis=0), ends.max(axis=0), False)
-    u = jax.vmap(box.from_unit)(to_the_ends(key, count, len(prior)))
+    u = jax.vmap(box.from_unit)(points_with_faces(key, count, len(prior)))
     return Environments(u, box.low, box.high, False)

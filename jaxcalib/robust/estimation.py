@@ -1,40 +1,37 @@
-"""From the conditional minimisers to an estimate, its interval, and the checks on it."""
+"""From a search's result, or from the conditional minimisers' modes, to an `Estimate`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib._util.arrays import is_traced
 from jaxcalib._util.mapping import blocked
 from jaxcalib.robust.cost import Cost
-from jaxcalib.robust.density import find_modes
 from jaxcalib.robust.environment import Environments
-from jaxcalib.robust.minimizers import Minima, lowest_cost
-from jaxcalib.robust.objectives import Objective, RelativeRegret, Threshold
-from jaxcalib.robust.results import Estimate, undefined_cost
-from jaxcalib.robust.search import Point
+from jaxcalib.robust.minimizers import Minima
+from jaxcalib.robust.objectives import Objective, Threshold
+from jaxcalib.robust.results import Estimate
+from jaxcalib.robust.search import Candidate
 from jaxcalib.robust.uncertainty import interval
-from jaxcalib.surrogate.surrogate import Surrogate
 
-# A surrogate may put J* at or below 0 in this share of the environments, which count as missed.
-_STRAY = 0.02
-_ADDITIVE = "Use jc.robust.AdditiveRegret, which takes any cost"
+# The kernel density uses at most this many minimisers, and its modes are sought from this many.
+_DENSITY_POINTS, _SEEDS = 4096, 256
+# Mean-shift steps from each seed, and the most modes that are reported.
+_SHIFTS, _MAX_MODES = 60, 8
 
 
 @jax.jit
 def estimate_at(
-    key: PRNGKeyArray, cost: Cost, environments: Environments, objective: Objective, point: Point
+    key: PRNGKeyArray,
+    cost: Cost,
+    environments: Environments,
+    objective: Objective,
+    point: Candidate,
 ) -> Estimate:
-    """The figures of the `point`. Gradients reach the cost's own arrays, with the searches held."""
-    costs = blocked(lambda u: cost(point.unit, u), point.u, cost.width)
+    """The estimate at the `point`. Gradients reach the cost's arrays; the minimisers stay fixed."""
+    costs = blocked(lambda u: cost(point.unit, u), point.u, cost.memory)
     if objective.needs_minimizers:
-        least = blocked(lambda own: cost(*own), (point.best_unit, point.u), cost.width)
+        least = blocked(lambda row: cost(*row), (point.best_unit, point.u), cost.memory)
         point = point._replace(least=least)
     losses, even = objective.losses(costs, point.least), jnp.full(len(costs), 1 / len(costs))
     held = jax.lax.stop_gradient((cost, environments, objective, point, costs))
@@ -47,87 +44,48 @@ def estimate_at(
     return Estimate(cost.box.names, objective, theta, value, ends, level, probability, check=check)
 
 
+def find_modes(
+    points: Float[Array, "N p"], seeds: Float[Array, "S p"], bandwidth: Array | None
+) -> tuple[Float[Array, "modes p"], Float[Array, " modes"]]:
+    """The kernel density's modes by mean shift, highest first, and each one's share of the `seeds`.
+
+    The default bandwidth follows Scott's rule. Rows after the last mode have a share of 0.
+    """
+    scott = jnp.maximum(points.std(axis=0) * len(points) ** (-1 / (points.shape[1] + 4)), 1e-4)
+    width = (scott if bandwidth is None else jnp.full(points.shape[1], bandwidth))[None]
+    scaled = points / width
+
+    def kernels(point: Array) -> Array:
+        squares = ((column - at) ** 2 for column, at in zip(scaled.T, point, strict=True))
+        return jnp.exp(-0.5 * sum(squares))
+
+    def mean_shift(seed: Array) -> tuple[Array, Array]:
+        end = jax.lax.fori_loop(
+            0, _SHIFTS, lambda _, z: kernels(z) @ scaled / kernels(z).sum(), seed
+        )
+        return end, kernels(end).sum()
+
+    ends, heights = blocked(mean_shift, seeds / width, len(points))
+
+    def take_highest(heights: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        mode = ends[heights.argmax()]
+        members = (heights > 0) & (((ends - mode[None]) ** 2).sum(axis=1) < 1)
+        return jnp.where(members, 0.0, heights), (mode, members.mean(dtype=float))
+
+    modes, shares = jax.lax.scan(take_highest, heights, length=_MAX_MODES)[1]
+    return jnp.clip(modes * width, 0.0, 1.0), shares
+
+
 @jax.jit
 def most_probable(
     cost: Cost, environments: Environments, minima: Minima, objective: Objective
 ) -> Estimate:
     """The modes of the conditional minimisers."""
     points, seeds = (
-        minima.unit[environments.some(min(len(environments), most))] for most in (4096, 256)
+        minima.unit[environments.some(min(len(environments), most))]
+        for most in (_DENSITY_POINTS, _SEEDS)
     )
     modes, shares = find_modes(points, seeds, getattr(objective, "bandwidth", None))
     modes, error = cost.box.from_unit(modes), 1.96 * jnp.sqrt(shares[0] * (1 - shares[0]))
     ends = jnp.clip(shares[0] + np.array([-1, 1]) * error / np.sqrt(len(seeds)), 0.0, 1.0)
     return Estimate(cost.box.names, objective, modes[0], shares[0], ends, None, None, modes, shares)
-
-
-def _where(names: Sequence[str], u: Array | np.ndarray) -> str:
-    return ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, u.tolist(), strict=True))
-
-
-def _refuse_nonpositive(lowest: float, where: str) -> None:
-    """Raise if a cost that was really reached makes the ratio meaningless."""
-    if lowest < 0:
-        raise ValueError(
-            f"Relative regret needs a positive cost, but it is {lowest:.4g} at {where}. "
-            f"{_ADDITIVE}."
-        )
-    if lowest == 0:
-        raise ValueError(
-            f"The least cost J* reaches 0 at {where}, as in a perfect twin experiment, so the "
-            f"ratio J/J* means nothing. {_ADDITIVE}."
-        )
-
-
-def check_positive_runs(surrogate: Surrogate) -> float:
-    """The lowest cost among the runs, which must be positive."""
-    costs, u = np.asarray(surrogate.training.y), np.asarray(surrogate.training.x)
-    _refuse_nonpositive(costs.min(), _where(surrogate.domain.names, u[costs.argmin()]))
-    return float(costs.min())
-
-
-def ratio_defined(
-    cost: Cost, environments: Environments, minima: Minima, extreme: bool, names: Sequence[str]
-) -> Float[Array, ""]:
-    """Whether J* stays positive. Where that is known and false, it raises instead."""
-    surrogate = cost.source
-    if not isinstance(surrogate, Surrogate):
-        lowest, u = lowest_cost(cost, environments, minima)
-        if not is_traced(lowest):
-            _refuse_nonpositive(float(lowest), _where(names, u))
-        return lowest > 0
-    share, allowed = (minima.least <= 0).mean(), 0.0 if extreme else _STRAY
-    if is_traced((share, surrogate)):
-        return (share <= allowed) & (surrogate.training.y.min() > 0)
-    lowest_run = check_positive_runs(surrogate)
-    if share > allowed:
-        raise ValueError(
-            f"The surrogate predicts a least cost J* ≤ 0 in {share:.1%} of the environments, where "
-            f"the ratio J/J* means nothing; its lowest run has {lowest_run:.4g}. {_ADDITIVE}, or "
-            "make more runs if J* is really positive."
-        )
-    return jnp.array(True)
-
-
-def checked(estimate: Estimate, defined: Array | bool, minima: Minima) -> Estimate:
-    """The estimate; NaN if it is not `defined`; or an error if that it is not finite is known."""
-    xp: Any = jnp if is_traced(minima) else np
-    undefined = xp.asarray(1 - xp.isfinite(minima.table).mean())
-    estimate = replace(estimate, undefined=undefined)
-    if estimate.check and isinstance(estimate.objective, RelativeRegret):
-        stray = xp.asarray((xp.asarray(minima.least) <= 0).mean())
-        estimate = replace(estimate, check=estimate.check._replace(stray=stray))
-    if is_traced((estimate, defined)):
-        good = defined & jnp.isfinite(estimate.value)
-        spoilt = jax.tree.map(lambda part: jnp.where(good, part, jnp.nan), estimate)
-        return eqx.tree_at(lambda e: e.objective, spoilt, estimate.objective)
-    if undefined == 1 or not np.isfinite(float(estimate.value)):
-        raise ValueError(
-            f"{undefined_cost(undefined)}, and no parameters have a finite "
-            f"{estimate.objective.label}. Narrow the ranges, or mend the cost there."
-        )
-    if estimate.shares is None or estimate.modes is None:
-        return estimate
-    count = int(np.count_nonzero(estimate.shares))
-    trimmed = estimate.modes[:count], estimate.shares[:count]
-    return eqx.tree_at(lambda e: (e.modes, e.shares), estimate, trimmed)

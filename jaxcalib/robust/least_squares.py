@@ -25,9 +25,9 @@ class Misfit(eqx.Module):
 
     def __call__(self, theta: Any, u: Any) -> Any:
         outputs = self.model(theta, u)
-        if (found := columns_of(outputs, series_is_row=self.names is not None)) is not None:
-            order = positions(found[0], self.names, "The model's output")
-            outputs = [found[1][i] for i in order or range(len(found[1]))]
+        if (named := columns_of(outputs, series_is_row=self.names is not None)) is not None:
+            order = positions(named[0], self.names, "The model's output")
+            outputs = [named[1][i] for i in order or range(len(named[1]))]
             outputs = (jnp if is_traced(outputs) else np).stack(outputs, axis=-1)
         # NumPy where it can be: a worker process has not turned on JAX's double precision.
         xp: Any = jnp if is_traced((outputs, self.y, self.whitener)) else np
@@ -63,6 +63,8 @@ def misfit(model: Callable[..., Any], y: Any, sd: Any = 1.0) -> Misfit:
         return Misfit(
             model, floats(data.y), xp.linalg.inv(xp.linalg.cholesky(full)), data.columns.y
         )
-    own = np.nan if data.sd is None else floats(data.sd)
+    given = np.nan if data.sd is None else floats(data.sd)
     sd = sd_in_order(sd, data.columns.y, data.y[0].size)
-    return replace(misfit(model, data.y, xp.where(xp.isnan(own), sd, own)), names=data.columns.y)
+    return replace(
+        misfit(model, data.y, xp.where(xp.isnan(given), sd, given)), names=data.columns.y
+    )

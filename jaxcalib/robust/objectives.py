@@ -16,9 +16,10 @@ from jaxcalib._util.callables import notice_changes
 from jaxcalib._util.result import saved
 
 Losses = Float[Array, " N"]
-# A figure near 0 is judged by this share of the costs' spread, and a factor near 1 by this excess.
+# Errors are measured against a scale. Near 0 it is at least this share of the costs' spread,
+# and for a regret factor near 1 it is at least the second number.
 _LEAST_SCALE, _LEAST_EXCESS = 0.01, 0.1
-# A probability is judged by this scale, whatever its value.
+# The scale of a probability, whatever its value.
 _PROBABILITY_SCALE = 0.5
 
 
@@ -29,6 +30,8 @@ class Objective(eqx.Module):
     ...     label = "mean square"
     ...     def value(self, losses, weight):
     ...         return weight @ losses**2
+    >>> float(MeanSquare().rank(jnp.array([1.0, 3.0])))
+    5.0
     """
 
     needs_minimizers: ClassVar[bool] = False
@@ -57,27 +60,24 @@ class Objective(eqx.Module):
         value = self.value(losses, jnp.full(len(losses), 1 / len(losses)))
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
-    def softened(self, anchor: Losses, softness: Array) -> Callable[[Losses], Array]:
-        """A smooth stand-in for `rank`, of about unit size, near where the losses are `anchor`."""
+    def smoothed(self, anchor: Losses, temperature: Array) -> Callable[[Losses], Array]:
+        """A smooth approximation of `rank`, of about unit size, near the losses `anchor`."""
         size = jnp.minimum(jnp.abs(self.rank(anchor)), jnp.abs(self.rank(anchor - anchor.min())))
         return lambda losses: self.rank(losses) / (size + 1e-300)
 
-    def hopeful(self, losses: Losses, sd: Losses) -> Losses:
+    def optimistic(self, losses: Losses, sd: Losses) -> Losses:
         """The losses, each moved by its `sd` in the direction that the objective favours."""
         return losses - sd
 
     def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
-        """What an error in the figure `value` is judged by, if costs have this `spread` in all."""
+        """The scale for an error in the objective's `value`, if all costs have this `spread`."""
         size = jnp.maximum(losses.std(), jnp.minimum(jnp.abs(value), spread))
         return jnp.maximum(size, _LEAST_SCALE * spread)
 
 
 @saved("mean")
 class Mean(Objective):
-    """The least mean cost.
-
-    >>> objective = jc.robust.Mean()
-    """
+    """The least mean cost."""
 
     @property
     def label(self) -> str:
@@ -89,10 +89,7 @@ class Mean(Objective):
 
 @saved("variance")
 class Variance(Objective):
-    """The least variance of the cost, however high the cost itself.
-
-    >>> objective = jc.robust.Variance()
-    """
+    """The least variance of the cost, however high the cost itself."""
 
     @property
     def label(self) -> str:
@@ -101,7 +98,7 @@ class Variance(Objective):
     def value(self, losses: Losses, weight: Losses) -> Array:
         return weight @ (losses - weight @ losses) ** 2
 
-    def hopeful(self, losses: Losses, sd: Losses) -> Losses:
+    def optimistic(self, losses: Losses, sd: Losses) -> Losses:
         return losses - jnp.clip(losses - losses.mean(), -sd, sd)
 
     def scale(self, losses: Losses, value: Array, spread: Array) -> Array:
@@ -114,8 +111,6 @@ class MostProbable(Mean):
 
     The density is a kernel estimate. `bandwidth` is the kernel's sd as a share of each range; by
     default it follows Scott's rule. The figure reported is the mode's share of the environments.
-
-    >>> objective = jc.robust.MostProbable(bandwidth=0.02)
     """
 
     needs_minimizers: ClassVar[bool] = True
@@ -203,7 +198,7 @@ class Threshold(Objective):
         tie = jnp.nan_to_num(quantile / (jnp.abs(quantile) + jnp.abs(self.level) + 1e-300), nan=1.0)
         return (0.5 * tie) / len(losses) - super().rank(losses)
 
-    def softened(self, anchor: Losses, softness: Array) -> Callable[[Losses], Array]:
+    def smoothed(self, anchor: Losses, temperature: Array) -> Callable[[Losses], Array]:
         """The log odds of exceeding the anchor's threshold, with a logistic edge.
 
         Lowering them lowers the quantile too. Where nothing exceeds it they become a soft maximum.
@@ -212,7 +207,7 @@ class Threshold(Objective):
         level = jnp.clip(self.threshold(anchor), finite.min(), finite.max())
         gaps = jnp.abs(finite - level)
         harmonic = 1 / (1 / (gaps + 0.1 * gaps.mean() + 1e-300)).mean()
-        width = softness * (harmonic + 1e-9 * jnp.abs(level)) + 1e-150
+        width = temperature * (harmonic + 1e-9 * jnp.abs(level)) + 1e-150
 
         def log_odds(losses: Losses) -> Array:
             excess = jnp.where(jnp.isfinite(losses), (losses - level) / width, 1e3)
@@ -224,10 +219,7 @@ class Threshold(Objective):
 
 @saved("worst case")
 class WorstCase(Threshold):
-    """The least cost in the worst environment, which needs a bounded one.
-
-    >>> objective = jc.robust.WorstCase()
-    """
+    """The least cost in the worst environment, which needs a bounded one."""
 
     level_name: ClassVar[str] = "worst"
 
@@ -293,7 +285,7 @@ class AdditiveRegret(Threshold):
 
 
 def check_objective(objective: Any) -> None:
-    """Refuse what is not an objective."""
+    """Refuse anything but an objective."""
     notice_changes(objective)
     if not isinstance(objective, Objective):
         raise TypeError(

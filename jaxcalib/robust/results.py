@@ -6,11 +6,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib._util.arrays import is_traced
-from jaxcalib._util.result import saved
-from jaxcalib._util.text import columns, to_precision
+from jaxcalib._util.result import Result, saved
+from jaxcalib._util.text import to_precision
 from jaxcalib.inference.verdict import Cause, Finding, Judged
-from jaxcalib.robust.check import Check, of_check
+from jaxcalib.robust.check import RobustCheck, of_check
 from jaxcalib.robust.objectives import AdditiveRegret, Objective, RelativeRegret
 
 
@@ -37,7 +36,7 @@ def undefined_cost(share: Array) -> str:
     "undefined",
     "check",
 )
-class Estimate(eqx.Module, Judged):
+class Estimate(Result, eqx.Module, Judged):
     """Robust parameters, and how good they are.
 
     Attributes:
@@ -52,8 +51,8 @@ class Estimate(eqx.Module, Judged):
         undefined: The share of the box and the environments on which the cost is not finite.
         check: What is known of the surrogate's error, if the cost is one.
 
-    >>> found = survey.estimate(jc.robust.RelativeRegret(alpha=1.5))
-    >>> round(float(found.probability), 2)
+    >>> estimate = survey.estimate(jc.robust.RelativeRegret(alpha=1.5))
+    >>> round(float(estimate.probability), 2)
     0.82
     """
 
@@ -67,7 +66,7 @@ class Estimate(eqx.Module, Judged):
     modes: Float[Array, "modes p"] | None = None
     shares: Float[Array, " modes"] | None = None
     undefined: Float[Array, ""] | None = None
-    check: Check | None = None
+    check: RobustCheck | None = None
 
     @property
     def alpha(self) -> Float[Array, ""] | None:
@@ -81,20 +80,16 @@ class Estimate(eqx.Module, Judged):
 
     @property
     def findings(self) -> list[Finding]:
-        found = [Finding(Cause.NOTE, self._promise)]
+        findings = [Finding(Cause.NOTE, self._promise)]
         if self.undefined:
-            found.append(
-                Finding(
-                    Cause.UNDEFINED,
-                    f"{undefined_cost(self.undefined)}. It counts as infinite there.",
-                )
-            )
-        return found + list(of_check(self.check) if self.check else ())
+            text = f"{undefined_cost(self.undefined)}. It counts as infinite there."
+            findings.append(Finding(Cause.UNDEFINED, text))
+        return findings + list(of_check(self.check) if self.check else ())
 
     @property
     def verdict(self) -> str:
         """What the estimate promises, and whether that can be relied on."""
-        return " ".join(finding.text for finding in self.findings)
+        return " ".join(self.notes)
 
     @property
     def _promise(self) -> str:
@@ -113,21 +108,19 @@ class Estimate(eqx.Module, Judged):
 
     @property
     def rows(self) -> list[list[str]]:
-        """The parameters, and any other modes, as text with a header."""
         rows = [["", *self.names], ["estimate", *_cells(self.theta)]]
         if self.modes is not None and self.shares is not None:
             others = zip(np.asarray(self.modes)[1:], self.shares.tolist()[1:], strict=True)
             rows += [[f"mode of {share:.0%}", *_cells(mode)] for mode, share in others if share]
         return rows
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return f"Estimate({', '.join(self.names)})"
-        return "\n".join([columns(self.rows), *(finding.text for finding in self.findings)])
+    @property
+    def notes(self) -> list[str]:
+        return [finding.text for finding in self.findings]
 
 
 @saved("pareto front", "names", "theta", "mean", "variance")
-class Front(eqx.Module):
+class Front(Result, eqx.Module):
     """Parameters whose mean cost cannot fall unless its variance rises, by rising mean."""
 
     names: tuple[str, ...] = eqx.field(static=True)
@@ -135,16 +128,15 @@ class Front(eqx.Module):
     mean: Float[Array, " points"]
     variance: Float[Array, " points"]
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return f"Front({', '.join(self.names)})"
+    @property
+    def rows(self) -> list[list[str]]:
         cells = np.column_stack([self.mean, self.variance, self.theta])
-        return columns([["mean", "variance", *self.names], *map(_cells, cells)])
+        return [["mean", "variance", *self.names], *map(_cells, cells)]
 
 
 @saved("regret family", "names", "level_name", "level", "probability", "theta")
 @dataclass(frozen=True, repr=False, eq=False)
-class Family:
+class Family(Result):
     """For each `level` of a regret, the parameters most likely to stay within it."""
 
     names: tuple[str, ...]
@@ -153,14 +145,15 @@ class Family:
     probability: np.ndarray
     theta: np.ndarray
 
-    def __repr__(self) -> str:
+    @property
+    def rows(self) -> list[list[str]]:
         cells = np.column_stack([self.level, self.probability, self.theta])
-        return columns([[self.level_name, "probability", *self.names], *map(_cells, cells)])
+        return [[self.level_name, "probability", *self.names], *map(_cells, cells)]
 
 
 @saved("estimator table", "names", "theta", "figures")
 @dataclass(frozen=True, repr=False, eq=False)
-class EstimatorTable:
+class EstimatorTable(Result):
     """Each estimator's `theta`, and its `figures[estimator][objective]`."""
 
     names: tuple[str, ...]
@@ -169,12 +162,8 @@ class EstimatorTable:
 
     @property
     def rows(self) -> list[list[str]]:
-        """The table as text, with its header."""
         header = ["estimator", *self.names, *next(iter(self.figures.values()))]
         return [header] + [
             [name, *_cells(self.theta[name]), *_cells(np.array(list(row.values())))]
             for name, row in self.figures.items()
         ]
-
-    def __repr__(self) -> str:
-        return columns(self.rows)

@@ -1,122 +1,85 @@
-"""Rules for choosing the next run of an expensive cost. Adding a rule means adding one class."""
+"""Rules that choose the next run of an expensive cost. Adding a rule means adding one class."""
 
-from abc import abstractmethod
 from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib._util.callables import notice_changes
 from jaxcalib._util.mapping import blocked
+from jaxcalib.acquisition.base import Alternate, Choice, Rule
 from jaxcalib.gaussian import standard_log_prob
-from jaxcalib.robust.delta import Delta, Seen, covariance, joined
-from jaxcalib.robust.environment import to_the_ends
+from jaxcalib.robust.environment import points_with_faces
+from jaxcalib.robust.margin import Margin, PredictedCost, covariance, joined
 from jaxcalib.robust.objectives import MostProbable, Objective, Threshold
-from jaxcalib.robust.prospect import Prospect, Run
+from jaxcalib.robust.state import RobustState
 
 __all__ = ["AKMCS", "PEI", "Alternate", "GoalOriented", "IntegratedVariance", "LookAhead", "Rule"]
 
-
-class Rule(eqx.Module):
-    """Chooses one run from a `Prospect`.
-
-    >>> class Doubtful(jc.robust.rules.Rule):
-    ...     def choose(self, key, prospect):
-    ...         runs = prospect.spread(key, 16)[0]
-    ...         return prospect.best(runs, runs.variance)
-    """
-
-    needs_threshold: ClassVar[bool] = False
-
-    @abstractmethod
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        """The `(u, theta)` to run next."""
-
-    @property
-    def turns(self) -> tuple["Rule", ...]:
-        """The rules that choose successive runs."""
-        return (self,)
+# The candidate thetas of PEI in each environment.
+_PEI_CANDIDATES = 16
+# A fitted process is often overconfident, so a look-ahead multiplies its sd by at least this; and
+# by more if that leaves fewer nodes than the second number within one sd of the boundary.
+_SD_INFLATION, _UNCERTAIN_NODES = 2.0, 4
+# Where `GoalOriented` looks, as shares of the way from the estimate to points all over the box.
+_REACHES = np.concatenate([np.ones(32), np.geomspace(0.5, 0.01, 31), [0.0]])
+# Its optimism is uniform up to this many sds, so that it explores and refines in turn.
+_MAX_OPTIMISM = 2.5
 
 
-class Alternate(Rule):
-    """Let several rules take turns.
-
-    >>> rules = jc.robust.rules
-    >>> len(rules.Alternate(rules.LookAhead(), rules.PEI()).turns)
-    2
-    """
-
-    rules: tuple[Rule, ...]
-
-    def __init__(self, first: Rule, *others: Rule) -> None:
-        self.rules = (first, *others)
-
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        return self.rules[0].choose(key, prospect)
-
-    @property
-    def turns(self) -> tuple[Rule, ...]:
-        return sum((rule.turns for rule in self.rules), ())
+class _RobustRule(Rule):
+    state_type = RobustState
 
 
 def log_improvement(z: Array) -> Array:
-    """`log E(z + N(0, 1))₊`, which still ranks candidates far from improving."""
+    """`log E(z + N(0, 1))₊`, by its asymptote where the plain formula would underflow."""
     plain = jnp.log(z * ndtr(z) + jnp.exp(standard_log_prob(z)))
     return jnp.where(z > -20, plain, standard_log_prob(z) - jnp.log(z**2 + 3))
 
 
-class PEI(Rule):
-    """Profile expected improvement (Ginsbourger et al. 2014): learn `θ*(u)` and `J*(u)`.
+class PEI(_RobustRule):
+    """Profile expected improvement (Ginsbourger et al. 2014), which learns `θ*(u)` and `J*(u)`.
 
     It maximises `E(f(u) − Y(θ, u))₊`, where `f(u)` is the larger of `J*(u)` and the lowest run.
-
-    >>> rule = jc.robust.rules.PEI()
     """
 
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        point, (spread, rows) = prospect.point, prospect.spread(key, 16)
-        runs = joined(spread, prospect.at(point.best_unit))
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        point, (spread, rows) = state.point, state.spread(key, _PEI_CANDIDATES)
+        runs = joined(spread, state.at(point.best_unit))
         least = jnp.append(point.least[rows], point.least)
-        gain = jnp.maximum(least, prospect.surrogate.training.y.min()) - runs.mean
+        gain = jnp.maximum(least, state.surrogate.training.y.min()) - runs.mean
         sd = jnp.sqrt(runs.variance)
-        return prospect.best(runs, jnp.log(sd) + log_improvement(gain / sd))
+        return state.best(runs, jnp.log(sd) + log_improvement(gain / sd))
 
 
-class AKMCS(Rule):
-    """Run where acceptability is most in doubt: the least `|m_Δ| / s_Δ` (Echard et al. 2011).
+class AKMCS(_RobustRule):
+    """Run where acceptability is least certain: the least `|m_Δ| / s_Δ` (Echard et al. 2011).
 
-    The run goes to that point or to its environment's minimiser, whichever is the less certain.
-
-    >>> rule = jc.robust.rules.AKMCS()
+    The run goes to that point or to its environment's minimiser, whichever has more variance.
     """
 
     needs_threshold: ClassVar[bool] = True
 
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        nodes = prospect.boundary(key, weigh=True)[0]
-        own = nodes.here.variance >= nodes.a**2 * nodes.best.variance
-        merit = jnp.where(jnp.append(own, ~own), -jnp.tile(jnp.abs(nodes.score), 2), -jnp.inf)
-        return prospect.best(joined(nodes.here, nodes.best), merit)
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        nodes = state.boundary_nodes(key)[0]
+        at_node = nodes.here.variance >= nodes.a**2 * nodes.best.variance
+        allowed, merit = jnp.append(at_node, ~at_node), -jnp.tile(jnp.abs(nodes.score), 2)
+        return state.best(joined(nodes.here, nodes.best), jnp.where(allowed, merit, -jnp.inf))
 
 
-class IntegratedVariance(Rule):
-    """Run what most lowers the variance of the margin Δ, over the whole space.
+class IntegratedVariance(_RobustRule):
+    """Run what most lowers the variance of the margin Δ, integrated over the whole space."""
 
-    >>> rule = jc.robust.rules.IntegratedVariance()
-    """
-
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        nodes = prospect.boundary(key, weigh=False)[0]
-        runs = prospect.candidates(jax.random.fold_in(key, 1), nodes)
-        return prospect.best(runs, nodes.variance @ nodes.removed(prospect.surrogate, runs))
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        nodes = state.even_nodes(key)
+        runs = state.candidates(jax.random.fold_in(key, 1), nodes)
+        return state.best(runs, nodes.variance @ nodes.removed(state.surrogate, runs))
 
 
-def doubt_removed(score: Array, share: Array) -> Array:
-    """The expected fall in `π(1 − π)`, for `π = Φ(−score)`, once that `share` of variance goes.
+def uncertainty_reduction(score: Array, share: Array) -> Array:
+    """The expected fall in `π(1 − π)`, for `π = Φ(−score)`, if that `share` of variance is removed.
 
     It is `2T(h, 1) − 2T(h, √((1 − ρ)/(1 + ρ)))`: one integral of the integrand of Owen's T.
     """
@@ -127,81 +90,76 @@ def doubt_removed(score: Array, share: Array) -> Array:
     return total * (1 - start) / (2 * np.pi)
 
 
-def _look_ahead(prospect: Prospect, nodes: Delta, weight: Array, runs: Seen) -> Run:
-    # A fitted process is often too sure of itself, and the nodes are too few for a thin boundary.
-    score = nodes.score / jnp.maximum(2.0, jnp.sort(jnp.abs(nodes.score))[3])
-    gain = doubt_removed(score[:, None], nodes.removed(prospect.surrogate, runs))
-    return prospect.best(runs, weight @ gain)
+def _look_ahead(state: RobustState, nodes: Margin, weight: Array, runs: PredictedCost) -> Choice:
+    """The one of the `runs` that most lowers the weighted sum of `π(1 − π)` over the `nodes`."""
+    inflation = jnp.maximum(_SD_INFLATION, jnp.sort(jnp.abs(nodes.score))[_UNCERTAIN_NODES - 1])
+    removed = nodes.removed(state.surrogate, runs)
+    return state.best(
+        runs, weight @ uncertainty_reduction(nodes.score[:, None] / inflation, removed)
+    )
 
 
-def _settling(prospect: Prospect, nodes: Delta, runs: Seen) -> Run:
-    """The one of the `runs` that most lowers the error of the figure over these `nodes`."""
-    objective, count = prospect.objective, len(nodes.mean)
+def _most_informative(state: RobustState, nodes: Margin, runs: PredictedCost) -> Choice:
+    """The one of the `runs` that most lowers the error of the objective over these `nodes`."""
+    objective, count = state.objective, len(nodes.mean)
     if isinstance(objective, Threshold):
-        return _look_ahead(prospect, nodes, jnp.ones(count), runs)
-    # To first order the figure is a weighted sum of the costs.
+        return _look_ahead(state, nodes, jnp.ones(count), runs)
+    # To first order, the objective is a weighted sum of the costs.
     weight = jax.grad(objective.value)(nodes.mean, jnp.full(count, 1 / count))
-    shared = weight @ covariance(prospect.surrogate, nodes.here, runs)
-    return prospect.best(runs, shared**2 / runs.variance)
+    shared = weight @ covariance(state.surrogate, nodes.here, runs)
+    return state.best(runs, shared**2 / runs.variance)
 
 
-class LookAhead(Rule):
-    """Run what is expected to settle most of the acceptable region, over the whole space.
+class LookAhead(_RobustRule):
+    """Stepwise uncertainty reduction for the acceptable region (Bect et al. 2012).
 
-    It lowers the integral of `π(1 − π)`, where π is the chance that a point is acceptable (Bect et
-    al. 2012). This gives the best Γ curves.
-
-    >>> rule = jc.robust.rules.LookAhead()
+    It runs what most lowers the integral of `π(1 − π)` over the whole space, where π is the
+    probability that a point is acceptable. This gives the best Γ curves.
     """
 
     needs_threshold: ClassVar[bool] = True
 
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        nodes, weight = prospect.boundary(key, weigh=True)
-        runs = prospect.candidates(jax.random.fold_in(key, 1), nodes)
-        return _look_ahead(prospect, nodes, weight, runs)
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        nodes, weight = state.boundary_nodes(key)
+        runs = state.candidates(jax.random.fold_in(key, 1), nodes)
+        return _look_ahead(state, nodes, weight, runs)
 
 
-class GoalOriented(Rule):
-    """Pick promising parameters, then run what most lowers the doubt about their figure.
+class GoalOriented(_RobustRule):
+    """Pick promising parameters, then run what most lowers the error of their objective.
 
-    They are the best once every cost is moved a random number of sds in their favour.
-
-    >>> rule = jc.robust.rules.GoalOriented()
+    The promising ones are the best once every cost is moved a random number of sds in their favour.
     """
 
-    def _promising(self, key: PRNGKeyArray, prospect: Prospect, best: Seen) -> Float[Array, " p"]:
-        objective, point = prospect.objective, prospect.point
-        spread = to_the_ends(key, 64, len(point.unit))
-        reach = np.concatenate([np.ones(32), np.geomspace(0.5, 0.01, 31), [0.0]])[:, None]
-        trials = point.unit[None] + reach * (spread - point.unit[None])
-        hope = jax.random.uniform(jax.random.fold_in(key, 1), maxval=2.5)
+    def _promising(self, key: PRNGKeyArray, state: RobustState) -> Float[Array, " p"]:
+        objective, point = state.objective, state.point
+        spread = points_with_faces(key, len(_REACHES), len(point.unit))
+        trials = point.unit[None] + _REACHES[:, None] * (spread - point.unit[None])
+        optimism = jax.random.uniform(jax.random.fold_in(key, 1), maxval=_MAX_OPTIMISM)
+        best = state.at(point.best_unit)
 
         def rank(unit: Array) -> Array:
-            delta = prospect.delta(prospect.at(unit), best)
-            costs = objective.hopeful(delta.here.mean, hope * jnp.sqrt(delta.variance))
+            margin = state.margin(state.at(unit), best)
+            costs = objective.optimistic(margin.here.mean, optimism * jnp.sqrt(margin.variance))
             return objective.rank(objective.losses(costs, point.least))
 
         return trials[blocked(rank, trials, best.projection.explained.size).argmin()]
 
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        best = prospect.at(prospect.point.best_unit)
-        nodes = prospect.delta(prospect.at(self._promising(key, prospect, best)), best)
-        return _settling(prospect, nodes, prospect.candidates(jax.random.fold_in(key, 2), nodes))
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        nodes = state.margin(state.at(self._promising(key, state)), state.at(state.point.best_unit))
+        return _most_informative(state, nodes, state.candidates(jax.random.fold_in(key, 2), nodes))
 
 
-class AtEstimate(Rule):
-    """Run the estimate itself, in the environment that tells most about its figure."""
+class AtEstimate(_RobustRule):
+    """Run the estimate itself, in the environment that tells most about its objective."""
 
-    def choose(self, key: PRNGKeyArray, prospect: Prospect) -> Run:
-        point = prospect.point
-        nodes = prospect.delta(prospect.at(point.unit), prospect.at(point.best_unit))
-        return _settling(prospect, nodes, nodes.here)
+    def choose(self, key: PRNGKeyArray, state: RobustState) -> Choice:
+        nodes = state.margin(state.at(state.point.unit), state.at(state.point.best_unit))
+        return _most_informative(state, nodes, nodes.here)
 
 
 def rule_for(objective: Objective, rule: Rule | None, parameters: int) -> Rule:
     """The given `rule`, checked against the objective, or else the one that suits it."""
-    notice_changes(rule)
     if rule is None:
         if isinstance(objective, MostProbable):
             return Alternate(PEI(), IntegratedVariance())
@@ -210,8 +168,7 @@ def rule_for(objective: Objective, rule: Rule | None, parameters: int) -> Rule:
         if objective.level is not None and parameters <= 2:
             return LookAhead()
         return Alternate(LookAhead(), GoalOriented())
-    if not isinstance(rule, Rule):
-        raise TypeError(f"Expected a rule such as jc.robust.rules.LookAhead(); got {rule!r}.")
+    RobustState.check_family(rule)
     for turn in rule.turns:
         if turn.needs_threshold and not isinstance(objective, Threshold):
             raise ValueError(

@@ -6,35 +6,37 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.mapping import blocked
-from jaxcalib.robust.check import Check
+from jaxcalib.robust.check import RobustCheck
 from jaxcalib.robust.cost import Cost
-from jaxcalib.robust.delta import covariance, joined, see
-from jaxcalib.robust.environment import Environments, to_the_ends
+from jaxcalib.robust.environment import Environments, points_with_faces
+from jaxcalib.robust.margin import covariance, joined, predict_cost
 from jaxcalib.robust.objectives import Objective
-from jaxcalib.robust.search import Point
-from jaxcalib.surrogate.stationary import GlobalSurrogate
+from jaxcalib.robust.search import Candidate
+from jaxcalib.surrogate.stationary import GlobalSurrogate, leave_one_out
 from jaxcalib.surrogate.surrogate import surrogate_of
-from jaxcalib.surrogate.stationary import leave_one_out
 
-_REPLICATES, _ANCHORS, _MOST_ENVIRONMENTS = 200, 128, 4096
-# So many other parameters are tried as rivals to the estimate, each in so many environments.
+# Replicates of the objective: enough for its 2.5% and 97.5% points.
+_REPLICATES = 200
+# The surrogate's error is drawn exactly in this many environments, and kriged to at most this many.
+_ANCHORS, _MOST_ENVIRONMENTS = 128, 4096
+# This many other parameters are tried as rivals to the estimate, each in this many environments.
 _RIVALS, _RIVAL_ENVIRONMENTS = 128, 64
 # Runs within this share of each range are at the estimate.
 AT_ESTIMATE = 0.01
-# A stationary process is often too sure of itself, so its sd is multiplied by this, or by more if
+# A stationary process is often overconfident, so its sd is multiplied by this, or by more if
 # the runs at the estimate call for it.
 _WIDENING = 2.0
 
 
 def _paths(
-    key: PRNGKeyArray, surrogate: GlobalSurrogate, cost: Cost, point: Point, anchors: np.ndarray
+    key: PRNGKeyArray, surrogate: GlobalSurrogate, cost: Cost, point: Candidate, anchors: np.ndarray
 ) -> Float[Array, "replicates 2 N"]:
     """Joint draws of the surrogate's error at the point and at each environment's minimiser.
 
     They are drawn at some anchors, and carried to the others by the conditional mean.
     """
     thetas = cost.box.from_unit(point.unit), cost.box.from_unit(point.best_unit)
-    every = joined(*(see(surrogate, point.u, theta) for theta in thetas))
+    every = joined(*(predict_cost(surrogate, point.u, theta) for theta in thetas))
     rows = np.concatenate([anchors, anchors + len(point.u)])
     cross = covariance(surrogate, every, every.take(rows))
     power, axes = jnp.linalg.eigh(cross[rows])
@@ -45,39 +47,46 @@ def _paths(
     return errors.reshape(_REPLICATES, 2, -1)
 
 
-def _surprise(surrogate: GlobalSurrogate, cost: Cost, point: Point) -> tuple[Array, Array]:
+def _check_runs(surrogate: GlobalSurrogate, cost: Cost, point: Candidate) -> tuple[Array, Array]:
     """How many runs lie at the point, and their standardised leave-one-out error."""
-    table = surrogate.training
-    gaps = jnp.abs(cost.box.to_unit(table.theta) - point.unit[None]).max(axis=1)
-    there = (gaps < AT_ESTIMATE) & (table.mask > 0)
+    runs = surrogate.training
+    gaps = jnp.abs(cost.box.to_unit(runs.theta) - point.unit[None]).max(axis=1)
+    there = (gaps < AT_ESTIMATE) & (runs.mask > 0)
     mean, variance = leave_one_out(surrogate)
-    squares = jnp.nan_to_num(((table.y - mean) ** 2 / variance)[:, 0], posinf=0.0)
+    squares = jnp.nan_to_num(((runs.y - mean) ** 2 / variance)[:, 0], posinf=0.0)
     count = there.sum(dtype=float)
     return count, jnp.sqrt(jnp.where(there, squares, 0.0).sum() / jnp.maximum(count, 1))
 
 
-def _hoped_gain(
-    key: PRNGKeyArray, surrogate: GlobalSurrogate, cost: Cost, objective: Objective, point: Point
+def _optimistic_gain(
+    key: PRNGKeyArray,
+    surrogate: GlobalSurrogate,
+    cost: Cost,
+    objective: Objective,
+    point: Candidate,
 ) -> Float[Array, ""]:
     """How much better other parameters are, once all their costs move one sd in their favour."""
     even = jnp.full(len(point.u), 1 / len(point.u))
 
-    def judged(unit: Array, hope: Array) -> Array:
-        seen = see(surrogate, point.u, cost.box.from_unit(unit))
-        costs = objective.hopeful(seen.mean, hope * jnp.sqrt(seen.variance))
+    def evaluate(unit: Array, optimism: Array) -> Array:
+        predicted = predict_cost(surrogate, point.u, cost.box.from_unit(unit))
+        costs = objective.optimistic(predicted.mean, optimism * jnp.sqrt(predicted.variance))
         losses = objective.losses(costs, point.least)
         return jnp.stack([objective.rank(losses), objective.value(losses, even)])
 
-    units = jnp.concatenate([point.unit[None], to_the_ends(key, _RIVALS, len(point.unit))])
-    hopes = np.minimum(np.arange(len(units)), 1.0)
-    ranks, values = blocked(lambda own: judged(*own), (units, hopes), len(even) * cost.width).T
+    units = jnp.concatenate([point.unit[None], points_with_faces(key, _RIVALS, len(point.unit))])
+    optimisms = np.minimum(np.arange(len(units)), 1.0)
+    ranks, values = blocked(
+        lambda row: evaluate(*row), (units, optimisms), len(even) * cost.memory
+    ).T
     return jnp.abs(values[ranks.argmin()] - values[0])
 
 
 def _ends(replicates: Float[Array, "replicates 2"]) -> Float[Array, " 2"]:
     """The 2.5% point of the first column, and the 97.5% point of the second."""
+    tail = round(0.025 * len(replicates))
     ordered = jnp.sort(jnp.nan_to_num(replicates, nan=jnp.inf, posinf=jnp.inf), axis=0)
-    return jnp.stack([ordered[4, 0], ordered[-5, 1]])
+    return jnp.stack([ordered[tail - 1, 0], ordered[-tail, 1]])
 
 
 def interval(
@@ -85,9 +94,9 @@ def interval(
     cost: Cost,
     environments: Environments,
     objective: Objective,
-    point: Point,
+    point: Candidate,
     costs: Float[Array, " N"],
-) -> tuple[Float[Array, " 2"], Check | None]:
+) -> tuple[Float[Array, " 2"], RobustCheck | None]:
     """A 95% interval for the figure of the `point`, and the check of a surrogate's part in it.
 
     `costs` are those of the point in each environment.
@@ -101,15 +110,15 @@ def interval(
 
     if isinstance(surrogate := surrogate_of(cost.source), GlobalSurrogate):
         rows = environments.some(min(len(losses), _MOST_ENVIRONMENTS))
-        part = Point(point.unit, *(each[rows] for each in point[1:]))
+        part = Candidate(point.unit, *(each[rows] for each in point[1:]))
         anchors, even = np.arange(min(len(rows), _ANCHORS)), jnp.full(len(rows), 1 / len(rows))
-        runs, surprise = _surprise(surrogate, cost, point)
+        count, surprise = _check_runs(surrogate, cost, point)
         errors = _paths(path_key, surrogate, cost, part, anchors)
 
         def shift(error: Array) -> Array:
             moved = objective.losses(costs[rows] + error[0], part.least + error[1])
             shift = objective.value(moved, even) - objective.value(losses[rows], even)
-            # Errors that are too wide only ever raise a maximum. It is at least the worst row's.
+            # Inflated errors bias a maximum upwards, so its lower end uses the worst row alone.
             at_worst = (moved - losses[rows])[losses[rows].argmax()]
             return jnp.stack([at_worst if objective.extreme else shift, shift])
 
@@ -117,11 +126,11 @@ def interval(
         spread = jnp.std(surrogate.training.y[:, 0], where=surrogate.training.mask > 0)
         width = jnp.ptp(jnp.append(_ends(shifts), 0.0))
         few = environments.some(min(len(losses), _RIVAL_ENVIRONMENTS))
-        some = Point(point.unit, *(each[few] for each in point[1:]))
-        hoped = _hoped_gain(path_key, surrogate, cost, objective, some)
+        some = Candidate(point.unit, *(each[few] for each in point[1:]))
+        rival_gain = _optimistic_gain(path_key, surrogate, cost, objective, some)
         scale = objective.scale(losses, value, spread)
-        check = Check(width / scale, scale, runs, surprise, hoped / scale)
-        # A surrogate's mean that is taken as exact is judged, but widens nothing.
+        check = RobustCheck(width / scale, scale, count, surprise, rival_gain / scale)
+        # A surrogate's mean that is taken as exact is checked, but does not widen the interval.
         replicates += shifts if surrogate is cost.source else 0.0
     low, high = _ends(replicates)
     return jnp.stack([jnp.minimum(low, value), jnp.maximum(high, value)]), check

@@ -55,7 +55,7 @@ class Job(NamedTuple):
     stop: Path
 
 
-class Result(NamedTuple):
+class JobResult(NamedTuple):
     """How a run ended: `"done"` with `outputs`, or `"failed"` or `"timed out"` with a `reason`.
 
     The status is `"refused"` if the simulator is a function that cannot take the study's inputs.
@@ -99,7 +99,7 @@ def _last_lines(folder: Path) -> list[str]:
     return []
 
 
-def _last_attempt(job: Job) -> Result | None:
+def _last_attempt(job: Job) -> JobResult | None:
     """The result of the last attempt; `None` if it was interrupted or has recorded no outcome."""
     outcome = locks.read_record(job.folder / OUTCOME)
     status, reason = outcome.get("status"), outcome.get("reason", "")
@@ -109,17 +109,17 @@ def _last_attempt(job: Job) -> Result | None:
         return None
     if status == "done":
         try:
-            return Result(status, _read_outputs(job), "", outcome["seconds"])
+            return JobResult(status, _read_outputs(job), "", outcome["seconds"])
         except ValueError as error:
             status, reason = "failed", str(error)
     if job.function and reason == f"exited with status {os.EX_CONFIG}":
-        return Result("refused", None, _tail(job.folder / ERRORS, 2**16).strip().split("\n")[-1])
+        return JobResult("refused", None, _tail(job.folder / ERRORS, 2**16).strip().split("\n")[-1])
     if lines := _last_lines(job.folder):
         reason += f"; its last output was: {' | '.join(lines)}"
-    return Result(status, None, reason, outcome["seconds"])
+    return JobResult(status, None, reason, outcome["seconds"])
 
 
-def ended(job: Job) -> Result | None:
+def ended(job: Job) -> JobResult | None:
     """The run's result, unless it is unfinished or has retries left. This starts nothing."""
     result = _last_attempt(job)
     if result and result.status in ("failed", "timed out"):
@@ -198,7 +198,7 @@ def _delete_unchanged_copies(job: Job) -> None:
                 copy.unlink()
 
 
-def attend(job: Job) -> Result | None:
+def attend(job: Job) -> JobResult | None:
     """The run's result, after running it if need be; `None` if it was asked to stop."""
     for _ in range(job.retries + _MAX_KILLS + _MAX_RESTARTS):
         with alone(job) as lock:

@@ -1,6 +1,7 @@
 """Scrambled Sobol points from a JAX key, which may be traced."""
 
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,14 +48,17 @@ def unit_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "
     return (_reverse_bits(words).astype(float) + 0.5) / 2**32
 
 
-@cache
-def fixed_points(count: int, dimension: int) -> Float[np.ndarray, "count dimension"]:
-    """The same scrambled Sobol points on every call: constants, which cost no compiling."""
+def host_points(rng: Any, count: int, dimension: int) -> Float[np.ndarray, "count dimension"]:
+    """As `unit_points`, from a NumPy generator or a seed, by SciPy, which compiles nothing."""
     from scipy.stats import qmc
 
-    points = qmc.Sobol(dimension, rng=0).random_base2(max(count - 1, 1).bit_length())[:count]
+    points = qmc.Sobol(dimension, rng=rng).random_base2(max(count - 1, 1).bit_length())[:count]
     # SciPy's points are multiples of 2^-30, and may be 0.
     return points + 2.0**-31
+
+
+# The same points on every call: constants, which cost no compiling.
+fixed_points = cache(partial(host_points, 0))
 
 
 def normal_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "count dimension"]:

@@ -33,7 +33,7 @@ def findings(results: dict[str, Any]) -> list[Finding]:
 
 
 def headline(results: dict[str, Any]) -> Headline:
-    """The gravest thing that there is to say."""
+    """The most serious finding, or else what was achieved."""
     if (cause := leading(findings(results))) is not Cause.NOTE:
         return Headline(cause.tone, cause.headline)
     if "calibration" in results:
@@ -45,7 +45,7 @@ def headline(results: dict[str, Any]) -> Headline:
     return Headline("caution", "There are no results yet.")
 
 
-def _mends(study: Study) -> dict[Cause, str]:
+def _remedies(study: Study) -> dict[Cause, str]:
     """What a user of this study can do about each cause."""
     field, steps = study.spec.field, dict(_STEPS)
     if study.spec.simulator.runnable:
@@ -64,11 +64,11 @@ def _mends(study: Study) -> dict[Cause, str]:
 
 def next_steps(study: Study, results: dict[str, Any]) -> list[str]:
     """What would help most, first."""
-    counts, found, mends, steps = study.counts(), findings(results), _mends(study), []
+    counts, all_findings, remedies, steps = study.counts(), findings(results), _remedies(study), []
     if counts["asked"]:
         steps.append(f"Tell the results of the {counts['asked']} runs that are out.")
-    causes = {finding.cause for finding in found}
-    steps += [mends[cause] for cause in Cause if cause in causes and cause in mends]
+    causes = {finding.cause for finding in all_findings}
+    steps += [remedies[cause] for cause in Cause if cause in causes and cause in remedies]
     if counts["failed"] > _MANY_FAILURES * counts["done"] and Cause.FAILING not in causes:
         steps.append(f"Find out why {counts['failed']} runs failed, by jaxcalib status. {RETRY}")
     if "design" in results:

@@ -13,18 +13,17 @@ from jaxcalib._util.limits import (
     MAX_RUN_NUMBERS,
     MAX_RUNS,
 )
+from jaxcalib.loop.store import Run
 from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
 from jaxcalib.study.measurements import check_fixed, read_measurements
+from jaxcalib.study.sections import TableOptions
 from jaxcalib.study.spec import read_spec
-from jaxcalib.study.spec_parts import TableOptions
-from jaxcalib.study.store import Record
 from jaxcalib.tables.files import read_table
 from jaxcalib.tables.grids import MAX_ROWS, Request
 from jaxcalib.tables.headings import match, units_differ
 from jaxcalib.tables.joins import Columns, Join, join
 from jaxcalib.tables.numerals import is_missing
-from jaxcalib.tables.reading import Reading
-from jaxcalib.tables.table import Table
+from jaxcalib.tables.table import Reading, Table
 
 
 def _check_count(count: int, most: int, place: str, what: str) -> None:
@@ -55,7 +54,7 @@ class Contents:
         sds = [f"{name}_sd" for name in outputs if role == "field"]
         names = list(dict.fromkeys([*inputs, *self.spec.inputs, *outputs, *sds]))
         section = {"tell": "runs", "candidates": "design"}.get(role, role)
-        ranges = {name: own.range for name, own in self.spec.inputs.items() if not own.file}
+        ranges = {name: v.range for name, v in self.spec.inputs.items() if not v.file}
         return Request(
             role,
             f"[{section}]",
@@ -90,7 +89,7 @@ class Contents:
         for table in tables:
             for name in table.used:
                 unit, places = table.unit(name), self._units.setdefault(name, {})
-                if others := [own for own in places if units_differ(own, unit)]:
+                if others := [other for other in places if units_differ(other, unit)]:
                     raise ValueError(
                         f"{name!r} is in {others[0]!r} in {places[others[0]]}, but in {unit!r} in "
                         f"{table.label}. Units are not converted: convert one column, or if the "
@@ -140,7 +139,7 @@ class Contents:
 
     def _is_measured(self, name: str) -> bool:
         tables = (table for table in self._field_tables if table.has(name))
-        return any(not all(map(is_missing, own.columns[own.index(name)])) for own in tables)
+        return any(not all(map(is_missing, table.columns[table.index(name)])) for table in tables)
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -149,22 +148,22 @@ class Contents:
         if spec.simulator.outputs:
             return spec.simulator.outputs
         if not self.measured:
-            found = [] if cost else self._simulated
+            columns = [] if cost else self._simulated
         elif spec.runs.files:
-            found = list(filter(self._is_measured, self._simulated))
+            columns = list(filter(self._is_measured, self._simulated))
         else:
-            found = other_columns(self._field_tables, [*spec.inputs])
-        if cost and not match(found, [cost]):
-            found = [*found, cost]
-        if not found:
+            columns = other_columns(self._field_tables, [*spec.inputs])
+        if cost and not match(columns, [cost]):
+            columns = [*columns, cost]
+        if not columns:
             raise ValueError(
                 f"{self.path} has no outputs. Name them with [simulator] outputs, or give the runs "
                 "and the field file a column of numbers in common; the runs have "
                 f"{self._simulated[:8] or 'none'}."
             )
-        _check_count(len(found), MAX_OUTPUTS, str(self.path), "outputs")
-        refuse_counters(self._run_tables, found)
-        return found
+        _check_count(len(columns), MAX_OUTPUTS, str(self.path), "outputs")
+        refuse_counters(self._run_tables, columns)
+        return columns
 
     @cached_property
     def field(self) -> Columns:
@@ -178,13 +177,13 @@ class Contents:
         outputs = [name for name in self.outputs if name != cost or self._is_measured(name)]
         if not outputs:
             raise tables[-1].lacks(self.outputs[0])
-        found = read_measurements(tables, self.spec, outputs)
-        _check_count(len(found[outputs[0]]), MAX_ROWS, "[field] file", "rows")
+        columns = read_measurements(tables, self.spec, outputs)
+        _check_count(len(columns[outputs[0]]), MAX_ROWS, "[field] file", "rows")
         self.account_for(tables)
-        return found
+        return columns
 
     @cached_property
-    def given(self) -> list[Record]:
+    def given(self) -> list[Run]:
         """The runs in the user's own tables. One with a blank output has failed."""
         if not (tables := self._run_tables):
             return []
@@ -193,9 +192,9 @@ class Contents:
         parts = join(tables, tables[0].request.inputs, self.outputs)
         _check_count(count := sum(map(len, parts)), MAX_RUNS, "[runs] files", "runs")
         _check_count(count * len(self.outputs), MAX_RUN_NUMBERS, "[runs] files", "results")
-        records = [own for part in parts for own in given_runs(part, self.spec, self.outputs)]
+        runs = [run for part in parts for run in given_runs(part, self.spec, self.outputs)]
         self.account_for(tables)
-        return records
+        return runs
 
     def _points(
         self, role: str, file: str, options: TableOptions, section: str, most: int
@@ -208,8 +207,8 @@ class Contents:
         if not len(part):
             raise ValueError(f"{part.tables[0].label} has no rows of {', '.join(names)}.")
         _check_count(len(part), most, part.tables[0].label, "rows")
-        own = getattr(self.spec, section)
-        check_fixed(part, {name: value for name, value in self.spec.fixed.items() if name in own})
+        inputs = getattr(self.spec, section)
+        check_fixed(part, {name: v for name, v in self.spec.fixed.items() if name in inputs})
         points = part.inputs(names)
         self.account_for(part.tables)
         return points

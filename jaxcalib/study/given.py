@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcalib.loop.store import Run
 from jaxcalib.study.spec import Spec
-from jaxcalib.study.store import Record
 from jaxcalib.tables.headings import heading, match
 from jaxcalib.tables.joins import Join, are_labels, differs, keys
 from jaxcalib.tables.numerals import is_blank, is_failure, is_quantity
@@ -18,17 +18,17 @@ STATUS_NAMES = ("run_status", "status", *_VERDICTS)
 _YES, _NO = {"true", "t", "yes", "y", "1"}, {"false", "f", "no", "n", "0"}
 _FINISHED = {"ok", "done", "complete", "completed", "finished", "success", "converged"}
 _UNFINISHED = {"pending", "asked", "queued", "running"}
-# So many consecutive whole numbers are unlikely to be a simulator's results.
+# This many consecutive whole numbers are unlikely to be a simulator's results.
 _LEAST_COUNT = 5
 
 
 def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
     """The headings of the columns of numbers that are not inputs, labels, or another's sd."""
-    found: list[str] = []
+    headings: list[str] = []
     for table in tables:
-        known = match(table.header, [*inputs, *found, "run_seconds"])
+        known = match(table.header, [*inputs, *headings, "run_seconds"])
         taken = {index for indices in known.values() for index in indices}
-        found += dict.fromkeys(
+        headings += dict.fromkeys(
             cell.lstrip("#' ")
             for index, (cell, column) in enumerate(zip(table.header, table.columns, strict=True))
             if index not in taken
@@ -36,8 +36,8 @@ def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
             and not heading(cell).is_unnamed
             and not are_labels(table, index)
         )
-    sds = {heading(f"{name}_sd").loose for name in [*inputs, *found]}
-    return [name for name in found if heading(name).loose not in sds]
+    sds = {heading(f"{name}_sd").loose for name in [*inputs, *headings]}
+    return [name for name in headings if heading(name).loose not in sds]
 
 
 def refuse_counters(tables: Sequence[Table], outputs: Sequence[str]) -> None:
@@ -96,13 +96,13 @@ def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.nda
     part.check_results(outputs, np.vstack([np.where(failed[:, None], np.nan, values), earlier]))
     empty = blank.all(axis=1)
     # Where some runs are marked as finished, any other word may mark one that is not.
-    doubtful = {"queued", "running"}
+    unclear = {"queued", "running"}
     if _FINISHED.intersection(statuses):
-        doubtful |= (
-            {own for own in statuses if not is_blank(own)} - _FINISHED - {"pending", "asked"}
+        unclear |= (
+            {word for word in statuses if not is_blank(word)} - _FINISHED - {"pending", "asked"}
         )
     for row, status in enumerate(statuses):
-        if status in doubtful and not (empty[row] or failed[row]):
+        if status in unclear and not (empty[row] or failed[row]):
             raise ValueError(
                 f"{part.holder(name).where(row, name)} is {status!r}, so the row's outputs may not "
                 "be final. Write 'ok' or 'failed' there, or clear them."
@@ -111,7 +111,7 @@ def read_endings(part: Join, spec: Spec, outputs: Sequence[str], earlier: np.nda
     return Endings(values, blank, failed, waiting & empty)
 
 
-def given_runs(part: Join, spec: Spec, outputs: Sequence[str]) -> Iterator[Record]:
+def given_runs(part: Join, spec: Spec, outputs: Sequence[str]) -> Iterator[Run]:
     """The runs of tables side by side. One with a blank output has failed."""
     present = [name for name in spec.inputs if name not in spec.fixed or part.has(name)]
     endings = read_endings(part, spec, outputs, np.zeros((0, len(outputs))))
@@ -125,18 +125,20 @@ def given_runs(part: Join, spec: Spec, outputs: Sequence[str]) -> Iterator[Recor
     columns = dict(zip(varying, part.inputs(varying).T, strict=True))
     elsewhere = np.zeros(len(part), bool)
     for name, value in spec.fixed.items():
-        own = part.numbers(name) if part.has(name) else np.full(len(part), np.nan)
-        columns[name] = np.where(differs(own, value), own, value)
-        elsewhere |= differs(own, value)
-    # These stay among the study's runs, though no question of this study can use them.
+        numbers = part.numbers(name) if part.has(name) else np.full(len(part), np.nan)
+        columns[name] = np.where(differs(numbers, value), numbers, value)
+        elsewhere |= differs(numbers, value)
+    # These stay among the study's runs, though no command of this study can use them.
     part.leave_out(elsewhere, "a fixed input has another value")
     if count := (failed & ~elsewhere).sum():
         part.tables[-1].notes.append(f"{count:,} of the rows used are failed runs")
 
-    for row, own in enumerate(np.column_stack([columns[name] for name in spec.inputs]).tolist()):
-        inputs = dict(zip(spec.inputs, own, strict=True))
+    for row, numbers in enumerate(
+        np.column_stack([columns[name] for name in spec.inputs]).tolist()
+    ):
+        inputs = dict(zip(spec.inputs, numbers, strict=True))
         if failed[row]:
-            yield Record(None, "", "given", inputs, "failed", None, "has no result")
+            yield Run(inputs=inputs, status="failed", error="has no result")
         else:
             results = dict(zip(outputs, values[row].tolist(), strict=True))
-            yield Record(None, "", "given", inputs, "done", results)
+            yield Run(inputs=inputs, status="done", outputs=results)

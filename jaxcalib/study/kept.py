@@ -6,30 +6,35 @@ from typing import Any
 import numpy as np
 
 from jaxcalib.io.archive import FORMAT_VERSION, load, save
-from jaxcalib.study.simulator import digest
-from jaxcalib.study.store import Record
+from jaxcalib.loop.store import Run
+from jaxcalib.study.program import digest
 from jaxcalib.study.study import Study
 from jaxcalib.tables.text_files import write_csv
 
 
-def runs_for(study: Study, name: str) -> list[Record]:
+def runs_for(study: Study, name: str) -> list[Run]:
     """The runs that may serve a calibration, or a robust one."""
     purpose = "robust" if name == "robust" else "posterior"
-    return [own for own in study.records() if own.purpose in ("", purpose)]
+    return [run for run in study.runs() if run.purpose in ("", purpose)]
+
+
+def finished_runs(study: Study, name: str) -> int:
+    """How many of those have finished."""
+    return sum(run.status == "done" for run in runs_for(study, name))
 
 
 def _basis(study: Study, name: str) -> str:
-    """A digest of all that a result rests on. A design stays valid as more runs arrive."""
+    """A digest of all that a result depends on. A design stays valid as more runs arrive."""
     sections = {"controls", "parameters", "environment", "field", name}
     tables = [study.field if study.measured else None, study.environment]
     runs = study.given if name == "design" else runs_for(study, name)
     parts = {
         "code": [version("jaxcalib"), FORMAT_VERSION],
         "study": study.spec.model_dump(include=sections),
-        "tables": [own and {k: v.tolist() for k, v in own.items()} for own in tables],
+        "tables": [t and {k: v.tolist() for k, v in t.items()} for t in tables],
         "candidates": np.asarray(study.candidates).tolist() if name == "design" else None,
         "simulator": study.store.origin,
-        "runs": [(own.inputs, own.status, own.outputs) for own in runs],
+        "runs": [(run.inputs, run.status, run.outputs) for run in runs],
     }
     return digest(parts)
 
@@ -41,7 +46,9 @@ def keep(study: Study, name: str, result: Any) -> None:
         posterior = result.posterior
         chains, draws, _ = posterior.values.shape
         numbers = np.ndindex(chains, draws)
-        rows = ([*own, *row] for own, row in zip(numbers, posterior.pooled.tolist(), strict=True))
+        rows = (
+            [*index, *row] for index, row in zip(numbers, posterior.pooled.tolist(), strict=True)
+        )
         with study.files.writing("posterior.csv") as path:
             write_csv(path, ["chain", "draw", *posterior.names], rows)
 

@@ -43,12 +43,12 @@ def _sd(part: Join, output: str) -> np.ndarray:
     name = f"{output}_sd"
     if not part.has(name):
         return np.full(len(part), np.nan)
-    table, own = part.holder(name), part.holder(output)
+    table, output_table = part.holder(name), part.holder(output)
     # The sd of a column `T` is not that of the output `t`.
     of = heading(table.header[table.index(name)]).name[: -len("_sd")]
-    if of != heading(own.header[own.index(output)]).name and of in table.names:
+    if of != heading(output_table.header[output_table.index(output)]).name and of in table.names:
         return np.full(len(part), np.nan)
-    unit, sd_unit = own.unit(output) or heading(output).unit, table.unit(name)
+    unit, sd_unit = output_table.unit(output) or heading(output).unit, table.unit(name)
     if units_differ(unit, sd_unit) or (symbol(sd_unit) == "%" and not symbol(unit)):
         raise ValueError(
             f"{table.label} has {name!r} in {sd_unit!r}. Give it in the unit of {output!r}, and "
@@ -69,8 +69,8 @@ def _measurements(part: Join, spec: Spec, outputs: Sequence[str]) -> Columns:
     if gaps := np.isnan(y).sum():
         part.tables[-1].notes.append(f"{gaps:,} value(s) in the rows used are missing")
     _check_unused_inputs(part, spec)
-    found = dict(zip([*controls, *outputs], [*part.inputs(controls).T, *y.T], strict=True))
-    return found | {f"{name}_sd": _sd(part, name) for name in outputs}
+    columns = dict(zip([*controls, *outputs], [*part.inputs(controls).T, *y.T], strict=True))
+    return columns | {f"{name}_sd": _sd(part, name) for name in outputs}
 
 
 def read_measurements(tables: Sequence[Table], spec: Spec, outputs: Sequence[str]) -> Columns:

@@ -32,22 +32,25 @@ def _rounded(value: float, form: str) -> float:
     return value
 
 
-def _typical(own: Any) -> list[tuple[float, float]]:
-    """Some values of an input, each with the error that it can bear."""
-    if own.value is not None:
-        return [(own.value, _COARSEST_FIXED * abs(own.value))]
-    if own.file:
+def _typical(variable: Any) -> list[tuple[float, float]]:
+    """Some values of an input, each with the rounding error that it allows."""
+    if variable.value is not None:
+        return [(variable.value, _COARSEST_FIXED * abs(variable.value))]
+    if variable.file:
         return []
     shares = [step / 47 for step in range(48)]
-    if own.prior == "uniform":
-        width = own.high - own.low
-        return [(own.low + share * width, _COARSEST * width) for share in shares]
-    if own.prior == "normal":
-        return [(own.mean + (4 * share - 2) * own.sd, _COARSEST * 4 * own.sd) for share in shares]
-    if own.prior == "lognormal":
-        low, width = own.median * math.exp(-2 * own.sigma), 4 * own.sigma
+    if variable.prior == "uniform":
+        width = variable.high - variable.low
+        return [(variable.low + share * width, _COARSEST * width) for share in shares]
+    if variable.prior == "normal":
+        return [
+            (variable.mean + (4 * share - 2) * variable.sd, _COARSEST * 4 * variable.sd)
+            for share in shares
+        ]
+    if variable.prior == "lognormal":
+        low, width = variable.median * math.exp(-2 * variable.sigma), 4 * variable.sigma
     else:
-        low, width = own.low, math.log(own.high / own.low)
+        low, width = variable.low, math.log(variable.high / variable.low)
     values = [low * math.exp(share * width) for share in shares]
     return [(value, min(_COARSEST * width, 0.5) * value) for value in values]
 
@@ -69,8 +72,8 @@ class Slots:
 
     def rounded(self, name: str, value: float) -> float:
         """An input's value as the most precise of its slots gives it."""
-        seen = [_rounded(value, form) for form in self.formats.get(name, [""])]
-        return min(seen, key=lambda own: abs(own - value))
+        read = [_rounded(value, form) for form in self.formats.get(name, [""])]
+        return min(read, key=lambda number: abs(number - value))
 
     def check(self) -> None:
         """Refuse a slot that is mistyped, or a format that does not suit its value."""
@@ -90,23 +93,23 @@ class Slots:
 
     def check_precision(self) -> None:
         """Refuse slots that would give the program too few of an input's digits."""
-        for name, own in self.inputs.items():
-            for value, bearable in _typical(own):
-                if abs((seen := self.rounded(name, value)) - value) > bearable:
+        for name, variable in self.inputs.items():
+            for value, allowed in _typical(variable):
+                if abs((read := self.rounded(name, value)) - value) > allowed:
                     raise ValueError(
                         f"[simulator] has {{{name}:{min(self.formats[name])}}}, which would turn "
-                        f"{value:g} into {seen:g}. Give it more digits, as in {{{name}:.6e}}."
+                        f"{value:g} into {read:g}. Give it more digits, as in {{{name}:.6e}}."
                     )
 
 
-def _check_format(name: str, form: str, own: Variable | None) -> None:
-    if own and form.endswith("d") and (own.value is None or own.value % 1):
+def _check_format(name: str, form: str, variable: Variable | None) -> None:
+    if variable and form.endswith("d") and (variable.value is None or variable.value % 1):
         raise ValueError(
             f"[simulator] has {{{name}:{form}}}, but {name} is not fixed at a whole number. Write "
             f"{{{name}}}, or {{{name}:.0f}} to round it."
         )
     try:
-        _formatted(1.0 if own else "", form)
+        _formatted(1.0 if variable else "", form)
     except ValueError as error:
         raise ValueError(
             f"[simulator] has {{{name}:{form}}}: {error}. Write {{{name}}}."

@@ -8,7 +8,15 @@ from pydantic import Field, ValidationError, model_validator
 
 from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib._util.text import suggestion
-from jaxcalib.study.spec_parts import Design, Measurements, Part, Robust, Runs, Simulator, Variable
+from jaxcalib.study.sections import (
+    DesignSection,
+    FieldSection,
+    RobustSection,
+    RunsSection,
+    Section,
+    SimulatorSection,
+    Variable,
+)
 from jaxcalib.tables.text_files import read_text
 
 MAX_STUDY_BYTES = 2**20
@@ -16,18 +24,18 @@ MAX_STUDY_BYTES = 2**20
 PATH_NAMES = ("input", "output", "study")
 
 
-class Spec(Part):
+class Spec(Section):
     """A whole study file."""
 
     seed: int = Field(default=0, ge=0, lt=2**63)
     controls: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
     parameters: dict[str, Variable] = Field(max_length=MAX_VARIABLES)
     environment: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
-    simulator: Simulator = Simulator()
-    runs: Runs = Runs()
-    field: Measurements = Measurements()
-    design: Design = Design()
-    robust: Robust = Robust()
+    simulator: SimulatorSection = SimulatorSection()
+    runs: RunsSection = RunsSection()
+    field: FieldSection = FieldSection()
+    design: DesignSection = DesignSection()
+    robust: RobustSection = RobustSection()
 
     @property
     def inputs(self) -> dict[str, Variable]:
@@ -37,18 +45,22 @@ class Spec(Part):
     @property
     def fixed(self) -> dict[str, float]:
         """The inputs that never change."""
-        return {name: own.value for name, own in self.inputs.items() if own.value is not None}
+        return {
+            name: variable.value
+            for name, variable in self.inputs.items()
+            if variable.value is not None
+        }
 
     def varying(self, section: str) -> list[str]:
         """The names of a section's inputs that are not fixed."""
-        return [name for name, own in getattr(self, section).items() if own.value is None]
+        return [name for name, variable in getattr(self, section).items() if variable.value is None]
 
     @property
     def environment_file(self) -> Variable | None:
         """The environment's file, with all that its variables say about it."""
         said: dict[str, Any] = {}
-        for own in (own for own in self.environment.values() if own.file):
-            for key, value in own.model_dump(exclude_unset=True).items():
+        for variable in (variable for variable in self.environment.values() if variable.file):
+            for key, value in variable.model_dump(exclude_unset=True).items():
                 if said.setdefault(key, value) != value:
                     raise ValueError(f"[environment] comes from one table, and so has one {key}.")
         return Variable(**said) if said else None
@@ -62,8 +74,8 @@ class Spec(Part):
             seen.add(name)
         if not set(self.parameters) - set(self.fixed):
             raise ValueError("[parameters] needs one that is not fixed, as in rate = [0.1, 2].")
-        for name, own in (self.controls | self.parameters).items():
-            if own.file or (name in self.controls and "uniform" not in own.prior):
+        for name, variable in (self.controls | self.parameters).items():
+            if variable.file or (name in self.controls and "uniform" not in variable.prior):
                 raise ValueError(f"{name!r} needs a range; only an environment can be a file.")
         files = [self.environment[name].file for name in self.varying("environment")]
         if self.environment_file and not all(files):

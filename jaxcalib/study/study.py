@@ -1,23 +1,22 @@
-"""A study at work: its runs, and its folder of results."""
+"""A study with its stored runs and its folder of results."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from jaxcalib.simulators.jobs import Job, Result, alone, ended, forget
+from jaxcalib.loop.sqlite import DamagedStore, SQLiteStore
+from jaxcalib.loop.store import Run
+from jaxcalib.simulators.jobs import Job, JobResult, alone, ended, forget
 from jaxcalib.simulators.locks import owning
 from jaxcalib.study import run_table
-from jaxcalib.study.changes import changes_since
 from jaxcalib.study.contents import Contents
-from jaxcalib.study.database import Damaged
-from jaxcalib.study.results import Results
-from jaxcalib.study.simulator import Program
-from jaxcalib.study.store import Record, Store
+from jaxcalib.study.folder import ResultsFolder
+from jaxcalib.study.program import Program
 
-# What the runs have led to, and so goes with them when they are set aside.
+# The files that are derived from the runs, and so are set aside with them.
 _PRODUCTS = (
     run_table.NAME,
     "posterior.csv",
@@ -31,6 +30,12 @@ _RESTORE = (
     "Put a backup of it in place; or run again with --keep-runs to restore the runs from runs.csv "
     "and their folders, or with --fresh to start anew. Both keep those files."
 )
+
+
+def record_result(run: Run, result: JobResult) -> None:
+    """Write how a job ended into its `run`."""
+    run.status, run.outputs, run.seconds = result.status, result.outputs, result.seconds
+    run.error = result.reason or None
 
 
 class Study(Contents):
@@ -51,16 +56,16 @@ class Study(Contents):
         self.program = Program(spec, self.home / path.name, self.results)
         self.seed = spec.seed if seed is None else seed
         self.budget = budget or spec.runs.budget
-        self.retry_failed = retry_failed
+        self.retry_failed, self.stop = retry_failed, self.results / "stop"
         tables = [*spec.field.file, *spec.runs.files, spec.design.candidates]
-        tables += [own.file for own in spec.environment.values()]
-        self.files = Results(self.results, (self.home / name for name in tables if name))
+        tables += [variable.file for variable in spec.environment.values()]
+        self.files = ResultsFolder(self.results, (self.home / name for name in tables if name))
         self.notes = self.files.notes
 
     @cached_property
-    def store(self) -> Store:
+    def store(self) -> SQLiteStore:
         """The runs that were made or asked for here."""
-        return Store(self.results / "runs.sqlite", self.program)
+        return SQLiteStore(self.results / "runs.sqlite", self.program)
 
     def check_store(self) -> None:
         """Refuse to go on with a store that has lost runs, whose other traces would be replaced."""
@@ -69,12 +74,12 @@ class Study(Contents):
         certain = run_table.last_number(self.results, self.files.is_untouched(run_table.NAME))
         try:
             stored = self.store.last_number()
-            self.store.records()
-        except Damaged as error:
-            raise Damaged(f"{error} {_RESTORE}") from error
+            self.store.runs()
+        except DamagedStore as error:
+            raise DamagedStore(f"{error} {_RESTORE}") from error
         # A user may have typed rows into the table, which matter only if nothing else is left.
         if stored < (certain if stored else traced):
-            raise Damaged(
+            raise DamagedStore(
                 f"The run store {self.store.path} has lost runs: it ends at run {stored}, and its "
                 f"folder has traces of run {traced}. {_RESTORE}"
             )
@@ -91,41 +96,40 @@ class Study(Contents):
 
     def check_unchanged(self) -> None:
         """Refuse to conclude if the simulator's files have been edited since the command began."""
-        if changes := changes_since(replace(self.program), self.program.definition):
+        if changes := replace(self.program).changes_since(self.program.definition):
             raise ValueError(
                 f"The simulator changed while its runs were being made: {', '.join(changes)}. Run "
                 "again with --fresh, or with --keep-runs if the change does not affect them."
             )
 
-    def records(self) -> list[Record]:
+    def runs(self) -> list[Run]:
         """All runs: the tables', then the stored ones, with any results that their folders hold."""
-        stored = self.store.records()
+        stored = self.store.runs()
         if self.spec.simulator.runnable:
-            for index, record in enumerate(stored):
-                result = ended(self.job(record)) if record.status == "pending" else None
+            for run in stored:
+                result = ended(self.job(run)) if run.status == "pending" else None
                 if result and result.status != "refused":
-                    stored[index] = record._replace(**result._asdict())
+                    record_result(run, result)
         return self.given + stored
 
-    def job(self, record: Record) -> Job:
+    def job(self, run: Run) -> Job:
         """The job of a stored run."""
-        assert record.id is not None
-        return self.program.job(record.id, record.inputs, self.store.origin)
+        assert run.id is not None
+        return self.program.job(run.id, run.inputs, self.store.origin)
 
-    def retry(self, records: Iterable[Record]) -> None:
+    def retry(self, runs: list[Run]) -> None:
         """Make these stored runs pending again, so that their failures count for nothing."""
-        records = [record for record in records if record.id is not None]
         if self.spec.simulator.runnable:
-            for record in records:
-                forget(self.job(record))
-        self.store.update({record.id: Result("pending") for record in records})
+            for run in runs:
+                forget(self.job(run))
+        self.store.save([Run(id=run.id) for run in runs])
 
     def _stop_leftovers(self) -> None:
         """Stop the runs that a killed command has left going."""
         if self.spec.simulator.runnable:
-            (self.results / "stop").touch()
-            for record in self.store.records():
-                if record.status == "pending" and (job := self.job(record)).folder.exists():
+            self.stop.touch()
+            for run in self.store.runs():
+                if run.status == "pending" and (job := self.job(run)).folder.exists():
                     with alone(job):
                         pass
 
@@ -133,11 +137,11 @@ class Study(Contents):
         after = run_table.last_number(self.results)
         try:
             self.check_store()
-        except Damaged:
+        except DamagedStore:
             self.files.set_aside([self.store.path.name, *_PRODUCTS])
-            self.store = Store(self.store.path, self.program)
+            self.store = SQLiteStore(self.store.path, self.program)
         else:
-            if self.store.records():
+            if self.store.runs():
                 self._stop_leftovers()
                 self.export_runs()
             self.files.set_aside(_PRODUCTS)
@@ -146,25 +150,25 @@ class Study(Contents):
     def _keep_runs(self) -> None:
         try:
             self.check_store()
-        except Damaged:
+        except DamagedStore:
             self._restore()
-        self.store.keep_runs()
+        self.store.accept_changes()
 
     def _restore(self) -> None:
         """Rebuild the store from `runs.csv`, and from the folders of this simulator's runs."""
         listed = run_table.read(self.results, list(self.spec.inputs), self.outputs)
         last = run_table.last_number(self.results)
         self.files.set_aside([self.store.path.name, run_table.NAME])
-        self.store = Store(self.store.path, self.program)
+        self.store = SQLiteStore(self.store.path, self.program)
         folders = run_table.in_folders(self.results).items()
-        made = [own for folder, own in folders if self.job(own).folder == folder]
-        self.store.restore(list({own.id: own for own in made + listed}.values()), last)
+        made = [run for folder, run in folders if self.job(run).folder == folder]
+        self.store.restore(list({run.id: run for run in made + listed}.values()), last)
         self.export_runs()
-        self.notes.append(f"Restored {len(self.store.records())} run(s).")
+        self.notes.append(f"Restored {len(self.store.runs())} run(s).")
 
     @contextmanager
-    def driving(self, fresh: bool = False, keep_runs: bool = False) -> Iterator[None]:
-        """Be the only one to plan runs. The lock ends with the process, however that ends."""
+    def locked(self, fresh: bool = False, keep_runs: bool = False) -> Iterator[None]:
+        """Hold the lock for planning runs. The lock ends with the process, however that ends."""
         if fresh and keep_runs:
             raise ValueError("Give --fresh or --keep-runs, not both.")
         self.results.mkdir(exist_ok=True)
@@ -174,13 +178,14 @@ class Study(Contents):
             if keep_runs:
                 self._keep_runs()
             self.check_simulator()
-            self.store.watch_more()
-            (self.results / "stop").unlink(missing_ok=True)
+            untried = all(run.failed for run in self.store.runs())
+            self.store.extend_definition(self.program.reached_files(with_data=untried))
+            self.stop.unlink(missing_ok=True)
             yield
 
     def counts(self) -> dict[str, int]:
         """How many runs there are of each status; `failed` includes those that `timed_out`."""
-        count = Counter(record.status for record in self.records())
+        count = Counter(run.status for run in self.runs())
         return {
             "done": count["done"],
             "failed": count["failed"] + count["timed out"],
@@ -191,7 +196,7 @@ class Study(Contents):
 
     def export_runs(self) -> Path:
         """Write every run to `runs.csv`."""
-        records, names = self.records(), [*self.spec.inputs, *self.outputs]
+        runs, names = self.runs(), [*self.spec.inputs, *self.outputs]
         with self.files.writing(run_table.NAME) as path:
-            run_table.write(path, records, names)
+            run_table.write(path, runs, names)
         return path

@@ -25,7 +25,7 @@ _CENTRES_A_SIDE = 24
 _AMPLITUDES = (4.0, 30.0, 300.0, 3e3, 3e4)
 # The length scale in one parameter. It grows as distances do, with the root of their number.
 _LENGTH = 0.3
-# Sets of up to this many of the parameters with most evidence are tried, then all: larger sets are rare.
+# Failures seldom depend on more parameters than this, so only such sets, and all, are tried.
 _FEW = 4
 # The beta prior of the sporadic rate, which favours a simulator that never fails at random.
 _SPORADIC = (0.5, 1.5)

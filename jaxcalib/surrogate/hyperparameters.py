@@ -107,7 +107,7 @@ def fit_hyperparameters(
     first: tuple[Array, Array],
     starts: Array,
 ) -> tuple[Float[Array, " D"], Float[Array, ""]]:
-    """The best `(inverse_lengths, nugget)` found from `first` and from `starts - 1` other places."""
+    """The best `(inverse_lengths, nugget)` from `first` and from `starts - 1` other places."""
     dimension = runs.unit.shape[1]
     chance = jax.random.uniform(key, (MAX_STARTS, dimension + 1))
     scales, nuggets = np.log(np.multiply(_START_SCALES, dimension)), np.log(_START_NUGGETS)

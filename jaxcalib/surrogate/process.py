@@ -130,7 +130,7 @@ def least_nugget(runs: ScaledRuns) -> Array:
 
 
 class Projection(NamedTuple):
-    """The terms of a prediction at some points, whose covariance is `σ²(k − explained² + trend²)`."""
+    """A prediction's terms at some points, whose covariance is `σ²(k − explained² + trend²)`."""
 
     mean: Float[Array, "n *k"]
     explained: Float[Array, "n M"]
@@ -208,7 +208,7 @@ class Process(eqx.Module):
         others: tuple[Array, Array],
         other: Projection,
     ) -> Float[Array, "n m"]:
-        """The covariance of `rows`, projected as `projection`, with `others`, projected as `other`."""
+        """The covariance of `rows` with `others`, given the projection of each."""
         a, b = (inputs.unit(*each) * self.inverse_lengths[None] for each in (rows, others))
         return self.regression.variance * (inputs.between(a, b) + projection.change(other))
 

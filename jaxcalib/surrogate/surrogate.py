@@ -16,6 +16,7 @@ from jaxcalib._util.columns import Columns, with_columns
 from jaxcalib._util.mapping import blocked
 from jaxcalib._util.names import Names
 from jaxcalib._util.result import saved
+from jaxcalib._util.work import Work
 from jaxcalib.data import Runs
 from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.model import AbstractModel
@@ -82,6 +83,11 @@ class Surrogate(Jittable, AbstractModel):
     def input_names(self) -> tuple[str, ...]:
         """The names of the controls, then of the parameters."""
         return self.domain.names + self.parameters.names
+
+    @property
+    def work(self) -> Work:
+        """The work of its mean at one point: about eight operations for each input of each run."""
+        return Work(8 * self.cost * len(self.input_names), self.cost, self.training.y.shape[1:])
 
     @property
     def runs(self) -> Runs:

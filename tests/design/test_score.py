@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,8 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import jaxcalib as jc
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.objective import Question, evaluate
+from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate
+from jaxcalib.design.samples import SampleSizes, independent_samples
 from tests.cases import FIVE, KEY, at, information, known_scores, kriging, line, linear, linear_case
 
 C = jc.criteria
@@ -142,13 +144,15 @@ def test_common_draws_make_differences_precise():
     )
 
 
-def test_holding_an_accurate_surrogates_covariance_changes_little(wave):
+def test_freezing_an_accurate_surrogates_covariance_changes_little(wave):
     surrogate = wave.surrogate.update(wave.example.runs(KEY, 100))
     problem = jc.Problem(surrogate, wave.prior, 1.0)
-    question = Question.checked(problem, C.KL(), wave.example.measure(KEY, [0.2]))
-    budget, x = Budget(128, 256, 2, 16, 3), np.array([[0.1], [0.7]])
-    source = question.source(KEY, budget)
-    held, full = (
-        evaluate(question, source, budget._replace(held=held), x).value for held in (True, False)
+    design_problem = DesignProblem.checked(problem, C.KL(), wave.example.measure(KEY, [0.2]))
+    sizes, x = SampleSizes(128, 256, 2, 16, 3), np.array([[0.1], [0.7]])
+    rng, given = np.random.default_rng(0), design_problem.given
+    samples = next(independent_samples(rng, problem, given, sizes, 2))
+    frozen, full = (
+        evaluate(SampleAverage(design_problem, samples, replace(sizes, frozen=frozen)), x).value
+        for frozen in (True, False)
     )
-    assert abs(held - full) < 0.01
+    assert abs(frozen - full) < 0.01

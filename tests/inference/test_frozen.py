@@ -19,8 +19,8 @@ from jaxcalib.inference.frozen import (
     placeholder_model,
     with_model,
 )
+from jaxcalib.inference.local.fitting import from_scratch
 from jaxcalib.inference.local.setting import Setting
-from jaxcalib.inference.local.tracking import from_scratch
 from jaxcalib.surrogate.local.transform import TRANSFORMS, OutputTransform
 from tests.cases import KEY, at, kriging
 
@@ -55,7 +55,7 @@ def test_a_transform_inverts_and_knows_its_slope(seed, name, scale):
 
 
 @pytest.fixture(scope="module")
-def focus():
+def fitted():
     """A local process of 14 runs with a control and two outputs, whose error still matters."""
 
     def code(x, theta):
@@ -80,8 +80,8 @@ def covariance(process, unit):
     return joint[count:, count:] - link.T @ np.linalg.solve(joint[:count, :count], link)
 
 
-def test_leave_one_out_equals_refitting_without_the_run(focus):
-    process = focus.process
+def test_leave_one_out_equals_refitting_without_the_run(fitted):
+    process = fitted.process
     errors, variance = process.leave_one_out()
     rest = process.unit[1:], process.remoteness[1:], process.y[1:]
     held = process.offset, process.errors, process.rest
@@ -93,8 +93,8 @@ def test_leave_one_out_equals_refitting_without_the_run(focus):
     assert_allclose(variance[0], others.variance(process.x[:1], process.z[:1]), rtol=1e-5)
 
 
-def test_the_divergence_and_a_runs_gain_match_draws_of_the_error(focus):
-    rng, process, setting = np.random.default_rng(0), focus.process, focus.setting
+def test_the_divergence_and_a_runs_gain_match_draws_of_the_error(fitted):
+    rng, process, setting = np.random.default_rng(0), fitted.process, fitted.setting
     draws = rng.normal([2, 0.2], 0.1, (6, 2))
     unit = setting.scaled(np.tile(setting.field.x, (6, 1)), np.repeat(draws, 3, axis=0))
     unit = np.vstack([unit, candidate := [[0.5, 0.5, 0.6]]])
@@ -103,12 +103,12 @@ def test_the_divergence_and_a_runs_gain_match_draws_of_the_error(focus):
         np.zeros(19), own, (20_000, len(process.errors)), method="eigh"
     )
     errors = np.einsum("skr,kq->srq", fields[..., :18], process.errors).reshape(-1, 6, 3, 2)
-    slope = process.transform.slope(focus.outputs(draws).reshape(6, 4, 2))
-    gradient = focus.evaluate(draws).gradient.reshape(6, 4, 2) * slope
+    slope = process.transform.slope(fitted.outputs(draws).reshape(6, 4, 2))
+    gradient = fitted.evaluate(draws).gradient.reshape(6, 4, 2) * slope
     shifts = (errors[:, :, setting.field.rows] * gradient).sum(axis=(2, 3))
     shifts -= shifts.mean(axis=1, keepdims=True)
 
-    error = LikelihoodError.at(focus, draws)
+    error = LikelihoodError.at(fitted, draws)
     assert_allclose(error.divergence(), (shifts**2).mean() / 2, rtol=0.04)
     explained = fields[..., 18] @ np.linalg.lstsq(fields[..., 18], shifts)[0]
     gain = error.choose(np.array(candidate), unit[:0], 1)[1]

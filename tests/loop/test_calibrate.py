@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxcalib as jc
-from jaxcalib.acquisition.outlook import Outlook
+from jaxcalib.acquisition.state import PosteriorState
 from jaxcalib.inference import smc
 from jaxcalib.inference.local import sampler
 from jaxcalib.surrogate.inputs import InputTransform
@@ -141,10 +141,14 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
 @pytest.mark.parametrize(
     ("rule", "traced"),
     [
-        (None, [(fit, "minimize"), (sampler, "Hill"), (sampler, "anneal")]),
+        (None, [(fit, "minimize"), (sampler, "LevenbergMarquardt"), (sampler, "anneal")]),
         (
             jc.rules.ParameterGain(),
-            [(InputTransform, "adapted"), (smc, "find_modes"), (Outlook, "information_left")],
+            [
+                (InputTransform, "adapted"),
+                (smc, "find_modes"),
+                (PosteriorState, "information_left"),
+            ],
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""The loop's bookkeeping, on executors of each kind. Its goal here needs no surrogate."""
+"""The loop's bookkeeping, on executors of each kind. Its strategy here needs no surrogate."""
 
 import itertools
 import multiprocessing
@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxcalib as jc
-from jaxcalib.loop.goal import Goal
-from jaxcalib.loop.ledger import Ledger, Run
-from jaxcalib.loop.loop import Loop
+from jaxcalib.loop.calibrate import function_loop, run_and_conclude
+from jaxcalib.loop.log import RunLog
+from jaxcalib.loop.store import Run
+from jaxcalib.loop.strategy import Strategy
 from jaxcalib.surrogate.fit import input_transform_for
 from tests.cases import KEY
 
 
-class Counting(Goal):
+class Counting(Strategy):
     """The parameter of each run is its place in the order."""
 
     def __init__(self):
@@ -27,18 +27,22 @@ class Counting(Goal):
             itertools.count(),
         )
 
-    def fill(self, key, count):
+    def space_filling(self, key, count):
         return np.zeros((count, 0)), np.array([[next(self.places)] for _ in range(count)], float)
 
-    def propose(self, stage, count):
-        return [Run(*inputs, "targeted") for inputs in zip(*self.fill(None, count), strict=True)]
+    def propose(self, state, count):
+        return [
+            Run(*inputs, "targeted")
+            for inputs in zip(*self.space_filling(None, count), strict=True)
+        ]
 
-    def conclude(self, stage, stopped):
-        return stage.ledger
+    def conclude(self, state, stopped):
+        return state.log
 
 
 def spend(simulator, budget=20, initial=3, **options):
-    return Loop.checked(KEY, Counting(), simulator, budget, None, initial, **options).spend(False)
+    loop = function_loop(KEY, Counting(), simulator, budget, None, initial, **options)
+    return run_and_conclude(loop, None, False)
 
 
 @pytest.mark.parametrize("slow", [0, 5])
@@ -68,8 +72,8 @@ def test_an_outage_ends_the_loop_and_spares_the_budget():
 
 
 def test_failures_that_the_inputs_cause_are_no_outage():
-    ledger = spend(lambda x, theta: np.nan if 3 <= theta[0] < 12 else 1.0)
-    assert len(ledger.failed) == 9 and [run.kind for run in ledger.entries].count("repeat") == 1
+    log = spend(lambda x, theta: np.nan if 3 <= theta[0] < 12 else 1.0)
+    assert len(log.failed) == 9 and [run.kind for run in log.runs].count("repeat") == 1
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_a_fault_of_the_machine_marks_no_region(reason, counted):
             raise OSError(reason)
         return 1.0
 
-    assert len(spend(simulator).failed) == counted
+    assert len(spend(simulator).infeasible) == counted
 
 
 def with_jax(x, theta):
@@ -110,7 +114,7 @@ def test_forked_processes_work_or_say_why_not():
 def test_spawned_processes_use_double_precision(monkeypatch):
     monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        runs = spend(with_jax, 4, executor=pool).runs()
+        runs = spend(with_jax, 4, executor=pool).training_set()
     np.testing.assert_allclose(runs.y - runs.theta[:, 0], np.exp(-30), rtol=0.01)
 
 
@@ -130,20 +134,20 @@ def test_dask_keeps_all_its_workers_busy_and_an_interrupt_keeps_their_runs(monke
     MEETINGS.update(begun=threading.Barrier(9), interrupted=threading.Event())
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
 
-    def interrupt(ledger):
-        if len(ledger.finished) < 12:
-            return collect(ledger)
+    def interrupt(log):
+        if len(log.finished) < 12:
+            return collect(log)
         MEETINGS["begun"].wait(20)
         threading.Timer(0.3, MEETINGS["interrupted"].set).start()
         raise KeyboardInterrupt
 
-    collect = Ledger.collect
-    monkeypatch.setattr(Ledger, "collect", interrupt)
+    collect = RunLog.collect
+    monkeypatch.setattr(RunLog, "collect", interrupt)
     with (
         distributed.LocalCluster(
             n_workers=2, threads_per_worker=4, processes=False, **options
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
-        ledger = spend(meet, 100, executor=client.get_executor())
-    assert len(ledger.finished) == len(ledger.entries) == 20
+        log = spend(meet, 100, executor=client.get_executor())
+    assert len(log.finished) == len(log.runs) == 20

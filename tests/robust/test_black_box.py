@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import owens_t
 
 import jaxcalib as jc
-from jaxcalib.robust.rules import doubt_removed
+from jaxcalib.robust.rules import uncertainty_reduction
 from tests.cases import KEY
 
 R, EXAMPLE = jc.robust, jc.examples.branin()
@@ -71,12 +71,20 @@ def test_the_interval_holds_a_polynomials_true_worst_case():
     assert found.check.runs >= 3 and not found.reliable
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rule", ["PEI", "AKMCS", "IntegratedVariance"])
-def test_each_rule_gives_a_batch_of_distinct_runs(rule):
+@pytest.mark.parametrize("rule", sorted(set(R.rules.__all__) - {"Alternate", "Rule"}))
+def test_each_rule_finds_the_known_alpha_and_spreads_a_batch(rule):
     rule = getattr(R.rules, rule)()
-    runs = np.hstack(R.propose_runs(KEY, fitted(EXAMPLE.cost), *SPACES, OBJECTIVE, 3, rule=rule))
-    assert len(np.unique(runs.round(2), axis=0)) == 3 and ((runs >= 0) & (runs <= 5)).all()
+    result = R.calibrate(KEY, EXAMPLE.cost, *SPACES, OBJECTIVE, budget=47, rule=rule)
+    assert abs(result.estimate.alpha - 1.6462) < 0.02
+    runs = np.hstack(R.propose_runs(KEY, result.surrogate, *SPACES, OBJECTIVE, 3, rule=rule))
+    assert len(np.unique(runs, axis=0)) == 3 and ((runs >= 0) & (runs <= 5)).all()
+
+
+def test_a_rule_of_the_other_family_is_refused(wave):
+    with pytest.raises(TypeError, match="EIVAR chooses runs for a posterior"):
+        R.calibrate(KEY, EXAMPLE.cost, *SPACES, OBJECTIVE, budget=47, rule=jc.rules.EIVAR())
+    with pytest.raises(TypeError, match="PEI chooses runs for a robust estimate"):
+        jc.propose_runs(KEY, wave.problem, wave.data, rule=R.rules.PEI())
 
 
 def test_a_surrogate_that_dips_below_zero_is_named():
@@ -95,4 +103,4 @@ def test_runs_at_one_environment_say_nothing_of_the_others():
 def test_the_look_ahead_is_owens_t():
     score, share = np.meshgrid(np.linspace(-3, 3, 7), [0.01, 0.5, 0.99])
     exact = 2 * owens_t(score, 1) - 2 * owens_t(score, np.sqrt((1 - share) / (1 + share)))
-    assert_allclose(doubt_removed(score, share), exact, atol=1e-5)
+    assert_allclose(uncertainty_reduction(score, share), exact, atol=1e-5)

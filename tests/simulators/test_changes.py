@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from jaxcalib.loop.store import Run
 from jaxcalib.simulators.jobs import attend
-from jaxcalib.study.study import Study
-from tests.study.kit import add_job, edit, with_command, with_function, write
+from jaxcalib.study.study import Study, record_result
+from tests.study.kit import add_job, edit, fields, with_command, with_function, write
 
 
 def make_runs(study, count=2):
@@ -19,7 +20,8 @@ def make_runs(study, count=2):
         job = add_job(study, rate=1 + number / 10)
         result = attend(job)
         assert result.status == "done", result
-        Study(study).store.update({int(job.folder.name[:5]): result})
+        record_result(run := Run(id=int(job.folder.name[:5])), result)
+        Study(study).store.save([run])
     return job, result.outputs["amount"]
 
 
@@ -128,12 +130,12 @@ def test_a_log_that_all_runs_share_is_no_change(tmp_path):
     study = write(tmp_path, before='echo "$2" >> "$5"')
     edit(study, '"{study}"]', '"{study}", "{study}/all.txt"]')
     make_runs(study, 3)
-    assert not Study(study).store.changes() and len(Study(study).records()) == 3
+    assert not Study(study).store.changes() and len(Study(study).runs()) == 3
 
 
 def test_an_edit_while_runs_are_made_is_noticed(tmp_path):
     study = Study(write(tmp_path))
-    with study.driving():
+    with study.locked():
         edit(tmp_path / "model.sh", "2 * exp", "3 * exp")
         with pytest.raises(ValueError, match="changed while its runs were being made"):
             study.check_unchanged()
@@ -148,9 +150,9 @@ def test_a_store_of_format_one_comes_to_watch_the_helpers(tmp_path):
     old = {key: own for key, own in store.definition.items() if "helper" not in key}
     with closing(sqlite3.connect(store.path)) as connection, connection:
         connection.execute("UPDATE simulators SET definition = ?", [json.dumps(old)])
-    written, records = store.path.read_bytes(), store.records()
+    written, records = store.path.read_bytes(), store.runs()
     assert len(records) == 3 and store.path.read_bytes() == written
-    with (opened := Study(study)).driving():
-        assert opened.records() == records and opened.store.origin == old
+    with (opened := Study(study)).locked():
+        assert fields(opened.runs()) == fields(records) and opened.store.origin == old
     edit(tmp_path / "helper.py", "2", "3")
     assert Study(study).store.changes() == ["file helper.py"]

@@ -26,7 +26,7 @@ SCALARS = {
 
 
 @jax.jit
-def examine(prior):
+def check_posterior(prior):
     z = prior.latent_sample(KEY, 256)
     values = jax.vmap(prior.from_latent)(z)
     slopes = jax.vmap(jax.jacfwd(prior.from_latent))(z)[:, 0, 0]
@@ -42,7 +42,7 @@ def examine(prior):
 @pytest.mark.parametrize("name", SCALARS)
 def test_draws_and_densities_match_scipy(name):
     entry, reference = SCALARS[name]
-    values, density, latent_density, round_trip = examine(jc.Prior({"a": entry}))
+    values, density, latent_density, round_trip = check_posterior(jc.Prior({"a": entry}))
     assert stats.kstest(np.asarray(values), reference.cdf).statistic < 1.1 / 256
     assert_allclose(density, reference.logpdf(values), atol=1e-6)
     assert_allclose(latent_density, reference.logpdf(values), atol=1e-6)

@@ -11,6 +11,7 @@ import psutil
 from typer.testing import CliRunner
 
 from jaxcalib.cli import app
+from jaxcalib.loop.store import Run
 from jaxcalib.study.study import Study
 
 STUDY = """
@@ -83,11 +84,23 @@ def with_function(folder, source, **options):
     return _with_simulator(folder, 'python = "model:f"', **options)
 
 
+def store_run(study, inputs, status="pending"):
+    run = Run(kind="targeted", purpose="posterior", inputs=inputs, status=status)
+    study.store.append([run])
+    return run
+
+
+def fields(runs):
+    """What a store keeps of the runs, to compare."""
+    names = "id", "kind", "inputs", "status", "outputs", "error", "seconds"
+    return [[getattr(run, name) for name in names] for run in runs]
+
+
 def add_job(path, rate=1.0):
     """Store a run, and give its job."""
-    with (study := Study(path)).driving():
+    with (study := Study(path)).locked():
         inputs = {"time": 1.0, "rate": rate} | study.spec.fixed
-        return study.job(*study.store.add("posterior", [("targeted", inputs)]))
+        return study.job(store_run(study, inputs))
 
 
 def run(*arguments, status=0):

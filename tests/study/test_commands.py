@@ -23,7 +23,9 @@ from tests.study.kit import (
     background,
     calls,
     edit,
+    fields,
     run,
+    store_run,
     table,
     until,
     write,
@@ -31,7 +33,7 @@ from tests.study.kit import (
 
 
 def assert_each_made_once(study):
-    folder, records = study.parent, Study(study).records()
+    folder, records = study.parent, Study(study).runs()
     started, ended = calls(folder, "start"), calls(folder, "end")
     done = [tuple(own.inputs.values()) for own in records if own.status == "done"]
     assert sorted(started) == sorted(tuple(own.inputs.values()) for own in records)
@@ -113,16 +115,16 @@ def test_one_driver_at_a_time_and_ctrl_c_stops_its_simulators(tmp_path):
 def test_a_failed_write_leaves_the_store_readable(tmp_path):
     store = Study(study := write(tmp_path)).store
     store.path.parent.mkdir()
-    kept = store.add("posterior", [("targeted", {"time": 1.0, "rate": 1.0})])
+    kept = [store_run(Study(study), {"time": 1.0, "rate": 1.0})]
     program = f"""if True:
         import pathlib, resource
-        from jaxcalib.study.study import Study
+        from jaxcalib.study.study import Run, Study
         store = Study(pathlib.Path({str(study)!r})).store
         resource.setrlimit(resource.RLIMIT_FSIZE, [store.path.stat().st_size + 8192] * 2)
-        store.add("posterior", [("targeted", dict(time=2.0, rate=1.0))] * 5000)
+        store.append([Run(inputs=dict(time=2.0, rate=1.0)) for _ in range(5000)])
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "Check the disk" in done.stderr and store.records() == kept
+    assert "Check the disk" in done.stderr and fields(store.runs()) == fields(kept)
 
 
 def test_a_simulator_that_always_fails_is_quoted(tmp_path):
@@ -231,6 +233,6 @@ def test_a_store_of_format_one_opens_whole(tmp_path):
     store = Study(write(tmp_path)).store
     store.path.parent.mkdir()
     shutil.copy(stored, store.path)
-    done, failed, asked = store.records()
+    done, failed, asked = store.runs()
     assert (done.inputs, done.outputs) == ({"time": 1.0, "rate": 0.5}, {"amount": 1.25})
-    assert (failed.reason, asked.status, asked.purpose) == ("crashed", "asked", "posterior")
+    assert (failed.error, asked.status, asked.purpose) == ("crashed", "asked", "posterior")

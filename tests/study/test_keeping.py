@@ -12,12 +12,13 @@ import pytest
 from typer.testing import CliRunner
 
 from jaxcalib.cli import app
-from jaxcalib.study import kept, questions
-from jaxcalib.study.driver import drive, loop_for
-from jaxcalib.study.results import Results
+from jaxcalib.simulators.jobs import JobResult
+from jaxcalib.simulators.workers import Workers, start_workers
+from jaxcalib.study import kept, tasks
+from jaxcalib.study.folder import ResultsFolder
+from jaxcalib.study.runner import loop_for, solve
 from jaxcalib.study.study import Study
-from jaxcalib.study.workers import Workers, workers_for
-from tests.study.kit import add_job, calls, edit, run, table, until, write
+from tests.study.kit import add_job, calls, edit, fields, run, store_run, table, until, write
 
 OUTAGE = '[ -e "$4/down" ] && [ "$(grep -c end "$4/calls")" -ge 3 ] && exit 1'
 
@@ -55,10 +56,10 @@ def test_failures_that_cannot_be_the_inputs_fault_are_retried_unasked(tmp_path, 
     study = write(tmp_path, 8, before=f'[ -e "$4/down" ] && {{ {before}; }}')
 
     def attempt():
-        with (opened := Study(study)).driving():
-            view = questions.surrogate_view(opened)
+        with (opened := Study(study)).locked():
+            view = tasks.surrogate_task(opened)
             view.goal.conclude = lambda *_: None
-            drive(opened, view)
+            solve(opened, view)
 
     with suppress(RuntimeError):
         attempt()
@@ -81,7 +82,7 @@ def test_fresh_always_starts_afresh_and_destroys_nothing(tmp_path):
 @pytest.mark.parametrize("mend", ["--keep-runs", "--fresh"])
 def test_a_lost_store_replaces_nothing(tmp_path, damage, mend):
     count = len(ask_and_tell(study := write(tmp_path))["runs"])
-    results, before = tmp_path / "study-results", Study(study).records()
+    results, before = tmp_path / "study-results", Study(study).runs()
     store, files = results / "runs.sqlite", snapshot(results)
     store.unlink()
     if damage is not None:
@@ -89,15 +90,15 @@ def test_a_lost_store_replaces_nothing(tmp_path, damage, mend):
     for command in "ask", "report", "calibrate", "status":
         assert mend in run(command, study, status=1)
     assert snapshot(results) == files
-    with (mended := Study(study)).driving(fresh=mend == "--fresh", keep_runs=mend != "--fresh"):
-        restored = [own._replace(purpose="posterior") for own in mended.records()]
-    assert restored == ([] if mend == "--fresh" else before)
+    with (mended := Study(study)).locked(fresh=mend == "--fresh", keep_runs=mend != "--fresh"):
+        restored = fields(mended.runs())
+    assert restored == ([] if mend == "--fresh" else fields(before))
     assert len(table(results / "set-aside" / "runs.csv")) == count
     assert add_job(study).folder.name.startswith(f"{count + 1:05}")
 
 
 def test_only_files_that_are_as_they_were_written_are_replaced(tmp_path):
-    files = Results(tmp_path, in_use=[tmp_path / "used.csv"])
+    files = ResultsFolder(tmp_path, in_use=[tmp_path / "used.csv"])
 
     def write_all(text):
         for name in "design.csv", "runs.csv", "used.csv":
@@ -178,29 +179,30 @@ def test_too_many_points_are_refused_at_once(tmp_path):
 
 
 def started_loop(path):
-    """A loop whose first runs are with three workers, and their records and futures by number."""
-    futures = {}
+    """A loop whose first runs are with three workers, and the runs' futures."""
+    futures = []
 
-    def submit(record):
-        return futures.setdefault(record.id, (record, Future()))[1]
+    def submit(job):
+        futures.append(Future())
+        return futures[-1]
 
-    with (study := Study(path)).driving():
-        loop = loop_for(study, questions.surrogate_view(study), Workers(lambda: 3, submit))
-        loop.ledger.start(loop.plan(3))
+    with (study := Study(path)).locked():
+        loop = loop_for(study, tasks.surrogate_task(study), Workers(lambda: 3, submit))
+        loop.log.add(loop.plan(3))
+        loop.log.submit()
     return loop, futures
 
 
 def test_a_studys_runs_are_collected_as_they_end(tmp_path):
     loop, futures = started_loop(write(tmp_path))
-    record, future = futures[3]
-    future.set_result(record._replace(outputs={"amount": 1.0}))
-    assert list(loop.ledger.collect()) == [loop.ledger.entries[2]]
+    futures[2].set_result(JobResult("done", {"amount": 1.0}))
+    assert list(loop.log.collect()) == [loop.log.runs[2]]
 
 
 def test_the_stored_input_is_the_one_that_the_program_reads(tmp_path):
     edit(path := write(tmp_path), '"{rate}"', '"{rate:.2f}"')
-    rates = [run.theta[0] for run in started_loop(path)[0].ledger.entries]
-    assert rates == [round(own.inputs["rate"], 2) for own in Study(path).records()]
+    rates = [run.theta[0] for run in started_loop(path)[0].log.runs]
+    assert rates == [round(own.inputs["rate"], 2) for own in Study(path).runs()]
 
 
 def test_rows_typed_into_the_table_of_runs_are_no_sign_of_a_lost_store(tmp_path):
@@ -217,8 +219,8 @@ def test_dask_without_workers_says_what_it_waits_for(tmp_path, caplog):
         n_workers=0, processes=False, threads_per_worker=1, **options
     ) as cluster:
         study = Study(write(tmp_path, simulator=f'dask = "{cluster.scheduler_address}"'))
-        with study.driving(), workers_for(study) as workers:
-            future = workers.submit(*study.store.add("", [("given", {"time": 0.0, "rate": 1.0})]))
+        with study.locked(), start_workers(study.stop, None, cluster.scheduler_address) as workers:
+            future = workers.submit(study.job(store_run(study, {"time": 0.0, "rate": 1.0})))
             until(lambda: "Waiting for Dask workers" in caplog.text)
             cluster.scale(3)
             assert future.result().outputs == {"amount": 2}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxcalib.simulators.jobs import Result
-from jaxcalib.study.telling import tell
+from jaxcalib.study.commands.tell import tell
+from tests.study.kit import store_run
 from tests.tables.kit import study
 
 ASKED = [(1.23456789, 7.2345678e-7), (4.0, 0.02), (2.0, 0.5), (2.0001, 0.5)]
@@ -13,15 +13,15 @@ def told(folder, text, **sections):
     parameters = 'k = { prior = "loguniform", low = 1e-8, high = 1 }'
     own = study(folder, {"told.csv": text}, parameters=parameters, **sections)
     own.results.mkdir(exist_ok=True)
-    added = own.store.add("posterior", [("targeted", {"t": t, "k": k}) for t, k in ASKED])
-    own.store.update({record.id: Result("asked") for record in added})
+    for t, k in ASKED:
+        store_run(own, {"t": t, "k": k}, "asked")
     try:
         tell(own, [folder / "told.csv"])
     except ValueError as error:
-        assert {record.status for record in own.store.records()} == {"asked"}
+        assert {record.status for record in own.store.runs()} == {"asked"}
         return str(error)
     assert own.readings[-1].role == "tell"
-    return [(record.outputs or {}).get("y", record.status) for record in own.store.records()]
+    return [(record.outputs or {}).get("y", record.status) for record in own.store.runs()]
 
 
 @pytest.mark.parametrize(

@@ -8,27 +8,29 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.estimators import Estimate
+from jaxcalib.design.estimators import CriterionValue
 from jaxcalib.design.experiment import Experiment
-from jaxcalib.design.samples import Samples
+from jaxcalib.design.samples import Samples, SampleSizes
 from jaxcalib.problem.problem import Problem
+
+# The width over which a search smooths a minimum of several terms; `None` leaves it exact.
+Temperature = Array | None
 
 
 class Criterion(eqx.Module):
-    """A number that says how good a design is.
+    """A number that says how good a design is. A subclass gives `maximize` and `estimate`.
 
     >>> class Reach(jc.criteria.Criterion):
     ...     maximize = True
-    ...     def estimate(self, experiment, samples, budget, softness):
+    ...     def estimate(self, experiment, samples, sizes, temperature):
     ...         return jc.criteria.Estimate(experiment.x.sum())
     >>> jc.score_design(key, problem, [0.5, 1.0], Reach()).value
     1.5
     """
 
-    # Whether it simulates experiments, and so needs nodes as well as draws.
+    # Whether it simulates data and their posteriors, and so needs nodes as well as draws.
     simulates: ClassVar[bool] = False
 
     @property
@@ -38,9 +40,9 @@ class Criterion(eqx.Module):
 
     @abstractmethod
     def estimate(
-        self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
-    ) -> Estimate:
-        """The value. A search may pass a `softness`, by which to round off a minimum's corners."""
+        self, experiment: Experiment, samples: Samples, sizes: SampleSizes, temperature: Temperature
+    ) -> CriterionValue:
+        """The value on these `samples`. A `smooth` criterion gets no `temperature`."""
 
     @property
     def label(self) -> str:
@@ -59,24 +61,29 @@ class Criterion(eqx.Module):
 
     @property
     def smooth(self) -> bool:
-        """Whether the value is free of the corners that `softness` rounds off."""
+        """Whether the value is differentiable in the design, unlike a minimum of several terms."""
         return True
 
     def needs_local_nodes(self, problem: Problem) -> bool:
-        """Whether shared nodes alone cannot be trusted, however many of them count."""
+        """Whether shared nodes alone are unreliable, however large their effective sample size."""
         return False
 
-    def caveat(self, budget: Budget) -> str:
-        """What to tell the user if an estimate's strain stays high."""
-        mend = "A Fisher criterion may suit." if budget.starts else "Use the default estimator."
+    def caveat(self, sizes: SampleSizes) -> str:
+        """The warning for a score whose weights are degenerate even at the largest `sizes`."""
+        mend = "A Fisher criterion may suit." if sizes.fits else "Use the default estimator."
         return (
             f"This {self.label} may be off by more than its standard error: the posteriors are too "
-            f"narrow or too scattered for {budget}. {mend}"
+            f"narrow or too scattered for {sizes}. {mend}"
         )
 
-    def size(self, value: Array) -> Array:
-        """The change that counts as large near `value`."""
+    def magnitude(self, value: ArrayLike) -> Array:
+        """The unit that changes near `value` are measured in: one nat, or the value's own size."""
         return jnp.ones(()) if self.logarithmic else jnp.abs(value) + 1e-300
+
+
+def soft_min(values: Array, temperature: Temperature) -> Array:
+    """The least of `values`, smoothed if there is a `temperature`."""
+    return values.min() if temperature is None else -temperature * logsumexp(-values / temperature)
 
 
 def _names(names: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -94,29 +101,24 @@ class ParameterCriterion(Criterion):
         if self.scale not in (None, "prior"):
             raise ValueError(f'scale= takes "prior", or None for your units; got {self.scale!r}.')
 
-    def chosen(self, problem: Problem) -> tuple[str, ...]:
+    def of_interest(self, problem: Problem) -> tuple[str, ...]:
         """The names of the parameters of interest."""
         free = problem.prior.free
-        chosen = free if self.parameters is None else self.parameters
-        if not chosen or set(chosen) - set(free):
-            raise ValueError(f"parameters= must name some of the free {free}; got {chosen}.")
-        return chosen
+        names = free if self.parameters is None else self.parameters
+        if not names or set(names) - set(free):
+            raise ValueError(f"parameters= must name some of the free {free}; got {names}.")
+        return names
 
     def columns(self, problem: Problem) -> np.ndarray:
-        """Where the parameters of interest stand among the `values`."""
-        return np.array([problem.names.index(name) for name in self.chosen(problem)])
+        """The positions of the parameters of interest among the problem's unknowns."""
+        return np.array([problem.names.index(name) for name in self.of_interest(problem)])
 
-    def units(self, problem: Problem) -> Float[Array, " chosen"]:
+    def units(self, problem: Problem) -> Float[Array, " interest"]:
         """The unit that each parameter of interest is measured in."""
         columns = self.columns(problem)
         return problem.prior.sd()[columns] if self.scale else jnp.ones(len(columns))
 
-    def measure(self, problem: Problem) -> Callable[[Array], Float[Array, " chosen"]]:
+    def quantity(self, problem: Problem) -> Callable[[Array], Array]:
         """The map from latent coordinates to the parameters of interest, in their units."""
         columns, units, unknowns = self.columns(problem), self.units(problem), problem.unknowns
         return lambda z: unknowns.from_latent(z)[columns] / units
-
-
-def soft_least(values: Array, width: Array | None) -> Array:
-    """The least of `values`, with its corners rounded over `width` if there is one."""
-    return values.min() if width is None else -width * logsumexp(-values / width)

@@ -1,6 +1,7 @@
 """Criteria on the Fisher information: cheap, and right where the model is close to linear."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -11,17 +12,23 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import labelled, leaf
 from jaxcalib._util.mapping import blocked
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.criteria.base import ParameterCriterion, soft_least
+from jaxcalib.design.criteria.base import ParameterCriterion, Temperature, soft_min
 from jaxcalib.design.criteria.psi import Psi, inverse_root
-from jaxcalib.design.estimators import Estimate
+from jaxcalib.design.estimators import CriterionValue
 from jaxcalib.design.experiment import Experiment
-from jaxcalib.design.samples import Samples
+from jaxcalib.design.samples import CRITERION, Samples, SampleSizes, stream
 from jaxcalib.gaussian import cholesky
 from jaxcalib.optimize import minimize
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
+
+# A relative ridge, near rounding error, lets a search rank designs whose matrices are singular.
+_RIDGE = 1e-13
+# The ridge for a parameter with no information at all, in units of its prior width.
+_NO_INFORMATION = 1e-40
+# The worst case is refined from a few of the worst points, unless the draws are only for screening.
+_WORST_STARTS, _WORST_EVALUATIONS, _SCREENING_DRAWS = 6, 25, 64
 
 
 def _jacobian(fn: Callable[[Array], Array], point: Array) -> Array:
@@ -37,10 +44,10 @@ def _prior_precision(prior: Prior, values: Array, widths: Array) -> Array:
         return jnp.zeros((len(values),) * 2)
     units = jnp.outer(widths, widths)
     curvature = jnp.nan_to_num(-jax.hessian(prior.log_prob)(values) * units, posinf=0, neginf=0)
-    # Holding the axes keeps the gradient finite where eigenvalues repeat.
-    strength, axes = jnp.linalg.eigh(jax.lax.stop_gradient(curvature))
-    keep = (axes * (strength > 0)[None]) @ axes.T
-    return keep @ curvature @ keep / units
+    # Eigenvectors have no finite gradient where eigenvalues repeat, so they are held fixed.
+    eigenvalues, axes = jnp.linalg.eigh(jax.lax.stop_gradient(curvature))
+    projection = (axes * (eigenvalues > 0)[None]) @ axes.T
+    return projection @ curvature @ projection / units
 
 
 def information(experiment: Experiment, values: Float[Array, " values"]) -> Float[Array, "p p"]:
@@ -48,11 +55,10 @@ def information(experiment: Experiment, values: Float[Array, " values"]) -> Floa
     prior = experiment.problem.prior
     theta, nuisance = jnp.split(values, [len(prior.free)])
     plug_in = eqx.tree_at(lambda e: e.problem, experiment, experiment.problem.plug_in())
-    slopes = _jacobian(lambda theta: plug_in.joint(jnp.append(theta, nuisance)).mean, theta)
-    white, widths = experiment.joint(values).whiten(slopes), prior.widths()
+    jacobian = _jacobian(lambda theta: plug_in.joint(jnp.append(theta, nuisance)).mean, theta)
+    white, widths = experiment.joint(values).whiten(jacobian), prior.widths()
     matrix = white.T @ white + _prior_precision(prior, theta, widths)
-    # Too few points leave the matrix singular, and a search must still be able to rank them.
-    return matrix + jnp.diag(1e-13 * len(theta) * jnp.diag(matrix) + 1e-40 / widths**2)
+    return matrix + jnp.diag(_RIDGE * len(theta) * jnp.diag(matrix) + _NO_INFORMATION / widths**2)
 
 
 class Fisher(ParameterCriterion):
@@ -62,8 +68,8 @@ class Fisher(ParameterCriterion):
     are integrated out.
 
     Args:
-        psi: `"logdet"`, `"det"`, `"trace"`, `"trace_inverse"`, `"min_eigenvalue"`,
-            `"max_eigenvalue"`, or a function of the matrix, with `maximize` stated.
+        psi: `"logdet"` (D-optimal), `"trace_inverse"` (A-optimal), `"min_eigenvalue"` (E-optimal),
+            `"det"`, `"trace"`, `"max_eigenvalue"`, or a function of the matrix, with `maximize`.
         over: `"mean"` over the prior; `"worst"` over `prior.box()`; or one theta, as an array or
             by name, for a locally optimal design.
 
@@ -86,13 +92,12 @@ class Fisher(ParameterCriterion):
         scale: str | None = None,
     ) -> None:
         self.parameters, self.scale = parameters, scale
-        self.psi = Psi(psi, maximize, larger=True)
+        self.psi = Psi(psi, maximize, larger_is_better=True)
         if not isinstance(over, str):
             theta, names = labelled(over, "over")
-            self.over = "local"
-            self.theta = (
-                dict(zip(names, map(leaf, theta.ravel()), strict=True)) if names else leaf(theta)
-            )
+            self.over, self.theta = "local", leaf(theta)
+            if names:
+                self.theta = dict(zip(names, map(leaf, theta.ravel()), strict=True))
         elif over in ("mean", "worst"):
             self.over, self.theta = over, None
         else:
@@ -119,20 +124,22 @@ class Fisher(ParameterCriterion):
         return self.over != "worst" and not self.psi.is_one_of("min_eigenvalue")
 
     def _at(
-        self, experiment: Experiment, values: Array, softness: Array | None
+        self, experiment: Experiment, values: Array, temperature: Temperature
     ) -> tuple[Array, Array]:
-        """The value, and whether it rests on a singular matrix."""
+        """The criterion at these `values`, and whether a singular matrix makes it arbitrary."""
         problem, matrix = experiment.problem, information(experiment, values)
-        if self.chosen(problem) != problem.prior.free:
-            root = inverse_root(matrix)[:, self.columns(problem)]
-            root = inverse_root(root.T @ root * (1 + 1e-13 * np.eye(root.shape[1])))
+        columns, units = self.columns(problem), self.units(problem)
+        if self.of_interest(problem) != problem.prior.free:
+            # The marginal information is the inverse of a block of the inverse.
+            root = inverse_root(matrix)[:, columns]
+            root = inverse_root(root.T @ root * (1 + _RIDGE * np.eye(len(columns))))
             matrix = root.T @ root
+        # The matrix is singular if a pivot is little more than the ridges that were added.
         pivots = jnp.diag(cholesky(matrix)) ** 2
-        empty = pivots * problem.prior.widths()[self.columns(problem)] ** 2 < 1e-38
-        singular = (empty | (pivots < 1e-12 * len(matrix) * jnp.diag(matrix))).any()
-        units = self.units(problem)
+        empty = pivots * problem.prior.widths()[columns] ** 2 < 100 * _NO_INFORMATION
+        singular = (empty | (pivots < 10 * _RIDGE * len(matrix) * jnp.diag(matrix))).any()
         matters = not self.psi.is_one_of("trace", "max_eigenvalue")
-        return self.psi(matrix * jnp.outer(units, units), softness), singular & matters
+        return self.psi(matrix * jnp.outer(units, units), temperature), singular & matters
 
     def _local_values(self, prior: Prior) -> Array:
         theta = self.theta
@@ -144,26 +151,26 @@ class Fisher(ParameterCriterion):
         raise ValueError(f"over= needs a value for each of {prior.free}; got {given}.")
 
     def estimate(
-        self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
-    ) -> Estimate:
+        self, experiment: Experiment, samples: Samples, sizes: SampleSizes, temperature: Temperature
+    ) -> CriterionValue:
         problem = experiment.problem
         problem.need_gradients("A Fisher criterion")
-        cost = problem.cost(experiment.all_x) * len(problem.names)
-
         if self.over == "mean":
             values = jax.vmap(problem.unknowns.from_latent)(samples.draws)
         elif self.over == "local":
             values = _with_typical_nuisance(problem, self._local_values(problem.prior))[None]
         else:
-            values = _worst_points(*jax.lax.stop_gradient((self, experiment)), samples, budget)
-        each, singular = blocked(lambda row: self._at(experiment, row, softness), values, cost)
+            values = _worst_points(*jax.lax.stop_gradient((self, experiment)), samples)
+        footprint = experiment.footprint * len(problem.names)
+        each, singular = blocked(lambda v: self._at(experiment, v, temperature), values, footprint)
         if self.over != "worst":
-            return Estimate(each.mean(), strain=singular.mean(dtype=float))
+            return CriterionValue(each.mean(), degeneracy=singular.mean(dtype=float))
         sign = 1 if self.maximize else -1
-        width = None if softness is None else softness * self.size((sign * each).min())
-        return Estimate(sign * soft_least(sign * each, width), strain=singular.any() * 1.0)
+        width = None if temperature is None else temperature * self.magnitude((sign * each).min())
+        worst = sign * soft_min(sign * each, width)
+        return CriterionValue(worst, degeneracy=singular.any().astype(float))
 
-    def caveat(self, budget: Budget) -> str:
+    def caveat(self, sizes: SampleSizes) -> str:
         return (
             f"This {self.label} rests on a singular information matrix, so its size is arbitrary. "
             "The design cannot identify all the parameters: add points, or move them."
@@ -175,12 +182,10 @@ def _with_typical_nuisance(problem: Problem, theta: Array) -> Array:
     return jnp.append(theta, typical[len(theta) :])
 
 
-def _worst_points(
-    criterion: Fisher, experiment: Experiment, samples: Samples, budget: Budget
-) -> Array:
-    """Points of the prior's box, corners among them, with the worst few moved to be worse still."""
+def _worst_points(criterion: Fisher, experiment: Experiment, samples: Samples) -> Array:
+    """Candidates for the worst case: points of the prior's box, its corners, and local minima."""
     problem, sign = experiment.problem, 1 if criterion.maximize else -1
-    box, count = problem.prior.box(), max(budget.draws // 2, 4)
+    box, count = problem.prior.box(), max(len(samples.draws) // 2, 4)
 
     def values(unit: Array) -> Array:
         return _with_typical_nuisance(problem, problem.prior.free_values(box.from_unit(unit)))
@@ -188,21 +193,15 @@ def _worst_points(
     def merit(unit: Array) -> Array:
         return sign * criterion._at(experiment, values(unit), None)[0]
 
-    inside = unit_points(samples.key, count, len(box))
-    corners = (
-        np.array(list(np.ndindex((2,) * len(box))), float)
-        if 2 ** len(box) <= count
-        else inside.round()
-    )
+    inside = unit_points(stream(samples.seed, CRITERION), count, len(box))
+    all_corners = 2 ** len(box) <= count
+    corners = np.array(list(np.ndindex((2,) * len(box))), float) if all_corners else inside.round()
     unit = jnp.concatenate([inside, corners])
-    if budget.draws >= 64:
+    if len(samples.draws) >= _SCREENING_DRAWS:
         merits = jax.vmap(merit)(unit)
-        size = criterion.size(merits.min())
-
-        def descend(start: Array) -> Array:
-            return minimize(
-                lambda u: merit(u) / size, start, 0.0, 1.0, evaluations=25, tolerance=1e-7
-            ).x
-
-        unit = jnp.concatenate([unit, jax.vmap(descend)(unit[jnp.argsort(merits)[:6]])])
+        magnitude = criterion.magnitude(merits.min())
+        descend = partial(minimize, evaluations=_WORST_EVALUATIONS, tolerance=1e-7)
+        starts = unit[jnp.argsort(merits)[:_WORST_STARTS]]
+        minima = jax.vmap(lambda s: descend(lambda u: merit(u) / magnitude, s, 0.0, 1.0).x)(starts)
+        unit = jnp.concatenate([unit, minima])
     return jax.vmap(values)(unit)

@@ -9,59 +9,56 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcalib._util.callables import Carried
-from jaxcalib.design.budget import Budget
-from jaxcalib.design.criteria.base import ParameterCriterion
+from jaxcalib.design.criteria.base import ParameterCriterion, Temperature
 from jaxcalib.design.criteria.psi import Psi
-from jaxcalib.design.estimators import Estimate, Trial, expected_utility
-from jaxcalib.design.experiment import Experiment
-from jaxcalib.design.marginal import marginal_log_likelihood, marginal_nodes
-from jaxcalib.design.outcome import Outcome
-from jaxcalib.design.samples import Samples
+from jaxcalib.design.estimators import CriterionValue, expected_utility
+from jaxcalib.design.experiment import Experiment, SimulatedData
+from jaxcalib.design.importance import WeightedPosterior, marginal_log_likelihood
+from jaxcalib.design.samples import CRITERION, Samples, SampleSizes, stream
 from jaxcalib.problem.problem import Problem
 
-Measure = Callable[[Array], Float[Array, " p"]]
+# Gives the parameters of interest at latent coordinates.
+Quantity = Callable[[Array], Array]
 
 
 class KL(ParameterCriterion):
-    """The expected information gain `E KL[posterior ‖ prior]`, in nats. Higher is better.
+    """The expected information gain (EIG), `E KL[posterior ‖ prior]`, in nats. Higher is better.
 
     >>> round(jc.score_design(key, problem, [1.0], jc.criteria.KL()).value, 1)
     1.7
     """
 
     simulates: ClassVar[bool] = True
-
-    @property
-    def maximize(self) -> bool:
-        return True
-
-    @property
-    def logarithmic(self) -> bool:
-        return True
+    maximize = True
+    logarithmic = True
 
     def needs_local_nodes(self, problem: Problem) -> bool:
         # Unknowns that are not of interest must be integrated out for each draw by itself.
-        return len(self.chosen(problem)) < len(problem.names)
+        return len(self.of_interest(problem)) < len(problem.names)
 
     def estimate(
-        self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
-    ) -> Estimate:
-        if not self.needs_local_nodes(experiment.problem):
+        self, experiment: Experiment, samples: Samples, sizes: SampleSizes, temperature: Temperature
+    ) -> CriterionValue:
+        problem = experiment.problem
+        if not self.needs_local_nodes(problem):
             return expected_utility(
-                lambda o, _: (o.information(budget.nested), 1.0), experiment, samples, budget
+                lambda posterior, _: (posterior.information(sizes.nested), 1.0),
+                experiment,
+                samples,
+                sizes,
             )
-        problem, count = experiment.problem, marginal_nodes(budget)
-        held = self.chosen(problem)
+        # Each of these nodes costs a model evaluation for every draw, so they are far fewer.
+        count = min(max(sizes.nodes // 32, 16), sizes.nodes, 256)
 
-        def gain(outcome: Outcome, trial: Trial) -> tuple[Array, float]:
+        def gain(posterior: WeightedPosterior, data: SimulatedData) -> tuple[Array, float]:
             # Fresh nodes for each draw, so that their errors average out.
-            key = jax.random.fold_in(samples.key, trial.number)
-            nodes = problem.unknowns.latent_sample(key, count)
-            marginal = marginal_log_likelihood(trial, outcome.truth, held, nodes, budget)
-            return marginal - outcome.log_evidence, 1.0
+            key = stream(samples.seed, CRITERION + data.draw)
+            nodes, names = problem.unknowns.latent_sample(key, count), self.of_interest(problem)
+            marginal = marginal_log_likelihood(data, posterior.truth, names, nodes, sizes)
+            return marginal - posterior.log_evidence, 1.0
 
-        width = (count + budget.local) * problem.cost(experiment.all_x)
-        return expected_utility(gain, experiment, samples, budget, width)
+        footprint = (count + sizes.local_nodes) * experiment.footprint
+        return expected_utility(gain, experiment, samples, sizes, footprint)
 
 
 class PosteriorCriterion(ParameterCriterion):
@@ -74,70 +71,74 @@ class PosteriorCriterion(ParameterCriterion):
         return False
 
     @abstractmethod
-    def utility(self, outcome: Outcome, measure: Measure) -> Float[Array, ""]:
-        """The value of one outcome; `measure` gives the parameters at latent coordinates."""
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Float[Array, ""]:
+        """The value of one simulated experiment."""
 
     def estimate(
-        self, experiment: Experiment, samples: Samples, budget: Budget, softness: Array | None
-    ) -> Estimate:
-        measure = self.measure(experiment.problem)
+        self, experiment: Experiment, samples: Samples, sizes: SampleSizes, temperature: Temperature
+    ) -> CriterionValue:
+        quantity = self.quantity(experiment.problem)
 
-        def judge(outcome: Outcome, _: Trial) -> tuple[Array, Array | float]:
-            # A few wide posteriors, far out in the prior where nodes are scarce, can dominate.
-            error, variance = _moments(outcome, measure, jnp.vdot)
-            stake = 1.0 if self.logarithmic else error @ error + variance
-            return self.utility(outcome, measure), stake
+        def utility(posterior: WeightedPosterior, _: SimulatedData) -> tuple[Array, Array | float]:
+            # A few wide posteriors can dominate the mean, so their degeneracy counts for more.
+            error, variance = _moments(posterior, quantity, jnp.vdot)
+            importance = 1.0 if self.logarithmic else error @ error + variance
+            return self.utility(posterior, quantity), importance
 
-        return expected_utility(judge, experiment, samples, budget)
+        return expected_utility(utility, experiment, samples, sizes)
 
 
-def _moments(outcome: Outcome, measure: Measure, product: Callable) -> tuple[Array, Array]:
-    """The posterior mean less the truth, and the mean `product` of deviations from the mean."""
-    centre = measure(outcome.groups[0].z[0])
+def _moments(
+    posterior: WeightedPosterior, quantity: Quantity, product: Callable
+) -> tuple[Array, Array]:
+    """The posterior mean's error, and the covariance (`jnp.outer`) or its trace (`jnp.vdot`)."""
+    # Moments about any one node lose fewer digits than moments about zero.
+    centre = quantity(posterior.nodes[0][0])
 
     def powers(z: Array) -> Array:
-        offset = measure(z) - centre
+        offset = quantity(z) - centre
         return jnp.concatenate([offset, product(offset, offset).ravel()])
 
-    mean, second = jnp.split(outcome.expect(powers), [len(centre)])
+    mean, second = jnp.split(posterior.expect(powers), [len(centre)])
     square = product(mean, mean)
-    return mean + centre - measure(outcome.truth), second.reshape(square.shape) - square
+    return mean + centre - quantity(posterior.truth), second.reshape(square.shape) - square
 
 
 class SOV(PosteriorCriterion):
     """The expected sum of the posterior variances. Lower is better.
 
-    >>> jc.criteria.SOV(scale="prior").maximize
-    False
+    >>> round(jc.score_design(key, problem, [1.0], jc.criteria.SOV()).value, 3)
+    0.009
     """
 
-    def utility(self, outcome: Outcome, measure: Measure) -> Array:
-        return _moments(outcome, measure, jnp.vdot)[1]
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
+        return _moments(posterior, quantity, jnp.vdot)[1]
 
 
 class MSE(PosteriorCriterion):
     """The expected posterior mean of `‖θ − truth‖² / p`, which equals `2 SOV / p`. Lower is better.
 
-    >>> jc.criteria.MSE(parameters=["a"]).parameters
-    ('a',)
+    >>> round(jc.score_design(key, problem, [1.0], jc.criteria.MSE()).value, 3)
+    0.018
     """
 
-    def utility(self, outcome: Outcome, measure: Measure) -> Array:
-        error, variance = _moments(outcome, measure, jnp.vdot)
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
+        error, variance = _moments(posterior, quantity, jnp.vdot)
         return (variance + error @ error) / len(error)
 
 
 class MAE(PosteriorCriterion):
     """The expected posterior mean of `‖θ − truth‖₁ / p`. Lower is better.
 
-    >>> jc.criteria.MAE().maximize
-    False
+    >>> round(jc.score_design(key, problem, [1.0], jc.criteria.MAE()).value, 1)
+    0.1
     """
 
-    def utility(self, outcome: Outcome, measure: Measure) -> Array:
-        truth = measure(outcome.truth)
-        return outcome.expect(
-            lambda z: sum(map(jnp.abs, measure(z) - truth), jnp.zeros(())) / len(truth)
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
+        truth = quantity(posterior.truth)
+        # Summed term by term, the errors fuse with the weights into one pass over the nodes.
+        return posterior.expect(
+            lambda z: sum(map(jnp.abs, quantity(z) - truth), jnp.zeros(())) / len(truth)
         )
 
 
@@ -147,6 +148,8 @@ class PosteriorLoss(PosteriorCriterion):
     Both arguments hold the parameters of interest.
 
     >>> largest_error = jc.criteria.PosteriorLoss(lambda theta, truth: abs(theta - truth).max())
+    >>> round(jc.score_design(key, problem, [1.0], largest_error).value, 1)
+    0.1
     """
 
     loss: Carried
@@ -163,10 +166,10 @@ class PosteriorLoss(PosteriorCriterion):
         self.parameters, self.scale = parameters, scale
         self.loss = Carried(loss)
 
-    def utility(self, outcome: Outcome, measure: Measure) -> Array:
-        truth = measure(outcome.truth)
-        return outcome.expect(
-            lambda z: jnp.asarray(self.loss(measure(z), truth), float).reshape(())
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
+        truth = quantity(posterior.truth)
+        return posterior.expect(
+            lambda z: jnp.asarray(self.loss(quantity(z), truth), float).reshape(())
         )
 
 
@@ -176,8 +179,9 @@ class PosteriorCovariance(PosteriorCriterion):
     `psi` is `"logdet"`, `"det"`, `"trace"`, `"trace_inverse"`, `"min_eigenvalue"`,
     `"max_eigenvalue"`, or a function of the matrix, with `maximize` stated.
 
-    >>> jc.criteria.PosteriorCovariance("logdet").maximize
-    False
+    >>> criterion = jc.criteria.PosteriorCovariance("logdet")
+    >>> round(jc.score_design(key, problem, [1.0], criterion).value, 1)
+    -4.7
     """
 
     psi: Psi
@@ -191,7 +195,7 @@ class PosteriorCovariance(PosteriorCriterion):
         scale: str | None = None,
     ) -> None:
         self.parameters, self.scale = parameters, scale
-        self.psi = Psi(psi, maximize, larger=False)
+        self.psi = Psi(psi, maximize, larger_is_better=False)
 
     @property
     def maximize(self) -> bool:
@@ -205,9 +209,9 @@ class PosteriorCovariance(PosteriorCriterion):
     def logarithmic(self) -> bool:
         return self.psi.is_one_of("logdet")
 
-    def utility(self, outcome: Outcome, measure: Measure) -> Array:
-        covariance = _moments(outcome, measure, jnp.outer)[1]
-        # Where one node takes all the weight, the matrix is zero but for rounding.
-        nodes = jax.vmap(measure)(outcome.groups[0].z)
-        rounding = 2e-15 * (nodes.var(axis=0) + (measure(outcome.truth) - nodes[0]) ** 2)
+    def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
+        covariance = _moments(posterior, quantity, jnp.outer)[1]
+        # If one node takes all the weight, only this bound on rounding keeps the matrix positive.
+        nodes = jax.vmap(quantity)(posterior.nodes[0])
+        rounding = 2e-15 * (nodes.var(axis=0) + (quantity(posterior.truth) - nodes[0]) ** 2)
         return self.psi(covariance + jnp.diag(len(covariance) * rounding))

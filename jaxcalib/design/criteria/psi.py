@@ -1,4 +1,4 @@
-"""Scalar summaries ψ of a positive definite matrix."""
+"""Scalar summaries ψ of a positive definite matrix, as in D-, A- and E-optimal design."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxcalib._util.callables import Carried
-from jaxcalib.design.criteria.base import soft_least
+from jaxcalib.design.criteria.base import Temperature, soft_min
 from jaxcalib.gaussian import cholesky
 
 NAMES = ("logdet", "det", "trace", "trace_inverse", "min_eigenvalue", "max_eigenvalue")
@@ -28,9 +28,8 @@ class Psi(eqx.Module):
     fn: Carried | None
 
     def __init__(
-        self, psi: str | Callable[[Array], Any], maximize: bool | None, larger: bool
+        self, psi: str | Callable[[Array], Any], maximize: bool | None, larger_is_better: bool
     ) -> None:
-        """`larger` says whether a larger matrix is the better one."""
         if callable(psi):
             if maximize is None:
                 raise ValueError("With a function as psi, state maximize=True or maximize=False.")
@@ -39,13 +38,14 @@ class Psi(eqx.Module):
             self.name, self.fn = psi, None
         else:
             raise ValueError(f"psi takes a function or one of {NAMES}; got {psi!r}.")
-        self.maximize = larger != (psi == "trace_inverse") if maximize is None else bool(maximize)
+        usual = not larger_is_better if psi == "trace_inverse" else larger_is_better
+        self.maximize = usual if maximize is None else bool(maximize)
 
     def is_one_of(self, *names: str) -> bool:
         """Whether this is a built-in summary with one of these names."""
         return self.fn is None and self.name in names
 
-    def __call__(self, matrix: Float[Array, "p p"], softness: Array | None = None) -> Array:
+    def __call__(self, matrix: Float[Array, "p p"], temperature: Temperature = None) -> Array:
         if self.fn is not None:
             return jnp.asarray(self.fn(matrix), float).reshape(())
         if self.name == "trace":
@@ -58,5 +58,7 @@ class Psi(eqx.Module):
         root = inverse_root(matrix)
         if self.name == "trace_inverse":
             return (root**2).sum()
+        # The least eigenvalue is most accurate as the largest of the inverse.
         inverses = jnp.linalg.eigvalsh(root.T @ root)
-        return jnp.exp(soft_least(-jnp.log(jnp.maximum(inverses, 1e-12 * inverses[-1])), softness))
+        log_eigenvalues = -jnp.log(jnp.maximum(inverses, 1e-12 * inverses[-1]))
+        return jnp.exp(soft_min(log_eigenvalues, temperature))

@@ -1,6 +1,5 @@
 """Simulated annealing, one row at a time."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,52 +7,60 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from jaxcalib.design.search.landscape import UNDEFINED, Landscape, rank
-from jaxcalib.design.search.region import Region
+from jaxcalib._util.compiling import host_jit
+from jaxcalib.design.problem import SampleAverage
+from jaxcalib.design.samples import stream
+from jaxcalib.design.search.region import UNDEFINED, Region, rank
 
 # A typical worsening is first accepted with this probability; the temperature then falls this far.
 _FIRST_ACCEPTANCE, _COOLING = 0.2, 1e-3
+# At most so many first moves only go downhill, while they measure the typical worsening.
+_PILOT_MOVES = 100
+# Moves are log-uniform between these shares of the domain, so no step size needs tuning.
+_LONGEST_MOVE, _SHORTEST_MOVE = 0.5, 0.005
 
 
-class _Chain(NamedTuple):
-    x: Array
-    cost: Array
-    best_x: Array
-    best_cost: Array
-    worsening: Array
-    counted: Array
+class _AnnealingState(NamedTuple):
+    """The `current` and the `best` pair of a design and its rank, and the pilot moves' totals."""
+
+    current: tuple[Array, Array]
+    best: tuple[Array, Array]
+    total_worsening: Array
+    worsenings: Array
 
 
-@partial(jax.jit, static_argnames="steps")
+@host_jit
 def anneal(
-    key: PRNGKeyArray, landscape: Landscape, region: Region, x: Array, steps: int
-) -> tuple[Float[Array, "n d"], Float[Array, " steps"]]:
-    """The best design seen in `steps` moves from the feasible `x`, and the best cost after each."""
-    n, d = x.shape
-    # The first moves only go downhill, and measure the typical worsening.
-    measuring = min(100, steps // 5)
+    seed: Array, average: SampleAverage, region: Region, x: Array, moves: Int[Array, " moves"]
+) -> tuple[Float[Array, "n d"], Array]:
+    """The best design in `moves` 1, 2, ... from the feasible `x`, and the best rank after each."""
+    (n, d), steps = x.shape, len(moves)
 
-    def move(chain: _Chain, index: Array) -> tuple[_Chain, Array]:
-        chance = jax.random.uniform(jax.random.fold_in(key, index), (3 + d,), minval=1e-12)
-        row, stride = (chance[0] * n).astype(int), 0.5 * 0.01 ** chance[1]
-        point = region.place(
-            (region.domain.to_unit(chain.x[row]) + stride * ndtri(chance[3:]))[None]
+    def move(state: _AnnealingState, index: Array) -> tuple[_AnnealingState, Array]:
+        (x, loss), pilot = state.current, index < min(_PILOT_MOVES, steps // 5)
+        uniform = jax.random.uniform(stream(seed, index), (3 + d,), minval=1e-12)
+        row = (uniform[0] * n).astype(int)
+        length = _LONGEST_MOVE * (_SHORTEST_MOVE / _LONGEST_MOVE) ** uniform[1]
+        unit = region.domain.to_unit(x[row]) + length * ndtri(uniform[3:])
+        # Move 0 only evaluates the start, so that the criterion is compiled once.
+        moved = jnp.where(index == 0, x, x.at[row].set(region.nearest(unit[None])[0]))
+        proposal = moved, rank(average.loss(moved), region.violation(moved))
+        change = proposal[1] - loss
+        counts = pilot & (change > 0) & (proposal[1] < UNDEFINED)
+        total, count = (
+            state.total_worsening + jnp.where(counts, change, 0.0),
+            state.worsenings + counts,
         )
-        trial = jnp.where(index == 0, chain.x, chain.x.at[row].set(point[0]))
-        cost = rank(landscape.cost(trial), region.violation(trial))
-        worse = cost - chain.cost
-        counts = (index < measuring) & (worse > 0) & (cost < UNDEFINED)
-        worsening, counted = chain.worsening + jnp.where(counts, worse, 0.0), chain.counted + counts
-        first = -worsening / jnp.maximum(counted, 1) / np.log(_FIRST_ACCEPTANCE)
-        temperature = jnp.where(index < measuring, 0.0, first * _COOLING ** (index / steps))
-        now = optax.tree.where(worse <= -temperature * jnp.log(chance[2]), (trial, cost), chain[:2])
-        best = optax.tree.where(cost < chain.best_cost, (trial, cost), chain[2:4])
-        return _Chain(now[0], now[1], best[0], best[1], worsening, counted), best[1]
+        first = -total / jnp.maximum(count, 1) / np.log(_FIRST_ACCEPTANCE)
+        temperature = jnp.where(pilot, 0.0, first * _COOLING ** (index / steps))
+        accepted = change <= -temperature * jnp.log(uniform[2])
+        current = optax.tree.where(accepted, proposal, state.current)
+        best = optax.tree.where(proposal[1] < state.best[1], proposal, state.best)
+        return _AnnealingState(current, best, total, count), best[1]
 
-    unknown, zero = jnp.array(jnp.inf, float), jnp.zeros(())
-    chain, history = jax.lax.scan(
-        move, _Chain(x, unknown, x, unknown, zero, zero), jnp.arange(steps + 1)
-    )
-    return chain.best_x, history[1:]
+    start, zero = (x, jnp.array(jnp.inf, float)), jnp.zeros(())
+    initial = _AnnealingState(start, start, zero, zero)
+    final, history = jax.lax.scan(move, initial, jnp.append(0, moves))
+    return final.best[0], history[1:]

@@ -1,95 +1,134 @@
-"""Place rows one at a time. From no rows this is forward search; from a design, row exchange."""
+"""Place rows one at a time: forward search from an empty design, row exchange from a full one."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from jaxcalib.design.search.landscape import Landscape, rank
-from jaxcalib.design.search.region import Region
+from jaxcalib._util.compiling import host_jit
+from jaxcalib.design.problem import SampleAverage
+from jaxcalib.design.search.region import Region, rank
+from jaxcalib.design.sizes import screening_sizes
 
+# Screening on few draws is noisy, so several of its best points are tried on all the draws.
 _SHORTLIST = 3
+# One call places at most so many rows, which bounds the random numbers drawn for it.
+_ROWS_PER_CALL = 24
+# Under constraints, so many times more points are proposed, and the least infeasible are kept.
+_OVERSAMPLING = 3
+# Local moves are log-uniform between these shares of the domain, to suit any width of optimum.
+_LONGEST_STEP, _SHORTEST_STEP = 0.15, 0.0045
 
 
-def _proposals(
-    key: PRNGKeyArray, region: Region, x: Array, others: Array, best: Array, zoom: Array, count: int
-) -> Float[Array, "count d"]:
-    """Feasible points, if there are any: anywhere and beside other rows, or else near `best`."""
-    (n, d), size = x.shape, count * (3 if region.constrained else 1)
-    chance = jax.random.uniform(key, (size, 3 + d), minval=1e-9)
-    index, normal = np.arange(size)[:, None], ndtri(chance[:, 3:])
-    # Consecutive points of the pool are evenly spread; a user's candidates may be in any order.
-    offsets = (chance[:, 0] * len(region.pool)).astype(int)
-    anywhere = region.pool[
-        offsets if region.discrete else (offsets[0] + index[:, 0]) % len(region.pool)
-    ]
-    beside = x[(offsets[0] + index[:, 0] // 4) % n]
+def _screened(average: SampleAverage, d: int) -> int:
+    """How many points each stage screens: fewer if every one costs a simulation of posteriors."""
+    return min(16 + 8 * d, 64) if average.sizes.nodes else 128
+
+
+def _global_proposals(region: Region, x: Array, uniform: Array, normal: Array) -> Array:
+    """In unit coordinates: points from the pool, and every fourth a replicate of some row."""
+    index, picks = np.arange(len(uniform)), (uniform[:, 0] * len(region.pool)).astype(int)
+    if not region.discrete:
+        # Consecutive points of this pool are evenly spread, unlike a user's candidates.
+        picks = (picks[0] + index) % len(region.pool)
+    replicates = x[(picks[0] + index // 4) % len(x)]
     if region.min_distance is not None:
-        beside += (
-            1.001 * region.min_distance * normal / jnp.linalg.norm(normal, axis=1, keepdims=True)
-        )
-    anywhere, beside, best = map(region.domain.to_unit, (anywhere, beside, best[None]))
-    near = best + 0.15 * 0.03 ** chance[:, 1:2] * normal
-    one_coordinate = jnp.where(
-        np.arange(d)[None] == (chance[:, 2:3] * d).astype(int), anywhere, best
-    )
-    wide = jnp.where(index % 4 == 0, jnp.nan_to_num(beside), anywhere)
-    points = region.place(jnp.where(zoom, jnp.where(index % 2 == 0, near, one_coordinate), wide))
-    if not region.constrained:
-        return points
-    return points[jnp.argsort(region.row_violation(points, x, others), stable=True)[:count]]
+        directions = normal / jnp.linalg.norm(normal, axis=1, keepdims=True)
+        replicates += 1.001 * region.min_distance * directions
+    points = jnp.where(index[:, None] % 4 == 0, replicates, region.pool[picks])
+    return jnp.nan_to_num(region.domain.to_unit(points))
+
+
+def _local_proposals(best: Array, others: Array, uniform: Array, normal: Array) -> Array:
+    """In turn, a normal step from `best`, and `best` with one coordinate taken from `others`."""
+    steps = _LONGEST_STEP * (_SHORTEST_STEP / _LONGEST_STEP) ** uniform[:, 1:2] * normal
+    replaced = np.arange(best.shape[1])[None] == (uniform[:, 2:3] * best.shape[1]).astype(int)
+    even = np.arange(len(uniform))[:, None] % 2 == 0
+    return jnp.where(even, best + steps, jnp.where(replaced, others, best))
 
 
 def _place_row(
-    key: PRNGKeyArray,
-    landscape: Landscape,
-    rough: Landscape,
+    average: SampleAverage,
+    screening: SampleAverage,
     region: Region,
     x: Array,
     used: Array,
     row: Array,
+    noise: tuple[Array, Array],
 ) -> tuple[Array, Array]:
-    """Screen many points on the `rough` landscape, and try the best few on the true one."""
+    """The design with that `row` at the best point found, and its rank.
+
+    Points are screened in two stages: over the whole region, then around the best of those.
+    """
     weight, others = used.at[row].set(1.0), used.at[row].set(0.0)
-    count = min(16 + 8 * x.shape[1], 64) if landscape.budget.nodes else 128
+    count = _screened(average, x.shape[1])
 
-    def ranks(landscape: Landscape, points: Array) -> Array:
-        return rank(
-            landscape.costs(x, weight, row, points), region.row_violation(points, x, others)
-        )
+    def ranks(objective: SampleAverage, points: Array) -> Array:
+        losses = objective.losses_with_row(x, weight, row, points)
+        return rank(losses, region.row_violation(points, x, others))
 
-    def screen(best: Array, zoom: Array) -> tuple[Array, tuple[Array, Array]]:
-        points = _proposals(jax.random.fold_in(key, zoom), region, x, others, best, zoom, count)
-        order = ranks(rough, points)
-        return points[order.argmin()], (points, order)
+    def stage(best: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
+        local, uniform, normal = inputs
+        unit = _global_proposals(region, x, uniform, normal)
+        near = _local_proposals(region.domain.to_unit(best[None]), unit, uniform, normal)
+        points = region.nearest(jnp.where(local, near, unit))
+        if region.constrained:
+            points = points[jnp.argsort(region.row_violation(points, x, others))[:count]]
+        screened = ranks(screening, points)
+        return points[screened.argmin()], (points, screened)
 
     if region.discrete and len(region.pool) <= 2 * count:
-        points, order = region.pool, ranks(rough, region.pool)
+        points, screened = region.pool, ranks(screening, region.pool)
     else:
-        points, order = jax.lax.scan(screen, x[row], jnp.arange(2))[1]
-    shortlist = points.reshape(-1, x.shape[1])[jnp.argsort(order.ravel())[:_SHORTLIST]]
+        points, screened = jax.lax.scan(stage, x[row], (np.array([False, True]), *noise))[1]
+    shortlist = points.reshape(-1, x.shape[1])[jnp.argsort(screened.ravel())[:_SHORTLIST]]
     shortlist = jnp.concatenate([x[row][None], shortlist])
-    order = ranks(landscape, shortlist)
-    return x.at[row].set(shortlist[order.argmin()]), order.min()
+    final = ranks(average, shortlist)
+    return x.at[row].set(shortlist[final.argmin()]), final.min()
+
+
+@host_jit
+def _place_rows(
+    average: SampleAverage,
+    region: Region,
+    x: Array,
+    used: Array,
+    rows: Array,
+    count: Array,
+    noise: tuple[Array, Array],
+) -> tuple[Array, Array, Array]:
+    """Place the first `count` of the `rows`. Returns the design, the rows in use, and the rank."""
+    screening = average.subsample(screening_sizes(average.sizes), block=rows[0])
+
+    def place(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (x, used, _), row = state, rows[turn]
+        x, loss = _place_row(
+            average, screening, region, x, used, row, (noise[0][turn], noise[1][turn])
+        )
+        return x, used.at[row].set(1.0), loss
+
+    return jax.lax.fori_loop(0, count, place, (x, used, jnp.zeros(())))
 
 
 def exchange(
-    key: PRNGKeyArray, landscape: Landscape, region: Region, x: Array, dropped: Array, visits: Array
-) -> tuple[Array, Array]:
-    """Drop some rows at random, then place the first `visits` rows anew, the dropped ones first.
+    rng: np.random.Generator,
+    average: SampleAverage,
+    region: Region,
+    x: Float[np.ndarray, "n d"],
+    dropped: int,
+    placed: int,
+) -> tuple[Float[np.ndarray, "n d"], float]:
+    """Drop some random rows, then place `placed` rows anew, the dropped ones first.
 
-    Returns the design and its cost.
+    Returns the design and its rank.
     """
-    order = jax.random.permutation(key, len(x))
-    used = jnp.zeros(len(x)).at[order].set(jnp.where(jnp.arange(len(x)) < dropped, 0.0, 1.0))
-    rough = landscape.rough(order[0])
-
-    def visit(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, used, _ = state
-        own = jax.random.fold_in(key, turn)
-        x, cost = _place_row(own, landscape, rough, region, x, used, order[turn])
-        return x, used.at[order[turn]].set(1.0), cost
-
-    x, _, cost = jax.lax.fori_loop(0, visits, visit, (x, used, jnp.zeros(())))
-    return x, cost
+    (n, d), order, used = x.shape, rng.permutation(len(x)), np.ones(len(x))
+    used[order[:dropped]] = 0.0
+    batch = min(n, _ROWS_PER_CALL)
+    shape = batch, 2, _screened(average, d) * (_OVERSAMPLING if region.constrained else 1)
+    for first in range(0, placed, batch):
+        rows = order[first : min(first + batch, placed)]
+        noise = rng.random((*shape, 3)), rng.standard_normal((*shape, d))
+        state = _place_rows(average, region, x, used, np.resize(rows, batch), len(rows), noise)
+        x, used, loss = jax.device_get(state)
+    return x, float(loss)

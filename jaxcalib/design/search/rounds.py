@@ -1,53 +1,101 @@
-"""Alternate row exchanges, which jump between basins, with gradients, which finish the job."""
+"""Alternate row exchanges, which jump between local optima, with L-BFGS, which converges to one."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float
 
+from jaxcalib._util.compiling import host_jit
+from jaxcalib.design.problem import SampleAverage
 from jaxcalib.design.search.exchange import exchange
-from jaxcalib.design.search.gradient import polish
-from jaxcalib.design.search.landscape import Landscape, rank
-from jaxcalib.design.search.region import Region
+from jaxcalib.design.search.region import UNDEFINED, Region, rank
+from jaxcalib.optimize import minimize
+
+# The first smoothing temperature, relative to the criterion: enough to blend near ties.
+FIRST_TEMPERATURE = 0.03
+# Each stage lowers the temperature, and raises the penalty on constraints, by this factor.
+_STAGE_FACTOR = 4.0
+# The exchanges have found the basin, so L-BFGS starts with this small share of the domain.
+_FIRST_STEP = 0.02
 
 
-@partial(jax.jit, static_argnames=("exchanges", "gradients"))
+def _effort(average: SampleAverage, region: Region, n: int) -> tuple[int, int, float]:
+    """The stages, the evaluations in each, and the tolerance: less if posteriors are simulated."""
+    smooth = average.design_problem.criterion.smooth
+    one_stage = smooth and not region.constrained
+    if average.sizes.nodes:
+        return (1, 40 + n, 2e-4) if one_stage else (4, (40 + n) // 2, 2e-4)
+    stages = 1 if one_stage else 6
+    return (stages, 150, 1e-9) if smooth else (stages, 40, 1e-7)
+
+
+@host_jit
+def _descend(average: SampleAverage, region: Region, x: Array, loss: Array) -> Array:
+    """The local optimum near `x`, whose `loss` is roughly known, by an augmented Lagrangian."""
+    domain, magnitude = region.domain, average.design_problem.criterion.magnitude(loss)
+    stages, evaluations, tolerance = _effort(average, region, len(x))
+
+    def stage(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        unit, multipliers = state
+        penalty, temperature = (
+            _STAGE_FACTOR ** (index + 1),
+            FIRST_TEMPERATURE / _STAGE_FACTOR**index,
+        )
+
+        def next_multipliers(x: Array) -> Array:
+            return jnp.maximum(multipliers + penalty * region.excess(x), 0.0)
+
+        def lagrangian(unit: Array) -> Array:
+            x = domain.from_unit(unit)
+            scaled = average.loss(x, None, temperature) / magnitude
+            return scaled + (next_multipliers(x) ** 2).sum() / (2 * penalty)
+
+        stopping = {"evaluations": evaluations, "tolerance": tolerance}
+        unit = minimize(lagrangian, unit, 0.0, 1.0, first_step=_FIRST_STEP, **stopping).x
+        return unit, next_multipliers(domain.from_unit(unit))
+
+    first = domain.to_unit(x), jnp.zeros_like(region.excess(x))
+    return domain.from_unit(jax.lax.fori_loop(0, stages, stage, first)[0])
+
+
+@host_jit
+def _assess(average: SampleAverage, region: Region, x: Array) -> tuple[Array, Array, Array]:
+    """The design after any repair, its rank, and the degeneracy of the weights there."""
+    x = region.repair(x)
+    value, _, degeneracy = average.estimate(x)
+    return (
+        x,
+        rank(average.design_problem.sign * value, region.violation(x)),
+        jnp.asarray(degeneracy),
+    )
+
+
 def run_rounds(
-    key: PRNGKeyArray,
-    landscape: Landscape,
+    rng: np.random.Generator,
+    average: SampleAverage,
     region: Region,
-    start: Float[Array, "n d"],
-    plan: Int[Array, "rounds 2"],
-    *,
-    exchanges: bool,
+    start: Float[np.ndarray, "n d"],
+    rounds: Sequence[tuple[int, int]],
     gradients: bool,
-) -> tuple[Float[Array, "n d"], Float[Array, " rounds+1"], Array]:
-    """Improve a feasible `start`. Each row of `plan` says how many rows to drop and to visit.
+) -> tuple[Float[np.ndarray, "n d"], np.ndarray, float]:
+    """Improve a feasible `start`. Each round says how many rows to drop, and how many to place.
 
-    Returns the best design, the best cost at the start and after each round, and the strain on the
-    estimator at that design.
+    Returns the best design, the best rank at the start and after each round, and the degeneracy of
+    the weights at that design.
     """
-
-    def improved(index: Array, x: Array, cost: Array) -> Array:
-        if exchanges:
-            dropped, visits = plan[index]
-            x, found = exchange(
-                jax.random.fold_in(key, index), landscape, region, x, dropped, visits
-            )
-            cost = jnp.where(jnp.abs(found) < 1e280, jnp.where(visits > 0, found, cost), cost)
-        return region.repair(polish(landscape, region, x, cost) if gradients else x)
-
-    def turn(best: Any, index: Array) -> tuple[Any, Array]:
-        x = jax.lax.cond(index < 0, lambda: start, lambda: improved(index, *best[:2]))
-        estimate = landscape.question.estimate(landscape.samples, landscape.budget, x)
-        sign = -1 if landscape.question.criterion.maximize else 1
-        cost = rank(sign * estimate.value, region.violation(x))
-        best = optax.tree.where(cost < best[1], (x, cost, estimate.strain), best)
-        return best, best[1]
-
-    first = start, jnp.array(jnp.inf, float), jnp.zeros(())
-    (x, _, strain), history = jax.lax.scan(turn, first, jnp.arange(-1, len(plan)))
-    return x, history, strain
+    best, best_loss, degeneracy = jax.device_get(_assess(average, region, start))
+    history = [best_loss]
+    for dropped, placed in rounds:
+        x, loss = best, float(best_loss)
+        if placed:
+            x, exchanged = exchange(rng, average, region, x, dropped, placed)
+            loss = exchanged if exchanged < UNDEFINED else loss
+        if gradients:
+            x = np.asarray(_descend(average, region, x, loss))
+        result = jax.device_get(_assess(average, region, x))
+        if result[1] < best_loss:
+            best, best_loss, degeneracy = result
+        history.append(best_loss)
+    return best, np.array(history), float(degeneracy)

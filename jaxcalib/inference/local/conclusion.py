@@ -1,18 +1,19 @@
-"""From the last fits of a calibration to its draws, their examination and its surrogate."""
+"""From the last fits of a calibration to its draws, their checks and its surrogate."""
 
 from functools import partial
+from itertools import islice
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from scipy.special import logsumexp
 
+from jaxcalib._util.keys import host_keys
 from jaxcalib.data import Runs
-from jaxcalib.inference.diagnostics import diagnose
-from jaxcalib.inference.examination import Examination, Linearised, examine
-from jaxcalib.inference.local.focus import Focus
+from jaxcalib.inference.checks import Linearised, PosteriorChecks, check_posterior
+from jaxcalib.inference.diagnostics import diagnose, thinned
+from jaxcalib.inference.local.fitted import FittedProcess
 from jaxcalib.inference.local.sampler import POPULATION
-from jaxcalib.inference.sample import USUAL
+from jaxcalib.inference.samplers import DEFAULT_SIZE
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.local.surrogate import LocalSurrogate, PaddedProcess
@@ -28,10 +29,10 @@ _GLOBAL_INFLATION = 2.0
 
 
 def population(
-    key: PRNGKeyArray, focus: Focus, failures: FailureRegion | None, effort: float
+    key: PRNGKeyArray, fitted: FittedProcess, failures: FailureRegion | None, effort: float
 ) -> tuple[np.ndarray, float]:
     """One population's values, and its log evidence."""
-    particles, values = focus.draw(key, failures, 1.0, effort)
+    particles, values = fitted.draw(key, failures, 1.0, effort)
     if particles.power < 1:
         raise ValueError(
             "No posterior could be found: near the best runs the likelihood is NaN or zero, or the "
@@ -41,36 +42,35 @@ def population(
 
 
 def chains(
-    key: PRNGKeyArray, focus: Focus, failures: FailureRegion | None
+    key: PRNGKeyArray, fitted: FittedProcess, failures: FailureRegion | None
 ) -> tuple[np.ndarray, float]:
     """Draws `[chain, draw, value]` from independent populations, and the log evidence."""
-    count = USUAL.chains * -(-USUAL.draws // POPULATION)
-    for attempt, effort in enumerate(_EFFORTS):
-        keys = (jax.random.fold_in(key, attempt * count + index) for index in range(count))
-        values, evidences = zip(
-            *(population(k, focus, failures, effort) for k in keys), strict=True
-        )
-        draws = np.reshape(values, (USUAL.chains, -1, values[0].shape[1]))
-        draws = draws[:, np.linspace(0, draws.shape[1] - 1, USUAL.draws).astype(int)]
-        if diagnose(draws).comfortable:
+    count = DEFAULT_SIZE.chains * -(-DEFAULT_SIZE.draws // POPULATION)
+    keys = host_keys(key)
+    for effort in _EFFORTS:
+        populations = [population(k, fitted, failures, effort) for k in islice(keys, count)]
+        values, evidences = zip(*populations, strict=True)
+        draws = np.reshape(values, (DEFAULT_SIZE.chains, -1, values[0].shape[1]))
+        draws = np.stack([thinned(chain, DEFAULT_SIZE.draws) for chain in draws])
+        if diagnose(draws).well_mixed:
             break
     return draws, float(logsumexp(evidences) - np.log(count))
 
 
-def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearised:
-    likelihood, here = focus.target.likelihood, focus.evaluate(draws)
+def _linearise(fitted: FittedProcess, draws: np.ndarray, probes: np.ndarray) -> Linearised:
+    likelihood, here = fitted.target.likelihood, fitted.evaluate(draws)
     steps = np.eye(len(probes), draws.shape[1]) * probes[:, None]
-    outputs = focus.outputs(draws)
+    outputs = fitted.outputs(draws)
 
     def differences(step: np.ndarray) -> tuple[np.ndarray, ...]:
-        """How both kinds of residual fall, and the log likelihood rises."""
-        change = focus.outputs(draws + step) - outputs
+        """The change in both kinds of residual and in the log likelihood, over this step."""
+        change = fitted.outputs(draws + step) - outputs
         moved, rise = likelihood.evaluate(outputs + change, draws), here.gradient * change
         return here.residuals - moved.residuals, here.widened - moved.widened, rise.sum(axis=1)
 
     by_kind = zip(*map(differences, steps), strict=True)
     exact, widened, score = (np.stack(each, axis=-1) / probes for each in by_kind)
-    data, seen = likelihood.data, focus.setting.seen.ravel()
+    data, seen = likelihood.data, fitted.setting.seen.ravel()
     growth = 1 + np.exp(2 * (likelihood.log_sd - here.log_sd))[:, None] * (
         likelihood.variances @ likelihood.axes**2
     )
@@ -86,17 +86,19 @@ def _linearise(focus: Focus, draws: np.ndarray, probes: np.ndarray) -> Linearise
     )
 
 
-def examination(focus: Focus, draws: np.ndarray) -> Examination:
-    """The examination of the posterior `draws[K, values]` of `focus`."""
-    focus = focus.unpooled()
-    return examine(focus.setting.problem, focus.setting.data, draws, partial(_linearise, focus))
+def checks(fitted: FittedProcess, draws: np.ndarray) -> PosteriorChecks:
+    """The posterior checks of the `draws[K, values]` of `fitted`."""
+    fitted = fitted.unpooled()
+    return check_posterior(
+        fitted.setting.problem, fitted.setting.data, draws, partial(_linearise, fitted)
+    )
 
 
 def surrogate(
     inputs: InputTransform,
     runs: Runs,
-    local: Focus,
-    whole: Focus,
+    local: FittedProcess,
+    whole: FittedProcess,
     draws: np.ndarray,
     failures: FailureRegion | None,
 ) -> LocalSurrogate:

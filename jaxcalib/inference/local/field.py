@@ -13,7 +13,7 @@ from jaxcalib.surrogate.local.kernel import Kernel
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 from jaxcalib.surrogate.local.transform import OutputTransform
 
-# Among more field points than this, so many carry the covariance of all (Nyström's method).
+# Among more field points than this, the covariance is interpolated from this many (Nyström).
 _KNOTS = 64
 # The covariance of points and outputs together keeps this many of its directions.
 _DIRECTIONS = 64
@@ -36,7 +36,7 @@ class FieldPoints(NamedTuple):
 class FieldMean(NamedTuple):
     """A process's mean at every row of the data. `weights` holds the kernel's factor in x.
 
-    If there are `columns`, they say which of these means each number of some other data has.
+    Any `columns` expand the means of pooled replicates to the observations as they were given.
     """
 
     kernel: Kernel
@@ -78,8 +78,8 @@ def error_factor(
     else:
         knots = spread_first(field.unit, _KNOTS)
         across = np.zeros((len(knots), len(field.unit)))
-        for own in z:
-            across += process.covariance(field.unit[knots], field.unit, own[None]) / len(z)
+        for node in z:
+            across += process.covariance(field.unit[knots], field.unit, node[None]) / len(z)
         sizes, axes = np.linalg.eigh(across[:, knots])
         kept = sizes > 1e-12 * np.abs(sizes).max()
         in_x = (axes[:, kept] / np.sqrt(sizes[kept])).T @ across

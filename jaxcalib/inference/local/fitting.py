@@ -1,45 +1,54 @@
-"""Decide which runs matter, to the whole prior or to the posterior, and fit a process to them."""
+"""Fit a global process to all the runs, and a local one to those near the posterior."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxcalib.inference.local.field import FieldMean
-from jaxcalib.inference.local.focus import Focus, searched
+from jaxcalib.inference.local.fitted import FittedProcess, with_posterior
 from jaxcalib.inference.local.sampler import STARTS
-from jaxcalib.inference.local.setting import Sample, Setting
+from jaxcalib.inference.local.setting import HostRuns, Setting
 from jaxcalib.space.filling import spread_first
 from jaxcalib.surrogate.local.fit import WeightedRuns, fit_separable
+from jaxcalib.surrogate.local.transform import TRANSFORMS
 
-# The core is the runs within so many nats of the best, and no fewer than so many, for each input.
+# The core runs, which get full weight, are those within this many nats a parameter of the best
+# run, and at least this many runs an input.
 _CORE_NATS, _CORE_RUNS = 30, 5
-# A local process is believed up to this multiple of its core's radius.
-_REACH = 1.5
-# The surrogate's covariance is averaged over so many thetas.
+# A local process is used up to this multiple of its core's radius.
+_RADIUS_FACTOR = 1.5
+# The surrogate's covariance is averaged over this many thetas.
 _NODES = 16
+# A first fit alternates between weighting the runs and fitting them, at most this many times. It
+# stops once the core, and the log of the noise's scale, change by less than the second number.
+_TURNS, _SETTLED = 8, 0.1
 
 
-def misfits(setting: Setting, sample: Sample, like: np.ndarray, focus: Focus) -> np.ndarray:
+def misfits(
+    setting: Setting, sample: HostRuns, like: np.ndarray, fitted: FittedProcess
+) -> np.ndarray:
     """Minus the log likelihood at each run's theta, with the nuisances of `like`.
 
-    Without controls it is the run's own. With them a run gives one point, so `focus` predicts.
+    Without controls it comes from the run's outputs. With them a run gives only one field point, so
+    it comes from the `fitted` process.
     """
     values = setting.values(sample.theta, like)
     if setting.controls:
-        return focus.target.likelihood.misfits(lambda rows: focus.outputs(values[rows]), values)
+        return fitted.target.likelihood.misfits(lambda rows: fitted.outputs(values[rows]), values)
     return setting.exact.misfits(lambda rows: np.tile(sample.y[rows], len(setting.data)), values)
 
 
 def fit_globally(
     setting: Setting,
-    sample: Sample,
+    sample: HostRuns,
     like: np.ndarray,
     noise_sd: np.ndarray,
     transforms: Iterable[str],
-    previous: Focus | None,
+    previous: FittedProcess | None,
     capacity: int,
-) -> Focus:
+) -> FittedProcess:
     """A process for the whole prior. Its scales and error bars come from the most spread runs."""
     rows = spread_first(sample.unit, setting.most_runs)
     spread = min(len(rows), max(3 * setting.inputs, len(rows) // 3))
@@ -53,20 +62,20 @@ def fit_globally(
     ranked = scanned[np.argsort(-setting.exact.evaluate(outputs, scanned).log_likelihood)]
     starts = np.concatenate([ranked[: STARTS // 2], draws[-STARTS // 2 :]])
     nodes = setting.unit(draws[:_NODES])
-    return searched(setting, fit, rows, runs, nodes, starts, np.inf, capacity)
+    return with_posterior(setting, fit, rows, runs, nodes, starts, np.inf, capacity)
 
 
 def fit_locally(
     setting: Setting,
-    sample: Sample,
+    sample: HostRuns,
     misfit: Float[np.ndarray, " M"],
     like: np.ndarray,
     noise_sd: np.ndarray,
     transforms: Iterable[str],
-    previous: Focus,
+    previous: FittedProcess,
     capacity: int,
-) -> Focus:
-    """A process for where the `misfit` is low. The other runs count less, the higher theirs is."""
+) -> FittedProcess:
+    """A process for the region of low `misfit`. A run's weight falls as its misfit rises."""
     d, p, inputs = setting.controls, len(setting.free), setting.inputs
     rows = np.argsort(misfit, stable=True)[: setting.most_runs]
     excess = np.minimum(np.nan_to_num(misfit[rows] - misfit[rows[0]]), 1e50)
@@ -82,9 +91,78 @@ def fit_locally(
         [np.resize(np.arange(core), STARTS // 2), np.resize(spread, STARTS // 2)]
     )
     starts = setting.values(sample.theta[rows[picked]], like)
-    radius = _REACH * kernel.radius(theta).max()
+    radius = _RADIUS_FACTOR * kernel.radius(theta).max()
     if kernel.radius(setting.unit(like[None]))[0] < radius:
         starts[1] = like
     # Until there are draws, points between the best runs stand for the posterior.
     nodes = (0.6 * near + 0.3 * near[::-1] + 0.1 * np.roll(near, 1, axis=0))[:_NODES]
-    return searched(setting, fit, rows, runs, nodes, starts, radius, capacity)
+    return with_posterior(setting, fit, rows, runs, nodes, starts, radius, capacity)
+
+
+class Fits(NamedTuple):
+    """A process over the `whole` prior, a `local` one, and how often they were refitted."""
+
+    whole: FittedProcess
+    local: FittedProcess
+    refits: int
+
+
+def _transforms_to_try(fitted: FittedProcess, turn: int | None) -> tuple[str, ...]:
+    """The output transforms to compare: the one in use, and the `turn`-th of the others."""
+    others = [name for name in TRANSFORMS if name != fitted.fit.transform]
+    return (fitted.fit.transform,) + (() if turn is None else (others[turn % len(others)],))
+
+
+def _refit_locally(
+    sample: HostRuns,
+    whole: FittedProcess,
+    local: FittedProcess,
+    transforms: tuple[str, ...],
+    capacity: int,
+) -> FittedProcess:
+    setting, like = local.setting, local.best
+    misfit = misfits(setting, sample, like, local)
+    if setting.controls and local is not whole:
+        # Far from its core the local process may have missed a good fit.
+        beyond = ~local.holds(sample.unit[:, setting.controls :])
+        values = setting.values(sample.theta, like)
+        elsewhere = setting.exact.misfits(lambda rows: whole.outputs(values[rows]), values)
+        misfit = np.where(beyond, elsewhere, np.minimum(misfit, elsewhere))
+    noise_sd = setting.noise_sd(local.evaluate(like[None]))
+    return fit_locally(setting, sample, misfit, like, noise_sd, transforms, local, capacity)
+
+
+def from_scratch(setting: Setting, sample: HostRuns, capacity: int) -> Fits:
+    """Fits to runs in any order, with nothing known of where the posterior lies."""
+    like = np.median(setting.prior_draws, axis=0)
+    typical = np.tile(np.median(sample.y, axis=0), len(setting.data))
+    noise_sd = setting.noise_sd(setting.exact.evaluate(typical[None], like))
+    local = whole = fit_globally(setting, sample, like, noise_sd, TRANSFORMS, None, capacity)
+    for _ in range(_TURNS):
+        before, local = local, _refit_locally(sample, whole, local, TRANSFORMS, capacity)
+        old, new = (set(each.rows[: each.runs.core].tolist()) for each in (before, local))
+        change = local.target.likelihood.log_sd - before.target.likelihood.log_sd
+        settled = len(old ^ new) <= _SETTLED * len(new) and abs(change) < _SETTLED
+        if len(new) == len(sample.y) or (settled and before is not whole):
+            break
+    return Fits(whole, local, 0)
+
+
+def refitted(
+    fits: Fits, sample: HostRuns, capacity: int, globally: bool, final: bool = False
+) -> Fits:
+    """The `fits` with new runs; the global process only if `globally`.
+
+    Each process tries another transform every other time, and all of them if the fit is `final`.
+    """
+    whole, local, refits = fits
+    turn = None if refits % 2 else refits // 2
+    if globally:
+        setting, transforms = (
+            local.setting,
+            TRANSFORMS if final else _transforms_to_try(whole, turn),
+        )
+        known = local.best, local.runs.noise_sd
+        whole = fit_globally(setting, sample, *known, transforms, whole, capacity)
+    transforms = TRANSFORMS if final else _transforms_to_try(local, turn)
+    return Fits(whole, _refit_locally(sample, whole, local, transforms, capacity), refits + 1)

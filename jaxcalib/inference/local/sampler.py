@@ -1,4 +1,4 @@
-"""The posterior of a process that follows it: search from the best runs, then bridge by SMC.
+"""Sample a local process's posterior: find modes from the best runs, then temper from them by SMC.
 
 Such a posterior can be a thin curved sheet in a millionth of the prior. The runs already lie along
 it, so Laplace fits beside them make a far better start for tempering than the prior does.
@@ -18,9 +18,9 @@ from jaxcalib._util.mapping import blocked
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
 from jaxcalib.inference.frozen import FrozenLikelihood
-from jaxcalib.inference.laplace import Hill
+from jaxcalib.inference.laplace import LevenbergMarquardt
 from jaxcalib.inference.local.field import FieldMean
-from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture, standard_student
+from jaxcalib.inference.mixture import EXTRA_UNIFORMS, Mixture
 from jaxcalib.inference.smc import Particles, anneal
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
@@ -35,7 +35,7 @@ _BROAD = 0.1
 
 
 class LocalTarget(eqx.Module):
-    """The posterior of a process's `mean`, within a `radius` of the runs that matter."""
+    """The posterior of a process's `mean`, within a `radius` of the core runs."""
 
     likelihood: FrozenLikelihood
     mean: FieldMean
@@ -84,26 +84,28 @@ def search(target: LocalTarget, values: Float[Array, "S unknowns"], tolerance: A
         return likelihood.residual_gaussian(target.outputs(values), values)
 
     zero, constant = jnp.zeros(likelihood.data.y.size), target.problem.constant_covariance
-    hill = Hill(gaussian, zero, unknowns.latent_log_prob, constant)
+    optimiser = LevenbergMarquardt(gaussian, zero, unknowns.latent_log_prob, constant)
     # A run on the prior's bound, or beyond it, has no finite latent coordinates.
     start = jnp.nan_to_num(jax.vmap(unknowns.to_latent)(values), posinf=0.0, neginf=0.0)
     start = jnp.where(jnp.abs(start) > -ndtri(1e-15), jnp.clip(start, -3, 3), start)
     cost = target.cost * (unknowns.dimension + 1)
-    ends = blocked(lambda own: hill.summit(own[0], 2 * own[1], _STEPS), (start, tolerance), cost)
+    ends = blocked(
+        lambda row: optimiser.find_mode(row[0], row[1], _STEPS), (start, tolerance), cost
+    )
     values = jax.vmap(unknowns.from_latent)(ends.z)
     return Optima(start, ends.z, values, ends.log_density, ends.information)
 
 
 def laplace_mixture(optima: Optima, power: float) -> Mixture:
     """On the host: a proposal for the posterior whose likelihood is raised to `power`."""
-    r, found = optima.z.shape[1], np.isfinite(optima.log_density)
+    r, finite = optima.z.shape[1], np.isfinite(optima.log_density)
     offsets = optima.start - optima.start.mean(axis=0)
     spread = offsets.T @ offsets / len(offsets) + np.diag(1e-6 * offsets.var(axis=0))
     # Where all starts agree, as they do for a nuisance, the broad part is as wide as the prior.
     broad = np.linalg.inv(spread + np.diag(np.ptp(optima.start, axis=0) == 0))
     precisions = np.concatenate([power * optima.information + np.eye(r), broad[None]])
     roots = np.linalg.cholesky(precisions * (1 + 1e-13 * np.eye(r)))
-    weights = np.append((1 - _BROAD) * found / max(found.sum(), 1), _BROAD) + 1e-300
+    weights = np.append((1 - _BROAD) * finite / max(finite.sum(), 1), _BROAD) + 1e-300
     centres = np.concatenate([optima.z, optima.start.mean(axis=0)[None]])
     return Mixture(*jax.device_put((centres, roots, np.log(weights / weights.sum()))))
 
@@ -126,15 +128,14 @@ class _Bridge(NamedTuple):
         def log_density(z: Array) -> Array:
             values = unknowns.from_latent(z)
             log_likelihood = target.likelihood.log_prob(target.outputs(values), values)
-            fails = (
-                self.failures is not None and self.failures.contains(target.unit(values)[None])[0]
-            )
+            unit = target.unit(values)[None]
+            fails = self.failures is not None and self.failures.contains(unit)[0]
             log_density = unknowns.latent_log_prob(z) + self.power * log_likelihood
             return or_impossible(jnp.where(fails, -jnp.inf, log_density))
 
         reference = self.reference.log_prob(z)
-        found = blocked(log_density, z, target.cost, shared=target.mean.weights.size)
-        return jnp.stack([reference, found - reference], axis=1)
+        posterior = blocked(log_density, z, target.cost, shared=target.mean.weights.size)
+        return jnp.stack([reference, posterior - reference], axis=1)
 
 
 @host_jit
@@ -151,10 +152,7 @@ def bridge(
     `reference` is from `laplace_mixture`. Where the simulator fails there is no mass.
     """
     shape = POPULATION, 1 + reference.centre.shape[1] + EXTRA_UNIFORMS
-    chance = jax.random.uniform(key, shape, minval=1e-16)
-    shares = jnp.cumsum(jnp.exp(reference.log_weight))
-    pick = (chance[:, :1] > shares[None, :-1]).sum(axis=1)
-    offsets = (standard_student(chance[:, 1:])[:, :, None] * reference.spread[pick]).sum(axis=1)
-    z, path = reference.centre[pick] + offsets, _Bridge(target, reference, failures, power)
-    particles = anneal(key, path, z, path.log_parts(z), lambda _: reference, 1.0, effort)  # type: ignore[arg-type]
+    z = reference.sample(jax.random.uniform(key, shape, minval=1e-16), reference.spread)
+    path = _Bridge(target, reference, failures, power)
+    particles = anneal(key, path, z, path.log_parts(z), lambda _: reference, 1.0, effort)
     return particles, jax.vmap(target.problem.unknowns.from_latent)(particles.z)

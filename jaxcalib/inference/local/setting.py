@@ -1,4 +1,4 @@
-"""What is calibrated, and the runs, as NumPy arrays in the forms that fits take."""
+"""The calibration problem and the runs, as NumPy arrays for the fits on the host."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -17,13 +17,13 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
 
 # A likelihood takes a weight for each run held and each measured number. Among many measurements a
-# process holds fewer runs, between these bounds, so that there are at most so many weights.
+# process holds fewer runs, between these bounds, to keep the weights below the first number.
 _MOST_WEIGHTS, _RUNS_HELD = 2**23, (256, 2048)
-# The surrogate's error is worked out at no more than so many field points.
+# The surrogate's error is worked out at no more than this many field points.
 _BINS = 1024
 
 
-class Sample(NamedTuple):
+class HostRuns(NamedTuple):
     """Finished runs on the host: inputs as given and in units of their ranges, and outputs."""
 
     theta: Float[np.ndarray, "M p"]
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
 
 class Setting:
-    """What is calibrated, in the forms that fits need. The problem's own model is not used.
+    """The calibration problem, for the fits on the host. The problem's own model is not used.
 
     `data` has the replicates of the `given` observations pooled, unless `pool` is false.
     """
@@ -67,7 +67,7 @@ class Setting:
 
     @cached_property
     def bins(self) -> FieldPoints:
-        """The field points; or if they are many, some that stand for those nearest to them."""
+        """The field points; or if they are many, a spread of them, each for its neighbours."""
         x, unit, rows = self.field
         if len(unit) <= _BINS:
             return self.field
@@ -83,9 +83,9 @@ class Setting:
         """Rows of inputs in units of their ranges."""
         return np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
 
-    def sample(self, x: np.ndarray, theta: np.ndarray, y: np.ndarray) -> Sample:
+    def sample(self, x: np.ndarray, theta: np.ndarray, y: np.ndarray) -> HostRuns:
         """Runs in the form that fits take."""
-        return Sample(theta, self.scaled(x, theta), y.reshape(len(y), -1))
+        return HostRuns(theta, self.scaled(x, theta), y.reshape(len(y), -1))
 
     def theta(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K p"]:
         """What the simulator receives."""

@@ -151,12 +151,12 @@ def _fit_with(
     leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
 
     size = min(capacity, SEARCHED_RUNS)
-    searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
+    with_posterior = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
     position = _search(
         search_space(d, len(whitener))[1] if start is None else restarted(start),
         centre,
         whitener,
-        *(padded(part[:size], size) for part in searched),
+        *(padded(part[:size], size) for part in with_posterior),
         np.int64(_COLD_EVALUATIONS if start is None else _WARM_EVALUATIONS),
     )
     kernel, nothing = Kernel.at(position := np.asarray(position), centre, whitener), 0 * offset

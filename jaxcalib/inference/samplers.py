@@ -1,0 +1,141 @@
+"""Run SMC or NUTS from the host, and try again with more effort if the chains mix poorly."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from scipy.special import logsumexp
+
+from jaxcalib._util.compiling import host_jit
+from jaxcalib._util.keys import host_keys
+from jaxcalib.inference.density import Target
+from jaxcalib.inference.diagnostics import thinned
+from jaxcalib.inference.moves import INDEPENDENT
+from jaxcalib.inference.nuts import NUTS
+from jaxcalib.inference.posterior import Posterior
+from jaxcalib.inference.smc import PARTICLES, Particles, temper
+from jaxcalib.problem.problem import Problem
+
+# Multiples of SMC's usual moves: tried first on an expensive likelihood, and after poor mixing.
+_LOW_EFFORT, _HIGH_EFFORT = 0.4, 6.0
+# A likelihood that holds more numbers than this is expensive: sampling outlasts compiling.
+_EXPENSIVE = 8000
+# One population's autocorrelation is noisy, so more are drawn unless it is above this.
+_HOPELESS = 1.25 * INDEPENDENT
+# NUTS's target acceptance; and on a second attempt, when smaller steps should avoid divergences.
+_ACCEPTANCES = 0.85, 0.98
+# Two samples agree if their distribution functions are this many Bernoulli sds apart at these
+# levels. That is several times their sampling error, and still shows a missing mode.
+_AGREEMENT, _LEVELS = 0.25, np.array([0.02, *np.arange(1, 10) / 10, 0.98])
+
+
+class SampleSize(NamedTuple):
+    """The shape of a sample, and the steps in which NUTS tunes itself."""
+
+    chains: int = 4
+    draws: int = 1000
+    warmup: int = 200
+
+
+DEFAULT_SIZE = SampleSize()
+_temper = host_jit(temper)
+
+
+def populations(
+    key: PRNGKeyArray, target: Target, power: float = 1.0, effort: float = 1.0
+) -> Iterator[Particles]:
+    """On the host, endless independent SMC populations. One that fails is an error."""
+    for subkey in host_keys(key):
+        particles = _temper(subkey, target, power, effort)
+        if float(particles.undefined) == 1:
+            raise ValueError(
+                "The likelihood is NaN or zero on the whole prior. Check that the model is finite "
+                "at the observed x, and that the noise sd is positive."
+            )
+        if not float(particles.power) >= power:
+            raise ValueError(
+                "The data are too far from every prediction for the posterior to be reached. "
+                "Check the units of y and of noise_sd."
+            )
+        yield particles
+
+
+@host_jit
+def _values(problem: Problem, z: Array) -> Array:
+    return jax.vmap(jax.vmap(problem.unknowns.from_latent))(z)
+
+
+def _smc(stream: Iterator[Particles], target: Target, size: SampleSize) -> tuple[Posterior, float]:
+    """A posterior whose chains are independent populations, and their median autocorrelation."""
+    z, figures = [], []
+    for _ in range(size.chains):
+        group = jax.device_get(list(islice(stream, -(-size.draws // PARTICLES))))
+        z.append(thinned(np.concatenate([particles.z for particles in group]), size.draws))
+        figures += [(p.log_evidence, p.undefined, p.autocorrelation) for p in group]
+    log_evidences, undefined, autocorrelations = np.transpose(figures)
+    posterior = Posterior(
+        target.problem,
+        target.data,
+        _values(target.problem, np.stack(z)),
+        sampler="smc",
+        divergences=0,
+        log_evidence=float(logsumexp(log_evidences) - np.log(len(figures))),
+        undefined=float(undefined.mean()),
+    )
+    return posterior, float(np.median(autocorrelations))
+
+
+def _nuts(
+    key: PRNGKeyArray, target: Target, particles: Particles, library: str, size: SampleSize
+) -> Posterior:
+    """NUTS from SMC's `particles`; if it mixes poorly, again with smaller steps, whitened anew."""
+    earlier, problem = np.asarray(particles.z), target.problem
+    evidence_and_undefined = float(particles.log_evidence), float(particles.undefined)
+    for acceptance, subkey in zip(_ACCEPTANCES, host_keys(key), strict=False):
+        nuts = NUTS[library](size.warmup, size.draws, acceptance)
+        z, divergences = nuts.sample(subkey, target, earlier, size.chains)
+        posterior = Posterior(
+            problem, target.data, _values(problem, z), library, divergences, *evidence_and_undefined
+        )
+        if posterior.diagnostics.well_mixed:
+            break
+        earlier = np.concatenate([earlier, thinned(z.reshape(-1, z.shape[2]), PARTICLES)])
+    return posterior
+
+
+def _agree(posterior: Posterior, particles: Particles) -> bool:
+    """Whether both put about the same mass in every tenth, and in the tails, of each value."""
+    values = np.asarray(_values(posterior.problem, np.asarray(particles.z)[None]))[0]
+    below = (posterior.pooled[None] <= np.quantile(values, _LEVELS, axis=0)[:, None]).mean(axis=1)
+    return bool((np.abs(below.T - _LEVELS) < _AGREEMENT * np.sqrt(_LEVELS * (1 - _LEVELS))).all())
+
+
+def run_sampler(key: PRNGKeyArray, target: Target, sampler: str, size: SampleSize) -> Posterior:
+    """The posterior by the named `sampler`. `"auto"` tries SMC, NUTS, then SMC with more moves."""
+    smc_key, nuts_key = islice(host_keys(key), 2)
+    if sampler in NUTS:
+        return _nuts(nuts_key, target, next(populations(smc_key, target)), sampler, size)
+
+    # Where likelihoods are expensive, it is enough that independent populations agree.
+    if target.cost > _EXPENSIVE:
+        posterior, _ = _smc(populations(smc_key, target, effort=_LOW_EFFORT), target, size)
+        if posterior.diagnostics.well_mixed:
+            return posterior
+    stream = populations(smc_key, target)
+    first = next(stream)
+    if float(first.autocorrelation) <= _HOPELESS:
+        posterior, autocorrelation = _smc(chain([first], stream), target, size)
+        if autocorrelation <= INDEPENDENT and posterior.diagnostics.well_mixed:
+            return posterior
+
+    by_nuts = None
+    if sampler == "auto" and target.problem.model.differentiable:
+        by_nuts = _nuts(nuts_key, target, first, "blackjax", size)
+        # Chains that agree with each other may still have missed a mode that SMC found.
+        if by_nuts.diagnostics.well_mixed and _agree(by_nuts, first):
+            return by_nuts
+    by_smc, _ = _smc(populations(smc_key, target, effort=_HIGH_EFFORT), target, size)
+    return by_nuts if by_nuts and by_nuts.converged and not by_smc.converged else by_smc

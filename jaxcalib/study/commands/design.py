@@ -1,0 +1,89 @@
+"""`design`: make space-filling runs, and choose where to measure."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcalib.data import Observations
+from jaxcalib.design import criteria
+from jaxcalib.design.optimize import optimize_design
+from jaxcalib.design.search.region import region_for
+from jaxcalib.design.sizes import DesignSize
+from jaxcalib.inference.density import log_posterior
+from jaxcalib.inference.frozen import placeholder_model
+from jaxcalib.problem.problem import Problem
+from jaxcalib.space.box import Box
+from jaxcalib.study import kept, problem
+from jaxcalib.study.commands import Answer
+from jaxcalib.study.commands.report import with_report
+from jaxcalib.study.runner import solve
+from jaxcalib.study.study import Study
+from jaxcalib.study.tasks import surrogate_task
+from jaxcalib.tables.text_files import write_csv
+
+_CRITERIA = {
+    "kl": criteria.KL(),
+    "sov": criteria.SOV(scale="prior"),
+    "fisher": criteria.Fisher(),
+    "maximin": criteria.Maximin(),
+}
+
+
+def _check_candidates(study: Study, domain: Box) -> None:
+    """Refuse a candidate that no run would come near."""
+    if study.candidates is not None:
+        low, high = np.asarray(domain.low), np.asarray(domain.high)
+        outside = np.argwhere((study.candidates < low) | (study.candidates > high))
+        if len(outside):
+            row, column = outside[0]
+            raise ValueError(
+                f"{study.spec.design.candidates} has {domain.names[column]} = "
+                f"{study.candidates[row, column]:g}, outside its range in [controls]. Widen the "
+                "range, or leave that point out."
+            )
+
+
+def _design(study: Study, points: int) -> dict[str, Any]:
+    section, key = study.spec.design, jax.random.key(study.seed)
+    if not study.varying("controls") or study.spec.field.noise_sd is None:
+        raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
+    task, criterion = surrogate_task(study), _CRITERIA[section.criterion]
+    domain, prior = problem.domain(study), problem.prior(study)
+    given = problem.observations(study) if study.measured else None
+    limits: dict[str, Any] = {"candidates": study.candidates, "min_distance": section.min_distance}
+
+    def problem_for(model: Any, y: Any) -> Problem:
+        noise_sd = problem.noise_sd(study, y if given is None else given.y)
+        discrepancy = problem.discrepancy(study)
+        return Problem(model, prior, noise_sd, domain=domain, discrepancy=discrepancy)
+
+    # An impossible design is refused before any run is made.
+    measured = 0 if given is None else len(np.unique(np.asarray(given.x), axis=0))
+    biased = study.spec.field.discrepancy
+    size = DesignSize(points, len(task.outputs), measured, surrogate=True, discrepancy=biased)
+    size.check_search(criterion)
+    _check_candidates(study, domain)
+    region_for(key, domain, **limits).feasible_design(key, points)
+    trial = Observations(np.asarray(domain.low)[None], np.ones((1, len(task.outputs))))
+    modelless = problem_for(placeholder_model(trial), np.asarray(trial.y))
+    jax.eval_shape(partial(log_posterior, modelless, trial), np.zeros(len(modelless.names)))
+
+    surrogate = solve(study, task)
+    fitted = problem_for(surrogate, surrogate.runs.y)
+    best = optimize_design(key, fitted, domain, points, criterion, given=given, **limits)
+    return {"design": best, "surrogate": surrogate}
+
+
+def design(study: Study, points: int | None) -> Answer:
+    """Make space-filling runs, and choose where to measure next."""
+    kept.keep(study, "design", result := _design(study, points or study.spec.design.points))
+    best = result["design"]
+    outputs, rows = problem.measured_outputs(study), best.x.tolist()
+    with study.files.writing("design.csv", form=True) as path:
+        write_csv(path, [*best.names, *outputs], (row + [None] * len(outputs) for row in rows))
+    score = {name: getattr(best.score, name) for name in ("criterion", "value", "stderr", "bias")}
+    figures = {"design": [dict(zip(best.names, row, strict=True)) for row in rows], "score": score}
+    text = f"{best!r}\nCopy {path}, fill it in, and name it as the [field] file."
+    return with_report(study, {"design": result}, figures | {"file": str(path)}, text)

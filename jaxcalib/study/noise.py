@@ -1,0 +1,120 @@
+"""A study's measurement errors: which outputs share an unknown sd, and what its prior is."""
+
+import re
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Float
+
+from jaxcalib._util.limits import MAX_VARIABLES
+from jaxcalib._util.text import suggestion
+from jaxcalib.problem.noise import Grouped
+from jaxcalib.study.spec import Spec
+
+# Up to this many outputs that are measured more than once each have an sd of their own.
+_FEW = 6
+# Outputs whose sizes lie this many decades apart are different quantities, whatever their names:
+# among a few, and in a longer series, which may pass through zero.
+_APART, _APART_IN_A_SERIES = 2.0, 3.0
+# An output below this share of the largest is a rounded zero, and says nothing of its size.
+_ZERO = 1e-13
+# Fewer measurements than this have no useful spread, so their size is used.
+_FEWEST = 3
+# An unknown sd is log-uniform between these multiples of the measurements' spread.
+_LEAST_SD, _MOST_SD = 1e-4, 3.0
+
+Measured = Float[np.ndarray, "rows outputs"]
+
+
+def _entries(spec: Spec, outputs: list[str]) -> list[Any]:
+    given = spec.field.noise_sd
+    if not isinstance(given, dict):
+        return [given] * len(outputs)
+    if others := sorted(set(given) - set(outputs)):
+        mend = suggestion(others[0], outputs)
+        raise ValueError(f"[field] noise_sd: {others[0]!r} is no output; {mend}")
+    if missing := [name for name in outputs if name not in given]:
+        raise ValueError(f"[field] noise_sd needs an entry for {missing[0]!r} too.")
+    return [given[name] for name in outputs]
+
+
+def _spread(y: Measured) -> float:
+    y = y[np.isfinite(y)]
+    return float((y.std() if len(y) >= _FEWEST else 0) or np.abs(y).max(initial=0) or 1.0)
+
+
+def _series(spec: Spec, outputs: list[str], rows: int) -> list[np.ndarray]:
+    """The columns of each series: outputs whose names differ only in their numbers."""
+    stems: dict[str, list[int]] = {}
+    for column, name in enumerate(outputs):
+        stem = "" if spec.field.output_coordinates else re.sub(r"[\d.+-]+(e[+-]?\d+)?", "", name)
+        stems.setdefault(name if isinstance(spec.field.noise_sd, dict) else stem, []).append(column)
+    parts = ([cs] if rows == 1 or len(cs) > _FEW else [[c] for c in cs] for cs in stems.values())
+    return [np.array(columns) for part in parts for columns in part]
+
+
+def _by_size(y: Measured) -> np.ndarray:
+    """For each output of a series, a number that those of like size share."""
+    size = np.abs(np.nan_to_num(y)).max(axis=0)
+    known = size > _ZERO * size.max()
+    typical = np.quantile(size[known], 0.5, method="lower") if known.any() else 1.0
+    decades = np.log10(np.where(known, size, typical))
+    ordered = np.sort(decades)
+    gap = _APART if len(size) <= _FEW else _APART_IN_A_SERIES
+    return np.searchsorted(ordered[1:][np.diff(ordered) > gap], decades, side="right")
+
+
+def _groups(spec: Spec, outputs: list[str], y: Measured) -> list[tuple[np.ndarray, float]]:
+    """The columns that share an sd, in order, each with the spread of their whole series."""
+    groups = []
+    for columns in _series(spec, outputs, len(y)):
+        sizes, spread = _by_size(y[:, columns]), _spread(y[:, columns])
+        groups += [(columns[sizes == size], spread) for size in np.unique(sizes)]
+    return sorted(groups, key=lambda group: group[0][0])
+
+
+def noise_sd(spec: Spec, outputs: list[str], y: Measured) -> Any:
+    """The `noise_sd` of a problem that measures `y`."""
+    entries = _entries(spec, outputs)
+    if "unknown" not in entries:
+        return entries if isinstance(spec.field.noise_sd, dict) else entries[0]
+    parts, places = [], np.zeros(len(outputs), int)
+    for place, (columns, widest) in enumerate(_groups(spec, outputs, y)):
+        spread, entry = _spread(y[:, columns]), entries[columns[0]]
+        unknown = dist.LogUniform(_LEAST_SD * spread, _MOST_SD * max(spread, widest))
+        parts.append(unknown if entry == "unknown" else entry)
+        places[columns] = place
+    if (count := sum(isinstance(part, dist.Distribution) for part in parts)) > MAX_VARIABLES:
+        raise ValueError(
+            f"[field] noise_sd leaves {count} sds unknown, above the limit of {MAX_VARIABLES}. If "
+            "the outputs are one series, give output_coordinates; else give their sds."
+        )
+    if len(parts) == 1:
+        return parts[0]
+    return parts if len(parts) == len(outputs) else Grouped(parts, places.tolist())
+
+
+def misfit_sd(spec: Spec, outputs: list[str], y: Measured, given: Measured) -> Measured:
+    """What divides each error in a robust cost, if `given` holds each measurement's sd or NaN.
+
+    If no sd is known, quantities of different kinds count in units of their spread.
+    """
+    entries = [np.nan if entry in (None, "unknown") else entry for entry in _entries(spec, outputs)]
+    sd, measured = np.where(np.isnan(given), entries, given), np.isfinite(y)
+    unknown = np.isnan(sd) & measured
+    if not unknown.any():
+        return np.where(measured, sd, 1.0)
+    groups, sd = [columns for columns, _ in _groups(spec, outputs, y)], np.ones(y.shape)
+    mixed = (measured & ~unknown).any()
+    if len(groups) == 1 and not mixed:
+        return sd
+    for columns in groups:
+        sd[:, columns] = _spread(y[:, columns])
+        if unknown[:, columns].any() and (mixed or measured[:, columns].sum() < _FEWEST):
+            raise ValueError(
+                "A robust cost weighs each measurement by its sd, and nothing shows how to weigh "
+                f"{outputs[columns[0]]!r} against the others. Give each output a number in [field] "
+                "noise_sd: its error, or the error that you would accept."
+            )
+    return sd

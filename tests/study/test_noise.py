@@ -1,0 +1,72 @@
+"""Unknown noise in a study, and the headline that follows the verdict."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.signal import lfilter
+
+import jaxcalib as jc
+from jaxcalib.study import noise
+from jaxcalib.study.spec import Spec
+from tests.study import kit
+
+SERIES = {f"level_{day}": 2 + np.sin(day) for day in range(8)}
+
+
+def spec(**field):
+    return Spec.model_validate(
+        {"parameters": {"a": [0, 1]}, "field": {"noise_sd": "unknown"} | field}
+    )
+
+
+def problem(measured, rows=1, **field):
+    y = np.tile(list(measured.values()), (rows, 1))
+    noise = noise.noise_sd(spec(**field), list(measured), y)
+    return jc.Problem(lambda x, theta: theta[0] * y[0], jc.Prior({"a": (0, 2)}), noise)
+
+
+@pytest.mark.parametrize(
+    ("measured", "rows", "shared"),
+    [
+        ({"pressure": 101_000, "strain": 0.002}, 1, [0, 1]),
+        ({"y1": 101_000, "y2": 0.002}, 1, [0, 1]),
+        ({"y1": 1.4, "y2": 0.9, "y3": 0.1}, 1, [0, 0, 0]),
+        ({"y1": 1.4, "y2": 0.9, "y3": 0.1}, 5, [0, 1, 2]),
+        ({"flow": 1e-4} | SERIES | {"cost": 3.0}, 1, [0, *[1] * 8, 2]),
+        (SERIES | {"level_8": 1e-16, "level_9": 1e7}, 4, [0] * 9 + [1]),
+        (dict.fromkeys("abcdefgh", 1.0), 4, list(range(8))),
+    ],
+)
+def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tmp_path):
+    own = problem(measured, rows)
+    jc.save(tmp_path / "problem", own)
+    for noise in own.noise, jc.load(tmp_path / "problem").noise:
+        sds, mean = np.arange(max(shared) + 1.0), np.ones((1, len(measured)))
+        assert noise.sd(np.zeros((1, 0)), mean, np.ones(1), sds).tolist() == [shared]
+    least = np.asarray(own.noise.prior.box().low)[shared]
+    sizes = np.array(list(measured.values()))
+    assert ((least < sizes / 100) | (sizes < 1e-15)).all()
+
+
+def test_a_robust_cost_weighs_each_kind_by_its_spread_or_refuses():
+    names, y = ["pressure", "strain"], np.array([[101_000, 0.002]])
+    many = y * [[0.9], [1.0], [1.1]]
+    assert_allclose(noise.misfit_sd(spec(), names, many, np.nan * many)[0], many.std(axis=0))
+    with pytest.raises(ValueError, match="how to weigh 'pressure'"):
+        noise.misfit_sd(spec(), names, y, np.nan * y)
+    assert_allclose(noise.misfit_sd(spec(noise_sd=2), names, y, y * [np.nan, 1]), [[2, 0.002]])
+    with pytest.raises(ValueError, match="how to weigh 'strain'"):
+        noise.misfit_sd(spec(noise_sd={"pressure": 9, "strain": "unknown"}), names, y, np.nan * y)
+
+
+def test_correlated_errors_turn_the_json_the_warning_and_the_headline(tmp_path):
+    study, times = kit.write(tmp_path, budget=40), np.linspace(0.1, 4, 40)
+    kit.edit(study, "noise_sd = 0.1", 'noise_sd = "unknown"')
+    drift = lfilter([0.03], [1, -0.85], np.random.default_rng(0).normal(size=40))
+    rows = np.column_stack([times, 2 * np.exp(-0.7 * times) + drift])
+    np.savetxt(tmp_path / "field.csv", rows, "%.5f", ",", header="time,amount", comments="")
+    answer, page = kit.run("calibrate", study), (tmp_path / "study-results/report.html").read_text()
+    assert not answer["reliable"] and "pattern along time" in " ".join(answer["warnings"])
+    assert 'class="verdict bad"' in page and "the errors are correlated" in page
+    assert "About 1 is right" not in page and "discrepancy = true" in page
+    assert "draws=" not in page and "field.csv" in page
