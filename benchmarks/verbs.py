@@ -1,15 +1,18 @@
 """Every verb at a usual size and at ten times that, each in a process of its own.
 
-python -m benchmarks.verbs [fit_surrogate ...]
+python -m benchmarks.verbs [fit_surrogate ...] [--factors 1 10] [--jobs 1]
 
 The problem is a cooling fin, on which nothing was tuned.
 """
 
+import argparse
+import fcntl
 import json
 import resource
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -149,33 +152,37 @@ CASES = {
 
 def measure(name, size):
     """The first call's seconds, a later one's, and the process's peak in MB."""
-    fn = CASES[name][2](size)
-    first = clock(fn)[1]
-    warm = [clock(fn)[1]]
-    while sum(warm) < 1 and len(warm) < 9:
-        warm.append(clock(fn)[1])
+    with Path(tempfile.gettempdir(), "jaxcalib-verbs.lock").open("w") as lock:
+        # First calls may overlap, as they mostly compile. Warm ones have the machine to themselves.
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        fn = CASES[name][2](size)
+        first = clock(fn)[1]
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        warm = [clock(fn)[1]]
+        while sum(warm) < 1 and len(warm) < 9:
+            warm.append(clock(fn)[1])
     return first, np.median(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def in_a_process(name, size):
-    command = [sys.executable, "-m", "benchmarks.verbs", "--one", name, str(size)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
-    first, warm, peak = json.loads(done.stdout)
-    return seconds(first), seconds(warm), f"{peak:.0f} MB"
+def in_a_process(name, factor):
+    unit, size, _ = CASES[name]
+    command = [sys.executable, "-m", "benchmarks.verbs", "--one", name, str(factor * size)]
+    first, warm, peak = json.loads(subprocess.check_output(command))
+    return [name, f"{factor * size:,} {unit}", seconds(first), seconds(warm), f"{peak:.0f} MB"]
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         sys.exit(print(json.dumps(measure(sys.argv[2], int(sys.argv[3])))))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", default=list(CASES))
+    parser.add_argument("--factors", nargs="+", type=int, default=[1, 10], help="of the usual size")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at once")
+    options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    header = [" " * 28, " " * 14 + "size", *(["   first", "    warm", "    peak"] * 2)]
+    header = [" " * 28, " " * 18 + "size", "   first", "    warm", "    peak"]
     print(columns([header]))
-    for name in sys.argv[1:] or CASES:
-        unit, size, _ = CASES[name]
-        cells = [
-            name,
-            f"{size:,} {unit}",
-            *in_a_process(name, size),
-            *in_a_process(name, 10 * size),
-        ]
-        print(columns([header, cells]).splitlines()[1], flush=True)
+    cases = [(name, factor) for factor in options.factors for name in options.names]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for row in pool.map(lambda case: in_a_process(*case), cases):
+            print(columns([header, row]).splitlines()[1], flush=True)

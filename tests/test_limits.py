@@ -193,20 +193,20 @@ def test_a_discrepancy_along_many_points_has_its_dense_likelihood():
     assert_allclose(jc.log_posterior(problem, jc.Observations(x, y), [2.0]), right)
 
 
-def test_a_held_covariance_serves_given_replicates_with_a_discrepancy():
+def test_a_frozen_covariance_serves_given_replicates_with_a_discrepancy():
     problem = jc.Problem(fitted().model, PRIOR, 0.1, discrepancy=jc.Discrepancy(0.1, 0.5))
     given = jc.Observations(np.resize([0.8, 0.3], 16), np.resize([1.6, 0.6], 16))
     planned, z = Experiment(problem, jnp.array([[0.5]]), None, given), jnp.array([0.2])
 
     def both(own):
-        held = own.held_at(z).knowing(own.model_mean(z))
-        return [each.forecast(z)[1].log_prob(jnp.ones(1)) for each in (own, held)]
+        frozen = own.frozen_at(z).with_mean(own.model_mean(z))
+        return [each.forecast(z)[1].log_prob(jnp.ones(1)) for each in (own, frozen)]
 
     assert_allclose(*jax.jit(both)(planned))
 
 
 def test_a_few_outputs_share_a_kernel_where_their_own_would_not_fit(monkeypatch):
-    monkeypatch.setattr(search, "_ROOM", 32**2)
+    monkeypatch.setattr(search, "_MAX_MATRIX_NUMBERS", 32**2)
     x, theta, y = runs(30).x, runs(30).theta, np.asarray(runs(30).y)
     surrogate = jc.fit_surrogate(KEY, jc.Runs(x, theta, np.stack([y, y**2], 1)), DOMAIN, PRIOR)
     gaussian = jax.jit(surrogate.gaussian)(jnp.array([[0.5], [0.8]]), jnp.array([2.0]))

@@ -108,4 +108,4 @@ class NumpyroNuts(Nuts):
         return draws[self.warmup :], diverged[self.warmup :]
 
 
-NUTS = {"blackjax": BlackjaxNuts, "numpyro": NumpyroNuts}
+NUTS: dict[str, Callable[..., Nuts]] = {"blackjax": BlackjaxNuts, "numpyro": NumpyroNuts}

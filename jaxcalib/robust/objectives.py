@@ -47,7 +47,7 @@ class Objective(eqx.Module):
         """Whether only the worst environment counts."""
         return False
 
-    def losses(self, cost: Losses, least: Losses) -> Losses:
+    def losses(self, cost: Array, least: Array) -> Array:
         """The loss in each environment, from the cost and the least possible cost there."""
         return cost
 
@@ -250,7 +250,7 @@ class RelativeRegret(Threshold):
     def __init__(self, *, alpha: Any = None, probability: Any = None) -> None:
         super().__init__(alpha, probability, 1)
 
-    def losses(self, cost: Losses, least: Losses) -> Losses:
+    def losses(self, cost: Array, least: Array) -> Array:
         defined = (least > 0) & jnp.isfinite(least)
         return jnp.where(defined, jnp.maximum(cost / jnp.where(defined, least, 1.0), 1.0), jnp.inf)
 
@@ -277,7 +277,7 @@ class AdditiveRegret(Threshold):
     def __init__(self, *, beta: Any = None, probability: Any = None) -> None:
         super().__init__(beta, probability, 0)
 
-    def losses(self, cost: Losses, least: Losses) -> Losses:
+    def losses(self, cost: Array, least: Array) -> Array:
         return jnp.maximum(cost - jnp.where(jnp.isfinite(least), least, 0.0), 0.0)
 
     def margin(self, level: Array) -> tuple[Any, Any]:

@@ -135,7 +135,7 @@ def _shared(
     first: tuple[Array, Array],
     starts: Array,
 ) -> tuple[Float[Array, "1 D"], Float[Array, " 1"], Float[Array, " k"]]:
-    """The rates and nugget of one kernel for `y`, and each column's squared leave-one-out error."""
+    """One kernel's hyperparameters for `y`, and each column's squared leave-one-out error."""
     inputs, start = jax.lax.stop_gradient((inputs, (first[0][0], first[1][0])))
     inverse_lengths, nugget = fit_hyperparameters(key, inputs, runs, y, start, starts)
     errors = Process.condition(inputs, runs, y, inverse_lengths, nugget).regression.errors

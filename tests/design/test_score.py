@@ -145,7 +145,7 @@ def test_common_draws_make_differences_precise():
 
 
 def test_freezing_an_accurate_surrogates_covariance_changes_little(wave):
-    surrogate = wave.surrogate.update(wave.example.runs(KEY, 100))
+    surrogate = wave.surrogate.update(wave.example.runs(KEY, 276))
     problem = jc.Problem(surrogate, wave.prior, 1.0)
     design_problem = DesignProblem.checked(problem, C.KL(), wave.example.measure(KEY, [0.2]))
     sizes, x = SampleSizes(128, 256, 2, 16, 3), np.array([[0.1], [0.7]])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxcalib as jc
 from jaxcalib.loop.calibrate import function_loop, run_and_conclude
 from jaxcalib.loop.log import RunLog
 from jaxcalib.loop.store import Run

@@ -57,9 +57,9 @@ def test_failures_that_cannot_be_the_inputs_fault_are_retried_unasked(tmp_path, 
 
     def attempt():
         with (opened := Study(study)).locked():
-            view = tasks.surrogate_task(opened)
-            view.goal.conclude = lambda *_: None
-            solve(opened, view)
+            task = tasks.surrogate_task(opened)
+            task.strategy.conclude = lambda *_: None
+            solve(opened, task)
 
     with suppress(RuntimeError):
         attempt()

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 import jaxcalib as jc
-from jaxcalib.study import noise
+from jaxcalib.study.noise import misfit_sd, noise_sd
 from jaxcalib.study.spec import Spec
 from tests.study import kit
 
@@ -21,7 +21,7 @@ def spec(**field):
 
 def problem(measured, rows=1, **field):
     y = np.tile(list(measured.values()), (rows, 1))
-    noise = noise.noise_sd(spec(**field), list(measured), y)
+    noise = noise_sd(spec(**field), list(measured), y)
     return jc.Problem(lambda x, theta: theta[0] * y[0], jc.Prior({"a": (0, 2)}), noise)
 
 
@@ -51,12 +51,12 @@ def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tm
 def test_a_robust_cost_weighs_each_kind_by_its_spread_or_refuses():
     names, y = ["pressure", "strain"], np.array([[101_000, 0.002]])
     many = y * [[0.9], [1.0], [1.1]]
-    assert_allclose(noise.misfit_sd(spec(), names, many, np.nan * many)[0], many.std(axis=0))
+    assert_allclose(misfit_sd(spec(), names, many, np.nan * many)[0], many.std(axis=0))
     with pytest.raises(ValueError, match="how to weigh 'pressure'"):
-        noise.misfit_sd(spec(), names, y, np.nan * y)
-    assert_allclose(noise.misfit_sd(spec(noise_sd=2), names, y, y * [np.nan, 1]), [[2, 0.002]])
+        misfit_sd(spec(), names, y, np.nan * y)
+    assert_allclose(misfit_sd(spec(noise_sd=2), names, y, y * [np.nan, 1]), [[2, 0.002]])
     with pytest.raises(ValueError, match="how to weigh 'strain'"):
-        noise.misfit_sd(spec(noise_sd={"pressure": 9, "strain": "unknown"}), names, y, np.nan * y)
+        misfit_sd(spec(noise_sd={"pressure": 9, "strain": "unknown"}), names, y, np.nan * y)
 
 
 def test_correlated_errors_turn_the_json_the_warning_and_the_headline(tmp_path):

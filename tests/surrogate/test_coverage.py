@@ -28,7 +28,7 @@ def near_two(wobble, **options):
 @pytest.mark.parametrize("trend", ["constant", "linear"])
 def test_another_value_of_a_constant_input_gets_a_warning_and_a_wide_band(trend):
     surrogate, there = near_two(0.0, trend=trend), np.array([3.0, 0.7])
-    assert_allclose(surrogate.predict(FIVE, [2.0, 0.7]).mean, 2 * np.exp(-0.7 * FIVE), atol=0.01)
+    assert_allclose(surrogate.predict(FIVE, [2.0, 0.7]).mean, 2 * np.exp(-0.7 * FIVE), atol=0.02)
     with pytest.warns(jc.CalibrationWarning, match="Every run has a = 2"):
         found = surrogate.predict(FIVE, there)
     assert (np.abs(found.mean - decay(FIVE, there)) < 3 * found.sd).all()

@@ -55,6 +55,8 @@ def test_an_unknown_noise_needs_the_knots_that_its_true_value_does():
     assert not choose_knots(problem.model, jc.Problem(problem.model, PRIOR, 1e-6), data)[1]
 
 
+# Fourteen runs are too few on purpose, so that the surrogate's covariance matters.
+@pytest.mark.filterwarnings("ignore:.*more simulator runs would help")
 def test_a_thousand_field_points_give_the_dense_posterior_and_a_run_near_it():
     problem, data = study(np.linspace(0, 4, 1000))
     posterior = jc.sample_posterior(KEY, problem, data)

@@ -109,19 +109,19 @@ class SeparableProcess(NamedTuple):
         variance = 1 / (self.whitener**2).sum(axis=0)
         return self.weights * variance[:, None], variance
 
-    def cross(self, x: Float[Any, "n d"], z: Float[Any, "n p"]) -> Float[Any, "n M"]:
+    def cross(self, x: Float[Any, "#n d"], z: Float[Any, "#n p"]) -> Float[Any, "n M"]:
         """The kernel between the runs and rows `(x[i], z[i])`; one row of either serves all."""
         return self.kernel.in_x(x, self.x) * self.kernel.in_theta(z, self.z)
 
-    def mean(self, x: Float[Any, "n d"], z: Float[Any, "n p"]) -> Float[Any, "n q"]:
+    def mean(self, x: Float[Any, "#n d"], z: Float[Any, "#n p"]) -> Float[Any, "n q"]:
         """The outputs whose transforms are the mean at each row."""
         return self.transform.inverse(self.offset[None] + self.cross(x, z) @ self.weights)
 
-    def explained(self, x: Float[Any, "n d"], z: Float[Any, "n p"]) -> Float[Any, "n M"]:
+    def explained(self, x: Float[Any, "#n d"], z: Float[Any, "#n p"]) -> Float[Any, "n M"]:
         """Rows whose products with each other are the covariance that the runs remove."""
         return self.cross(x, z) @ self.whitener.T
 
-    def variance(self, x: Float[Any, "n d"], z: Float[Any, "n p"]) -> Float[Any, " n"]:
+    def variance(self, x: Float[Any, "#n d"], z: Float[Any, "#n p"]) -> Float[Any, " n"]:
         """The process's own variance at each row, with the nugget."""
         left = self.kernel.diagonal(z) - (self.explained(x, z) ** 2).sum(axis=1)
         return namespace(left).maximum(left, 0.0) + self.kernel.roughness(z)
