@@ -1,4 +1,4 @@
-"""Each hand-written stand-in for a library routine, against that routine, in a call that users make.
+"""Each hand-written stand-in for a library routine, against that routine, in a user's call.
 
 python -m benchmarks.stand_ins
 

@@ -138,6 +138,7 @@ def test_dask_keeps_all_its_workers_busy_and_an_interrupt_keeps_their_runs(monke
     def interrupt(log):
         if len(log.finished) < 12:
             return collect(log)
+        log.submit()
         MEETINGS["begun"].wait(20)
         threading.Timer(0.3, MEETINGS["interrupted"].set).start()
         raise KeyboardInterrupt

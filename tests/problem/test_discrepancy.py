@@ -69,8 +69,7 @@ def test_a_design_gains_only_what_the_discrepancy_lets_it():
     grid = np.linspace(0, 1, 21)
     best = max(precision(np.array([a, b])) for a in grid for b in grid)
     design = jc.optimize_design(KEY, LINE, DOMAIN, 2, jc.criteria.Fisher(over=[0.0]))
-    # Without the discrepancy, both points would lie at 1.
-    assert precision(np.ravel(design.x)) > 0.999 * best and design.x.min() < 0.7
+    assert design.score.value == pytest.approx(np.log(best), abs=1e-3)
 
 
 def test_a_proposed_runs_gain_allows_for_the_discrepancy():

@@ -41,8 +41,8 @@ def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tm
     own = problem(measured, rows)
     jc.save(tmp_path / "problem", own)
     for noise in own.noise, jc.load(tmp_path / "problem").noise:
-        sds, mean = np.arange(max(shared) + 1.0), np.ones((1, len(measured)))
-        assert noise.sd(np.zeros((1, 0)), mean, np.ones(1), sds).tolist() == [shared]
+        sds, mean = 1 + np.arange(max(shared) + 1.0), np.ones((1, len(measured)))
+        assert_allclose(noise.sd(np.zeros((1, 0)), mean, np.ones(1), sds), [sds[shared]])
     least = np.asarray(own.noise.prior.box().low)[shared]
     sizes = np.array(list(measured.values()))
     assert ((least < sizes / 100) | (sizes < 1e-15)).all()
