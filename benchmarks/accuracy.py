@@ -1,9 +1,10 @@
 """The default estimator's error against its stated error, and against the peers' for their time.
 
-make peers; python -m benchmarks.accuracy [own] [peers]
+make peers; python -m benchmarks.accuracy [own] [unseen] [peers]
 """
 
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,27 +12,26 @@ import numpy as np
 import jaxcalib as jc
 from benchmarks.timing import clock, peer, seconds, timed
 from jaxcalib._util.text import columns
-from tests.cases import KEY, information, known_scores, linear_case
+from tests.cases import KEY, information, known_scores, linear_case, separable_case
 
-SEEDS = 20
+SEEDS, KL, SOV = 20, jc.criteria.KL(), jc.criteria.SOV()
 
 
-def own():
-    header = [" " * 24, "   ", "mean error", "worst error", "real / stated", "   warm"]
-    print(f"Errors over {SEEDS} seeds: nats for KL, relative for SOV\n{columns([header])}")
-    for name, (problem, x, gain, variance) in known_scores().items():
-        for criterion, exact, unit in (
-            (jc.criteria.KL(), gain, 1),
-            (jc.criteria.SOV(), variance, variance),
-        ):
+def errors_of(title, cases):
+    header = [" " * 24, "   ", "mean error", "allowance", "worst error", "real / stated", "   warm"]
+    print(f"\n{title}, over {SEEDS} seeds: nats for KL, relative for SOV\n{columns([header])}")
+    for name, (problem, x, gain, variance) in cases.items():
+        for criterion, exact, unit in (KL, gain, 1), (SOV, variance, variance):
             if exact is None:
                 continue
             keys = jax.random.split(KEY, SEEDS)
-            runs = [clock(lambda: jc.score_design(key, problem, x, criterion)) for key in keys]  # noqa: B023
-            errors, stated = np.array([(s.value - exact, s.stderr) for s, _ in runs]).T / unit
+            runs = [clock(partial(jc.score_design, key, problem, x, criterion)) for key in keys]
+            figures = [(s.value - exact, s.bias, s.total_error) for s, _ in runs]
+            errors, bias, stated = np.array(figures).T / unit
             ratio = np.sqrt(np.mean(errors**2) / np.mean(stated**2))
-            figures = f"{errors.mean():+.4f}", f"{np.abs(errors).max():.4f}", f"{ratio:.1f}"
-            row = [name, criterion.label, *figures, seconds(np.median([t for _, t in runs]))]
+            row = [name, criterion.label, f"{errors.mean():+.4f}", f"{bias.mean():.4f}"]
+            row += [f"{np.abs(errors).max():.4f}", f"{ratio:.1f}"]
+            row.append(seconds(np.median([time for _, time in runs])))
             print(columns([header, row]).splitlines()[1], flush=True)
 
 
@@ -61,9 +61,13 @@ def against_peers(p, sd):
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["own", "peers"]
+    parts = sys.argv[1:] or ["own", "unseen", "peers"]
     if "own" in parts:
-        own()
+        errors_of("The cases that set the bias allowance", known_scores())
+    if "unseen" in parts:
+        sizes = [(p, sd) for p in (1, 2, 3, 5) for sd in (0.2, 0.02)]
+        cases = {f"separable, p = {p}, sd {sd}": (*separable_case(p, sd), None) for p, sd in sizes}
+        errors_of("Cases that did not", cases)
     if "peers" in parts:
         for case in (2, 1.0), (4, 0.3), (8, 0.1):
             against_peers(*case)

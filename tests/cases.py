@@ -8,6 +8,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 
+from scipy import special, stats
+
 import jaxcalib as jc
 
 KEY = jax.random.key(0)
@@ -76,6 +78,24 @@ def known_scores():
     problem = jc.Problem(huan_marzouk, jc.Prior({"t": (0, 1)}), 0.01)
     cases["Huan-Marzouk"] = problem, np.array([0.2, 1.0]), 3.737, None
     return cases
+
+
+def separable_case(p, sd):
+    """A problem whose outputs each bend one uniform parameter, a design, and its KL by quadrature.
+
+    No constant of the estimator was set on these.
+    """
+
+    def outputs(x, theta, xp=jnp):
+        bends = xp.sin(4 * theta), theta**3, xp.exp(2 * theta) / 4
+        return xp.stack([bends[i % 3][i] for i in range(p)])
+
+    means = outputs(None, np.tile((np.arange(4000) + 0.5) / 4000, (p, 1)), np)
+    y = np.linspace(-2, 3, 2001)
+    density = np.array([stats.norm.pdf(y[:, None], row, sd).mean(axis=1) for row in means])
+    gain = np.trapezoid(special.entr(density), y).sum() - p * stats.norm(0, sd).entropy()
+    prior = jc.Prior({f"t{i}": (0, 1) for i in range(p)})
+    return jc.Problem(outputs, prior, sd), np.zeros((1, 1)), gain
 
 
 def central_differences(fn, point, step=1e-5):

@@ -19,7 +19,7 @@ from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
 
 # Beyond this many measured numbers the quadratic features cost more than direct solves.
 _MAX_FEATURED = 128
-# The best of so many nodes is usually near enough to the best of all for `exp` not to overflow.
+# The best of this many nodes is usually near enough to the best of all for `exp` not to overflow.
 _PILOT_NODES = 64
 # It is, if no log likelihood can exceed it by more than this: squared weights then stay finite.
 _SAFE_EXCESS = 300

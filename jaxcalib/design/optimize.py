@@ -30,11 +30,11 @@ from jaxcalib.space.box import Box
 METHODS = ("auto", "forward", "gradient", "anneal")
 # A search bears more weight degeneracy than a score, since a smooth bias hardly moves the optimum.
 SEARCH_DEGENERACY = 0.08
-# An optimised design is about as informative as so many copies of a space-filling one.
+# An optimised design is about as informative as this many copies of a space-filling one.
 OPTIMISED_GAIN = 2.0
-# A round exchanges at most so many rows, and drops at most so many, which bounds its time.
+# A round exchanges at most this many rows, and drops at most this many, which bounds its time.
 _MAX_EXCHANGED, _MAX_DROPPED = 24, 8
-# Beyond so many points, a criterion that simulates gets half as many rounds.
+# Beyond this many points, a criterion that simulates gets half as many rounds.
 _MANY_POINTS = 30
 
 

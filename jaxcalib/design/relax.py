@@ -33,7 +33,7 @@ _MIN_WEIGHT = 1e-12
 _SMOOTH_STAGES, _STAGES, _COOLING = 2, 6, 5.0
 # Among very many candidates, only a working set has weight: far more than a best design uses.
 _WORKING_SET = 512
-# Half of it is renewed so many times, from this share of the candidates with the best gradients.
+# Half of it is renewed this many times, from this share of the candidates with the best gradients.
 _RENEWALS, _PROMISING = 4, 0.05
 
 

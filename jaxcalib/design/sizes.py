@@ -46,7 +46,7 @@ _LOW_DIMENSION, _FEW_NODES = 4, 512
 
 
 class DesignSize(NamedTuple):
-    """A design of so many `points` and `outputs`, after so many distinct `given` points."""
+    """A design's numbers of `points` and `outputs`, and of distinct points already `given`."""
 
     points: int
     outputs: int

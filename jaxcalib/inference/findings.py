@@ -129,8 +129,8 @@ def _of_fit(posterior: "Posterior") -> list[Finding]:
         result = list(_of_failures(posterior, pulled=False))
     else:
         shape = list(of_shape(posterior.problem, posterior.pooled, checks))
-        held = any(finding.cause is Cause.PRIOR for finding in shape)
-        result = [*_of_failures(posterior, not held and np.abs(checks.pull).max() > PULLED), *shape]
+        conflict = any(finding.cause is Cause.PRIOR for finding in shape)
+        result = [*_of_failures(posterior, not conflict and np.abs(checks.pull).max() > PULLED), *shape]
     if not checks.misfit:
         return result
     if any(finding.cause in (Cause.PRIOR, Cause.FAILING) for finding in result):

@@ -33,7 +33,7 @@ from jaxcalib.surrogate.surrogate import Surrogate
 
 # Space-filling runs for each input: fewer than for a posterior, as the checks need budget too.
 _INITIAL_PER_INPUT = 10
-# The last runs check the estimate: one in so many of the budget, and at most this many.
+# The last runs check the estimate: one in this many of the budget, and at most this many.
 _BUDGET_PER_CHECK, _MAX_CHECKS = 8, 16
 # Moving the estimate wastes its checks, so it must gain this share of the tolerated error.
 _WORTH_MOVING = 0.25

@@ -105,15 +105,15 @@ def minimizers(survey: Survey, estimate: Estimate | None = None) -> Figure:
     return figure
 
 
-def family(found: Family) -> Figure:
+def family(result: Family) -> Figure:
     """The probability that each level of regret can reach, and the parameters that reach it."""
-    rows, shape = len(found.names) + 1, {"height_ratios": [2] + [1] * len(found.names)}
+    rows, shape = len(result.names) + 1, {"height_ratios": [2] + [1] * len(result.names)}
     with canvas(rows, 1, (5.5, 2.0), sharex=True, **shape) as (figure, grid):
-        lines = zip(["probability", *found.names], [found.probability, *found.theta.T], strict=True)
+        lines = zip(["probability", *result.names], [result.probability, *result.theta.T], strict=True)
         for [axes], (name, values) in zip(grid, lines, strict=True):
-            axes.plot(found.level, values, ".-", color=MAIN)
+            axes.plot(result.level, values, ".-", color=MAIN)
             axes.set_ylabel(name)
-        grid[-1, 0].set_xlabel(found.level_name)
+        grid[-1, 0].set_xlabel(result.level_name)
     return figure
 
 

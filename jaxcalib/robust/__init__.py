@@ -1,4 +1,9 @@
-"""Which parameters stay good when the environment varies."""
+"""Which parameters stay good when the environment varies.
+
+`verbs` build a `Survey`: the conditional `minimizers` of a `cost` in a sample of `environment`s.
+`search` then finds the parameters that are best by one of the `objectives`, `uncertainty` gives
+their interval, and `check` the verdict. `rules` and `proposal` choose runs of an expensive cost.
+"""
 
 from typing import TYPE_CHECKING, Any
 

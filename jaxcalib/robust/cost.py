@@ -27,7 +27,7 @@ _STEP = 3e-5
 class Cost(eqx.Module):
     """A JAX function or a surrogate's mean. It is infinite wherever it is not finite.
 
-    One call takes about so many `operations`, and holds about `memory` numbers.
+    One call takes about `operations` operations, and holds about `memory` numbers.
     """
 
     source: Carried | GlobalSurrogate | SurrogateMean

@@ -142,8 +142,8 @@ class Program:
     @cached_property
     def _places(self) -> dict[str, Path]:
         """Where a run finds the files beside the study that arguments name, from its own folder."""
-        found = {word: path for word in self._arguments if (path := self._study_file(word))}
-        return {a: Path(_COPIED, a) if self._is_copied(a) else path for a, path in found.items()}
+        files = {word: path for word in self._arguments if (path := self._study_file(word))}
+        return {a: Path(_COPIED, a) if self._is_copied(a) else path for a, path in files.items()}
 
     @property
     def _target(self) -> str:

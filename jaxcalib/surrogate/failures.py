@@ -31,7 +31,7 @@ _FEW = 4
 _SPORADIC = (0.5, 1.5)
 # The log Bayes factor that a region needs over a constant rate; chance gives it 1 time in 100.
 _CONVINCING = 1.0
-# Newton's method stops at this gain in nats, or after so many steps at one amplitude.
+# Newton's method stops at this gain in nats, or after this many steps at one amplitude.
 _TOLERANCE, _STEPS = 0.02, 30
 
 

@@ -27,7 +27,7 @@ _LONG_SCALE_PENALTY, _NUGGET_PENALTY = 0.2, 0.12
 _MAX_SCALE, _MAX_NUGGET = 1e5, 10.0
 # Random starts are log-uniform: length scales for each input dimension, and nuggets.
 _START_SCALES, _START_NUGGETS = (0.03, 0.9), (1e-8, 0.1)
-# A search stops after so many evaluations, or at a gain in nats for each run that no prediction
+# A search stops after this many evaluations, or at a gain in nats for each run that no prediction
 # would show. Among many runs the optimum is sharp, and the looser tolerance is enough.
 _EVALUATIONS, _MANY_RUNS, _TOLERANCE_FOR_FEW, _TOLERANCE_FOR_MANY = 120, 128, 1e-4, 1e-3
 

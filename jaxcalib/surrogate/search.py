@@ -23,14 +23,14 @@ from jaxcalib.surrogate.training import TrainingSet
 
 # The starts of a full search. A refit with fewer keeps the earlier fit's sharing of the outputs.
 STARTS = 12
-# A shared kernel is fitted to so many principal components; later ones hardly move it.
+# A shared kernel is fitted to this many principal components; later ones hardly move it.
 _LEADING = 8
 # Separate kernels are tried on this many of the worst predicted components, from this many starts.
 _TRIED, _TRIAL_STARTS = 3, 2
 # Separate kernels must cut their leave-one-out error by this factor. Tuning a kernel to one
 # component lowers that error by up to a third even where fresh runs are predicted no better.
 _WORTHWHILE = 1.6
-# Each process keeps a square matrix of its runs. Together they may hold so many numbers: 0.5 GB.
+# Each process keeps a square matrix of its runs. Together they may hold this many numbers: 0.5 GB.
 _MAX_MATRIX_NUMBERS = 2**26
 
 

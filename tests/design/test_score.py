@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 import jaxcalib as jc
 from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate
 from jaxcalib.design.samples import SampleSizes, independent_samples
-from tests.cases import FIVE, KEY, at, information, known_scores, kriging, line, linear, linear_case
+from tests.cases import FIVE, KEY, at, information, known_scores, kriging, line, linear, linear_case, separable_case
 
 C = jc.criteria
 CASES = known_scores()
@@ -156,3 +156,11 @@ def test_freezing_an_accurate_surrogates_covariance_changes_little(wave):
         for frozen in (True, False)
     )
     assert abs(frozen - full) < 0.01
+
+
+def test_the_error_is_the_replicates_scatter_and_the_allowance_covers_an_unseen_case():
+    problem, x, gain = separable_case(3, 0.1)
+    score = jc.score_design(KEY, problem, x)
+    assert_allclose(score.stderr, stats.sem(score.replicates))
+    assert score.bias > 0 and abs(score.value - gain) < 3 * score.total_error < 0.02
+    assert "bias allowance" in repr(score)

@@ -16,7 +16,7 @@ from jaxcalib.design.search.region import UNDEFINED, Region, rank
 
 # A typical worsening is first accepted with this probability; the temperature then falls this far.
 _FIRST_ACCEPTANCE, _COOLING = 0.2, 1e-3
-# At most so many first moves only go downhill, while they measure the typical worsening.
+# At most this many first moves only go downhill, while they measure the typical worsening.
 _PILOT_MOVES = 100
 # Moves are log-uniform between these shares of the domain, so no step size needs tuning.
 _LONGEST_MOVE, _SHORTEST_MOVE = 0.5, 0.005

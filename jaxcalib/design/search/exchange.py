@@ -12,9 +12,9 @@ from jaxcalib.design.sizes import screening_sizes
 
 # Screening on few draws is noisy, so several of its best points are tried on all the draws.
 _SHORTLIST = 3
-# One call places at most so many rows, which bounds the random numbers drawn for it.
+# One call places at most this many rows, which bounds the random numbers drawn for it.
 _ROWS_PER_CALL = 24
-# Under constraints, so many times more points are proposed, and the least infeasible are kept.
+# Under constraints, this many times more points are proposed, and the least infeasible are kept.
 _OVERSAMPLING = 3
 # Local moves are log-uniform between these shares of the domain, to suit any width of optimum.
 _LONGEST_STEP, _SHORTEST_STEP = 0.15, 0.0045

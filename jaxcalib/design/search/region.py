@@ -19,11 +19,11 @@ from jaxcalib.optimize import minimize
 from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import fixed_points
 
-# A continuous domain is covered by so many points. If few are feasible, the others are moved in.
+# A continuous domain is covered by this many points. If few are feasible, the others are moved in.
 _POOL_SIZE, _FEWEST_FEASIBLE = 2048, 256
 # Good designs often lie on the boundary, so the pool overhangs each end by this, and is clipped.
 _OVERHANG = 0.06
-# Points that must lie apart are packed in so many random orders before the search gives up.
+# Points that must lie apart are packed in this many random orders before the search gives up.
 _PACKING_ATTEMPTS = 20
 # A violation this small is rounding, so that a grid of spacing `min_distance` is feasible.
 _ROUNDING = 1e-12

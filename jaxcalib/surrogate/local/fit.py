@@ -17,7 +17,7 @@ from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search
 from jaxcalib.surrogate.local.process import SeparableProcess, principal
 from jaxcalib.surrogate.local.transform import OutputTransform
 
-# The kernel is fitted to the leading directions of what a linear fit leaves: at most so many, and
+# The kernel is fitted to the leading directions of what a linear fit leaves: at most this many, and
 # none smaller than this share of the first.
 _DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
 # The search for hyperparameters sees at most this many runs, since its cost is cubic in them.
@@ -151,12 +151,12 @@ def _fit_with(
     leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
 
     size = min(capacity, SEARCHED_RUNS)
-    with_posterior = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
+    searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
     position = _search(
         search_space(d, len(whitener))[1] if start is None else restarted(start),
         centre,
         whitener,
-        *(padded(part[:size], size) for part in with_posterior),
+        *(padded(part[:size], size) for part in searched),
         np.int64(_COLD_EVALUATIONS if start is None else _WARM_EVALUATIONS),
     )
     kernel, nothing = Kernel.at(position := np.asarray(position), centre, whitener), 0 * offset

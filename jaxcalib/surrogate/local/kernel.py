@@ -1,7 +1,7 @@
 """A kernel that learns the directions, and the scale, on which a simulator varies.
 
 `k = kₓ(x, x′) · (level + slope · z·z′ + RQ(z·metric, z′·metric))`, where `z` is theta whitened by
-the runs that matter, RQ is the rational quadratic kernel, and `kₓ` is RQ with a length scale for
+the core runs, RQ is the rational quadratic kernel, and `kₓ` is RQ with a length scale for
 each control. Before that each input is warped, by a learned step from linear towards logarithmic
 or exponential. Inputs are in the units of their declared ranges.
 """
@@ -62,7 +62,7 @@ class Kernel(NamedTuple):
     def at(cls, position: Any, centre: Any, whitener: Any) -> "Kernel":
         """The kernel at a `position` of the search."""
         xp, dimension, p = namespace(position), len(centre), len(whitener)
-        warp, log_rates, log_shape = xp.split(position[5:], [dimension, 2 * dimension - p])
+        warp, log_inverse, log_shape = xp.split(position[5:], [dimension, 2 * dimension - p])
         log_shape = log_shape.reshape(p, p)
         # The matrix exponential, roughly, by four squarings.
         metric = np.eye(p) + (log_shape + log_shape.T) / 32
@@ -71,7 +71,7 @@ class Kernel(NamedTuple):
         size = xp.exp(position[0])
         metric = metric * size / (2 * np.sqrt(p))
         variances = xp.exp(_STRIDE * position[1:5])
-        return cls(centre, whitener, warp, 2 * size * xp.exp(log_rates), metric, *variances)
+        return cls(centre, whitener, warp, 2 * size * xp.exp(log_inverse), metric, *variances)
 
     def whitened(self, theta: Float[Any, "n p"]) -> Float[Any, "n p"]:
         """The coordinates `z` of rows of theta."""
@@ -79,7 +79,7 @@ class Kernel(NamedTuple):
         return _warped(theta - self.centre[None, d:], self.warp[d:]) @ self.whitener
 
     def radius(self, theta: Float[Any, "n p"]) -> Float[Any, " n"]:
-        """The Mahalanobis distance of each row from the runs that matter."""
+        """The Mahalanobis distance of each row from the core runs."""
         white = (theta - self.centre[None, len(self.inverse_lengths) :]) @ self.whitener
         return namespace(white).sqrt((white * white).sum(axis=1))
 
@@ -105,10 +105,8 @@ class Kernel(NamedTuple):
 
     def gram(self, unit: Float[Any, "M D"], remoteness: Float[Any, " M"]) -> Float[Any, "M M"]:
         """The covariance of runs at the rows `unit`."""
-        x, z = (
-            unit[:, : len(self.inverse_lengths)],
-            self.whitened(unit[:, len(self.inverse_lengths) :]),
-        )
+        d = len(self.inverse_lengths)
+        x, z = unit[:, :d], self.whitened(unit[:, d:])
         independent = self.roughness(z) + self.growth * remoteness
         return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * independent[None]
 
