@@ -1,4 +1,4 @@
-# Each target sets up what it needs. Choose another Python with: make test PYTHON=python3.12
+# Each target sets up what it needs. Choose another Python with: make test PYTHON=python3.15
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers

@@ -20,6 +20,8 @@ from benchmarks.timing import clock, seconds
 from jaxcalib._util.text import columns
 from jaxcalib.design import likelihoods
 from jaxcalib.problem.matern import ProductMatern52
+from jaxcalib.surrogate import hyperparameters
+from tests.cases import linear_case
 
 KEY = jax.random.key(0)
 
@@ -27,6 +29,14 @@ KEY = jax.random.key(0)
 def tinygp_product(self, a, b):
     factors = [transforms.Subspace(axis, kernels.Matern52(1.0)) for axis in range(len(a))]
     return reduce(operator.mul, factors, kernels.Constant(1.0)).evaluate(a, b)
+
+
+def slopes_by_jax(scaled, weighted):
+    def total(log_scales):
+        rows = scaled * jnp.exp(log_scales)[None]
+        return jnp.vdot(weighted, jnp.log(ProductMatern52()(rows, rows) + 1e-300))
+
+    return jax.grad(total)(jnp.zeros(scaled.shape[1]))
 
 
 def runs(count, inputs=8):
@@ -49,17 +59,14 @@ def history_match():
 
 
 def score():
-    problem = jc.examples.oscillating().problem
-    x = np.linspace(0, 1, 10)[:, None]
-    objective = jc.design_objective(
-        KEY, problem, jc.criteria.KL(), 10, draws=4096, estimator="shared"
-    )
-    return lambda: objective(x)
+    problem, x, _ = linear_case(2, 0.3)
+    return lambda: jc.score_design(KEY, problem, x).value
 
 
 # The stand-in, the call that it serves, and the patch that puts the library's routine in its place.
 CASES = [
     ("polynomial exp", score, (likelihoods, "_polynomial_exp", jnp.exp)),
+    ("matern_slopes", fit, (hyperparameters, "matern_slopes", slopes_by_jax)),
     ("ProductMatern52", fit, (ProductMatern52, "evaluate", tinygp_product)),
     ("ProductMatern52", history_match, (ProductMatern52, "evaluate", tinygp_product)),
 ]

@@ -1,18 +1,27 @@
-"""The command line. Each command imports what it needs, so that `--help` is quick."""
+"""The command line. Its imports are lazy, so that JAX starts only where it is needed."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+lazy from platformdirs import user_cache_path
 
 from jaxcalib._util.limits import MAX_RUNS, MAX_SEARCHED_POINTS
 from jaxcalib.study.commands import Answer, say
-
-if TYPE_CHECKING:
-    from jaxcalib.study.study import Study
+lazy from jaxcalib._util.process import prepare
+lazy from jaxcalib.examples import demo
+lazy from jaxcalib.study.commands.ask import ask
+lazy from jaxcalib.study.commands.calibrate import calibrate
+lazy from jaxcalib.study.commands.design import design
+lazy from jaxcalib.study.commands.init import init
+lazy from jaxcalib.study.commands.report import report
+lazy from jaxcalib.study.commands.robust import robust
+lazy from jaxcalib.study.commands.status import status
+lazy from jaxcalib.study.commands.tell import tell
+lazy from jaxcalib.study.folder import unused
+lazy from jaxcalib.study.study import Study
 
 app = typer.Typer(
     add_completion=False,
@@ -32,16 +41,8 @@ Keep = Annotated[bool, typer.Option("--keep-runs", help="Keep the runs of a chan
 Retry = Annotated[bool, typer.Option("--retry-failed", help="Make the failed runs again.")]
 
 
-def _start_jax() -> None:
-    from platformdirs import user_cache_path
-
-    from jaxcalib._util.process import prepare
-
-    prepare(user_cache_path("jaxcalib"))
-
-
 def _on_study(
-    work: Callable[["Study"], Answer],
+    work: Callable[[Study], Answer],
     file: Path,
     as_json: bool,
     seed: int | None = None,
@@ -51,8 +52,6 @@ def _on_study(
     """Print a command's answer, after what it read and what else it did."""
 
     def whole() -> Answer:
-        from jaxcalib.study.study import Study
-
         figures, text = work(study := Study(file, seed, budget, retry_failed))
         figures |= {"read": [reading.figures for reading in study.readings], "notes": study.notes}
         return Answer(
@@ -62,13 +61,16 @@ def _on_study(
     say(as_json, whole)
 
 
-@contextmanager
-def _computing(study: "Study", fresh: bool, keep_runs: bool) -> Iterator[None]:
-    """A block that has the study to itself, and may import JAX."""
-    study.check_tables()
-    with study.locked(fresh, keep_runs):
-        _start_jax()
-        yield
+def _computing(work: Callable[[Study], Answer], fresh: bool, keep_runs: bool) -> Callable:
+    """`work` with the study to itself, and with JAX started. It must not import JAX any sooner."""
+
+    def locked(study: Study) -> Answer:
+        study.check_tables()
+        with study.locked(fresh, keep_runs):
+            prepare(user_cache_path("jaxcalib"))
+            return work(study)
+
+    return locked
 
 
 @app.callback()
@@ -76,8 +78,8 @@ def jaxcalib() -> None:
     """Calibrate an expensive simulator: where to measure, what to run, what the parameters are."""
 
 
-@app.command()
-def demo(
+@app.command("demo")
+def _demo(
     figure: Annotated[Path, typer.Option(help="A new file for the figure.", dir_okay=False)] = Path(
         "jaxcalib-demo.png"
     ),
@@ -92,10 +94,7 @@ def demo(
         )
 
     def work() -> Answer:
-        _start_jax()
-        from jaxcalib.examples import demo
-        from jaxcalib.study.folder import unused
-
+        prepare(user_cache_path("jaxcalib"))
         done = demo.run(seed, lambda line: typer.echo(line, err=True))
         demo.figure(done).savefig(path := unused(figure), dpi=130)
         figures = demo.figures(done) | {"figure": str(path)}
@@ -104,19 +103,17 @@ def demo(
     say(as_json, work)
 
 
-@app.command()
-def init(
+@app.command("init")
+def _init(
     place: Annotated[Path, typer.Argument(help="A folder, or a .toml file.")] = Path(),
     as_json: Json = False,
 ) -> None:
     """Write a commented study that runs as it is."""
-    from jaxcalib.study.commands.init import init
-
     say(as_json, lambda: init(place))
 
 
-@app.command()
-def design(
+@app.command("design")
+def _design(
     file: File,
     points: Annotated[
         int | None,
@@ -132,18 +129,12 @@ def design(
     as_json: Json = False,
 ) -> None:
     """Choose where to measure."""
-
-    def work(study: "Study") -> Answer:
-        with _computing(study, fresh, keep_runs):
-            from jaxcalib.study.commands.design import design
-
-            return design(study, points)
-
+    work = _computing(lambda study: design(study, points), fresh, keep_runs)
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
-@app.command()
-def calibrate(
+@app.command("calibrate")
+def _calibrate(
     file: File,
     seed: Seed = None,
     budget: Budget = None,
@@ -153,18 +144,12 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Make the runs that matter, and find the parameters. Running again resumes."""
-
-    def work(study: "Study") -> Answer:
-        with _computing(study, fresh, keep_runs):
-            from jaxcalib.study.commands.calibrate import calibrate
-
-            return calibrate(study)
-
+    work = _computing(lambda study: calibrate(study), fresh, keep_runs)
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
-@app.command()
-def robust(
+@app.command("robust")
+def _robust(
     file: File,
     seed: Seed = None,
     budget: Budget = None,
@@ -174,24 +159,18 @@ def robust(
     as_json: Json = False,
 ) -> None:
     """Find the parameters that stay good as the environment varies."""
-
-    def work(study: "Study") -> Answer:
-        with _computing(study, fresh, keep_runs):
-            from jaxcalib.study.commands.robust import robust
-
-            return robust(study)
-
+    work = _computing(lambda study: robust(study), fresh, keep_runs)
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
-@app.command()
-def ask(
+@app.command("ask")
+def _ask(
     file: File,
     count: Annotated[
         int | None, typer.Option("--count", "-n", help="How many runs.", min=1, max=MAX_RUNS)
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new CSV file.")] = None,
-    robust: Annotated[bool, typer.Option("--robust", help="Ask for robust's runs.")] = False,
+    for_robust: Annotated[bool, typer.Option("--robust", help="Ask for robust's runs.")] = False,
     seed: Seed = None,
     budget: Budget = None,
     fresh: Fresh = False,
@@ -200,48 +179,32 @@ def ask(
     as_json: Json = False,
 ) -> None:
     """Write the next runs to a table, for you or a scheduler to make."""
-
-    def work(study: "Study") -> Answer:
-        with _computing(study, fresh, keep_runs):
-            from jaxcalib.study.commands.ask import ask
-
-            return ask(study, count, output, robust)
-
+    work = _computing(lambda study: ask(study, count, output, for_robust), fresh, keep_runs)
     _on_study(work, file, as_json, seed, budget, retry_failed)
 
 
-@app.command()
-def tell(
+@app.command("tell")
+def _tell(
     file: File,
     tables: Annotated[list[Path], typer.Argument(help="Tables from ask, with outputs filled in.")],
     as_json: Json = False,
 ) -> None:
     """Store the results of runs that were asked for."""
-    from jaxcalib.study.commands.tell import tell
-
     _on_study(lambda study: tell(study, tables), file, as_json)
 
 
-@app.command()
-def status(file: File, as_json: Json = False) -> None:
+@app.command("status")
+def _status(file: File, as_json: Json = False) -> None:
     """Show where a study stands."""
-    from jaxcalib.study.commands.status import status
-
     _on_study(status, file, as_json)
 
 
-@app.command()
-def report(
+@app.command("report")
+def _report(
     file: File, fresh: Fresh = False, keep_runs: Keep = False, as_json: Json = False
 ) -> None:
     """Write the HTML report of the runs so far, without making any."""
-
-    def work(study: "Study") -> Answer:
-        with _computing(study, fresh, keep_runs):
-            from jaxcalib.study.commands.report import report
-
-            return report(study)
-
+    work = _computing(lambda study: report(study), fresh, keep_runs)
     _on_study(work, file, as_json)
 
 

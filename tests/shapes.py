@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 import jaxtyping
+import jaxtyping._import_hook
 
 CHECKED = (
     "space data gaussian optimize problem surrogate inference design acquisition robust analysis"
@@ -60,4 +61,10 @@ def check(fn):
     return checked if shaped else fn
 
 
+def _uncached_code(loader, name):
+    return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+
+# The hook's own bytecode cache fails on Python 3.15, so it is bypassed.
+jaxtyping._import_hook._JaxtypingLoader.get_code = _uncached_code
 jaxtyping.install_import_hook([f"jaxcalib.{name}" for name in CHECKED.split()], f"{__name__}.check")

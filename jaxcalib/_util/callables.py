@@ -2,7 +2,7 @@
 
 import inspect
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,8 +11,6 @@ import numpy as np
 
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.snapshots import Same, Watch, is_library
-
-Tree = TypeVar("Tree")
 
 
 def _hashable(value: Any) -> Any:
@@ -100,7 +98,7 @@ def check_order(fn: Any, *expected: str) -> None:
     """
     try:
         names = list(inspect.signature(fn).parameters)[: len(expected)]
-    except (TypeError, ValueError):  # Built-in functions may have no signature.
+    except TypeError, ValueError:  # Built-in functions may have no signature.
         return
     meant = ["theta" if name in ("params", "parameters") else name for name in names]
     places = (place for place, name in enumerate(meant) if name in expected and name != "x")
@@ -123,7 +121,7 @@ def notice_changes(strategy: Any) -> None:
             jax.clear_caches()
 
 
-def renewed(tree: Tree) -> Tree:
+def renewed[Tree](tree: Tree) -> Tree:
     """`tree` with each function in it wrapped again, so that it reads its globals afresh."""
     notice_changes(tree)
 

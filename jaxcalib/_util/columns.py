@@ -1,12 +1,10 @@
 """The names that runs and observations came with, kept until the declared ones are known."""
 
 import copy
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from jaxcalib._util.arrays import labelled, leaf, reordered
 from jaxcalib._util.names import Names, check_row_labels, is_series, positions
-
-Data = TypeVar("Data")
 
 
 class Columns(NamedTuple):
@@ -50,7 +48,7 @@ def _has_labels(part: Any) -> bool:
     return is_series(part) and (len(part) > 1 or _title(part) is None)
 
 
-def with_columns(data: Data, columns: Columns, **parts: Any) -> Data:
+def with_columns[Data](data: Data, columns: Columns, **parts: Any) -> Data:
     """`data` with these names for its columns, and some of its `parts` replaced."""
     changed = copy.copy(data)
     for name, part in (parts | {"columns": columns}).items():

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import jax
 from threadpoolctl import ThreadpoolController
 
+from jaxcalib._util.process import compiler_options
+
 
 def host_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for a function that only the host calls, with options that compile it sooner."""
-    # The older code generator takes half the time, and its code is as fast.
-    older = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.9.") else None
-    return jax.jit(fn, compiler_options=older)
+    return jax.jit(fn, compiler_options=compiler_options())
 
 
 @cache

@@ -2,11 +2,21 @@
 
 import gc
 import os
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 
 
-def prepare(cache: Path) -> None:
+@cache
+def compiler_options() -> dict[str, int | bool]:
+    """XLA's options for a short wait, unless an accelerator's plugin is installed."""
+    if entry_points(group="jax_plugins"):
+        return {}
+    # On a CPU these compile about a sixth sooner, and the code is as fast.
+    return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+
+
+def prepare(cache_folder: Path) -> None:
     """Before JAX is imported, make it start quickly. The user's own variables come first."""
     settings = {
         # The matrices here are small, and OpenBLAS's threads would only fight XLA's.
@@ -15,9 +25,8 @@ def prepare(cache: Path) -> None:
         # JAX would take three quarters of a GPU at once, which the simulator may need.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    if version("jaxlib").startswith("0.9."):
-        # The older code generator compiles a third sooner, and its code is as fast.
-        settings["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    if options := compiler_options():
+        settings["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in options.items())
     added = {name: value for name, value in settings.items() if name not in os.environ}
     # XLA would remark on every program that it takes from the cache. This one is set regardless,
     # since any parent process that has imported JAX passes on a lower level.
@@ -32,7 +41,7 @@ def prepare(cache: Path) -> None:
 
     jax.config.update("jax_enable_x64", True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder))
         jax.config.update("jax_compilation_cache_max_size", 2**29)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # Once these libraries have read the variables, simulators must not inherit them.

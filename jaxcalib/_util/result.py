@@ -1,12 +1,10 @@
 """What all results share: how they print, and how they name the fields that `jc.save` stores."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from jaxcalib._util.arrays import is_traced
 from jaxcalib._util.text import columns
-
-_Class = TypeVar("_Class", bound=type)
 
 
 class Result:
@@ -62,7 +60,7 @@ def attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
 SAVED: dict[str, Kind] = {}
 
 
-def saved(kind: str, *fields: str) -> Callable[[_Class], _Class]:
+def saved[Class: type](kind: str, *fields: str) -> Callable[[Class], Class]:
     """A class decorator: files hold these `fields` of the class, under the name `kind`.
 
     Both names are the file format, so they outlive any renaming in the code. The fields are read
@@ -70,7 +68,7 @@ def saved(kind: str, *fields: str) -> Callable[[_Class], _Class]:
     class, or to its class method `restore` if it has one.
     """
 
-    def register(cls: _Class) -> _Class:
+    def register(cls: Class) -> Class:
         read = getattr(cls, "stored", attributes(*fields))
         SAVED[kind] = Kind(cls, read, getattr(cls, "restore", cls))
         return cls

@@ -107,7 +107,7 @@ class Snapshot:
                 self.parts.append(tuple(value))
                 return []
             return list(value)
-        if isinstance(value, dict):
+        if isinstance(value, dict | frozendict):
             return [*value, *value.values()]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]

@@ -9,7 +9,8 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     """Align `rows`: the first column to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)])
+        for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
 

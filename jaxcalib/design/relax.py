@@ -1,5 +1,6 @@
 """Relax a design to weights on candidates, optimise them by gradient, and round."""
 
+import math
 from typing import Any
 
 import jax
@@ -113,7 +114,7 @@ def _efficiency(design_problem: DesignProblem, loss: float, best_loss: float) ->
         return None
     psi = criterion.psi
     if psi.maximize and psi.is_one_of("logdet"):
-        efficiency = np.exp((best_loss - loss) / len(criterion.of_interest(problem)))
+        efficiency = math.exp(min(best_loss - loss, 0) / len(criterion.of_interest(problem)))
     elif psi.maximize and psi.is_one_of("trace", "min_eigenvalue"):
         efficiency = loss / best_loss
     elif not psi.maximize and psi.is_one_of("trace_inverse"):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
+lazy from scipy.stats import rankdata
 
 # The thresholds that Vehtari et al. give for using a sample.
 MAX_RHAT, MIN_ESS = 1.01, 400
@@ -60,8 +61,6 @@ def thinned(draws: Any, count: int) -> Any:
 
 
 def _rank_normalised(draws: np.ndarray) -> np.ndarray:
-    from scipy.stats import rankdata  # Slow to import, and not every program needs it.
-
     ranks = rankdata(draws.reshape(-1, draws.shape[2]), axis=0)
     return ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
 

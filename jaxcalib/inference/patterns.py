@@ -13,6 +13,8 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from scipy.linalg import orth
 from scipy.special import ndtr, ndtri
+lazy from scipy.spatial import KDTree
+lazy from scipy.stats import pearson3
 
 from jaxcalib._util.result import saved
 
@@ -81,8 +83,6 @@ def _along(name: str, lines: Int[np.ndarray, "lines length"]) -> Iterator[_Order
 
 
 def _nearest(x: np.ndarray, index: Int[np.ndarray, "n q"]) -> Iterator[_Ordering]:
-    from scipy.spatial import KDTree  # Slow to import, and not every program needs it.
-
     scaled = x / np.ptp(x, axis=0)
     near = KDTree(scaled).query(scaled, k=min(_WIDE, len(x) // 3) + 1)[1]
     for count, main in (3, True), (near.shape[1], False):
@@ -103,7 +103,7 @@ def _orderings(
             yield _Ordering(OUTPUT_ORDER, _within(index, [lag]))
     if n < _SHORTEST:
         return
-    varying = np.flatnonzero(np.ptp(x, axis=0))
+    varying = np.flatnonzero(np.ptp(x, axis=0)).tolist()
     # Each control in turn runs fastest, as time does at each of several wells.
     orders = {tuple(np.arange(n)): ROW_ORDER}
     for turn in range(len(varying)):
@@ -123,8 +123,6 @@ def _orderings(
 
 def _tail(neighbours: sparse.csr_array, basis: np.ndarray, ratio: float) -> float:
     """`P(eᵀ(W − ratio·I)e > 0)` for noise `e` with `basis` projected out, by three cumulants."""
-    from scipy.stats import pearson3  # Slow to import, and not every program needs it.
-
     form = neighbours - ratio * sparse.eye_array(len(basis), format="csr")
     once = form @ basis
     first, second = basis.T @ once, once.T @ once

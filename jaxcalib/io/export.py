@@ -23,7 +23,4 @@ def to_arviz(posterior: Posterior) -> Any:
         "posterior": {name: np.asarray(draws) for name, draws in posterior.samples.items()},
         "observed_data": {"y": np.asarray(posterior.data.y)},
     }
-    # Python 3.11 gets ArviZ 0.x, which takes each group as a keyword.
-    return (
-        arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
-    )
+    return arviz.from_dict(groups)

@@ -28,7 +28,7 @@ from jaxcalib.surrogate.training import TrainingSet, refuse_constant
 _INITIAL_PER_INPUT, _FEWEST_INITIAL = 3, 8
 # Refits get slower as runs accumulate, so a batch has at least one run for every this many made.
 _RUNS_PER_BATCH_RUN = 10
-# The last runs are checks at posterior draws: this many, but at most one in this many of the budget.
+# The last runs are checks at posterior draws: this many, at most one in this many of the budget.
 _CHECKS, _BUDGET_PER_CHECK = 3, 12
 # The estimated divergence is noisy, so once checks have begun it may be this multiple of tolerance.
 _TOLERANCE_DURING_CHECKS = 4.0

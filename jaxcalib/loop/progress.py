@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+lazy import rich.progress
+lazy from rich.console import Console
+
 from jaxcalib.loop.store import Run
 
 
@@ -22,9 +25,6 @@ Callback = Callable[[Progress], object]
 @contextmanager
 def progress_bar(budget: int, done: int, show: bool | None) -> Iterator[Callback]:
     """A callback that draws a bar on standard error; by default only in a terminal or notebook."""
-    import rich.progress  # Only programs that run the loop pay for this import.
-    from rich.console import Console
-
     console = Console(stderr=True)
     show = console.is_terminal or console.is_jupyter if show is None else show
     cells = (

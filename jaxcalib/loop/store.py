@@ -50,7 +50,7 @@ class Run:
     outputs: dict[str, float] | None = field(default=None, repr=False)
     purpose: str = field(default="", repr=False)
     seconds: float | None = field(default=None, repr=False)
-    parts: list["Run"] = field(default_factory=list, repr=False)
+    parts: list[Run] = field(default_factory=list, repr=False)
 
     @classmethod
     def restore(cls, y: np.ndarray | None, error: str | None, **fields: Any) -> Self:
@@ -69,7 +69,7 @@ class Run:
         return self.status not in ("pending", "asked")
 
     @property
-    def calls(self) -> list["Run"]:
+    def calls(self) -> list[Run]:
         """The simulator calls that it takes: its parts, or else itself."""
         return self.parts or [self]
 

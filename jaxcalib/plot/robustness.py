@@ -109,7 +109,9 @@ def family(result: Family) -> Figure:
     """The probability that each level of regret can reach, and the parameters that reach it."""
     rows, shape = len(result.names) + 1, {"height_ratios": [2] + [1] * len(result.names)}
     with canvas(rows, 1, (5.5, 2.0), sharex=True, **shape) as (figure, grid):
-        lines = zip(["probability", *result.names], [result.probability, *result.theta.T], strict=True)
+        lines = zip(
+            ["probability", *result.names], [result.probability, *result.theta.T], strict=True
+        )
         for [axes], (name, values) in zip(grid, lines, strict=True):
             axes.plot(result.level, values, ".-", color=MAIN)
             axes.set_ylabel(name)

@@ -33,7 +33,7 @@ class OutputReader:
         """A copy of the numbers, or NaN if there are none. Names that do not match are refused."""
         try:
             y, given = labelled(output, "output", series_is_row)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return np.array(np.nan)
         if not np.isfinite(y).any():
             return np.array(y)

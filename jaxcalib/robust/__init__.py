@@ -5,8 +5,6 @@
 their interval, and `check` the verdict. `rules` and `proposal` choose runs of an expensive cost.
 """
 
-from typing import TYPE_CHECKING, Any
-
 from jaxcalib.robust import rules
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.robust.objectives import (
@@ -23,8 +21,8 @@ from jaxcalib.robust.results import Estimate
 from jaxcalib.robust.surveying import Survey
 from jaxcalib.robust.verbs import estimate, pareto_front, survey
 
-if TYPE_CHECKING:
-    from jaxcalib.loop.robust import calibrate
+# The loop imports this package, so its verb can only be imported later.
+lazy from jaxcalib.loop.robust import calibrate
 
 __all__ = [
     "AdditiveRegret",
@@ -44,16 +42,3 @@ __all__ = [
     "rules",
     "survey",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`calibrate` lives with the loop, which stands on this package, so it is fetched late."""
-    if name != "calibrate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jaxcalib.loop.robust import calibrate
-
-    return calibrate
-
-
-def __dir__() -> list[str]:
-    return __all__

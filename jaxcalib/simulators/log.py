@@ -229,7 +229,7 @@ def parse_json(text: str) -> Any:
     """The text as JSON, with its numbers left as text; `None` if it is not JSON."""
     try:
         return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

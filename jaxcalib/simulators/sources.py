@@ -93,7 +93,7 @@ def _words(path: Path) -> set[str]:
     if path.suffix == ".py" or re.match(rb"#!.*python", source):
         try:
             return set(_python_words(source))
-        except (SyntaxError, RecursionError):
+        except SyntaxError, RecursionError:
             return set()
     shell = path.suffix in (".sh", ".bash") or bool(re.match(rb"#!.*sh\b", source))
     words = words_in(source.decode("utf-8", "replace"), shell)

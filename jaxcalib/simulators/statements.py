@@ -79,7 +79,7 @@ class Statement(NamedTuple):
     certain: bool = True
     unit: str = ""
 
-    def may_differ_from(self, earlier: "Statement") -> bool:
+    def may_differ_from(self, earlier: Statement) -> bool:
         """Whether the bracket may mark another quantity, as in `Cd(f)` after `Cd` or `Cd (r)`."""
         if not (self.unit and earlier.unit):
             return self.unit.startswith(("(", "["))

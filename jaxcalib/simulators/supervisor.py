@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+lazy import psutil
+
 JOB, STARTED, OUTCOME = "job.json", "started.json", "outcome.json"
 LOG, ERRORS = "run.log", "errors.log"
 # Seconds between the touches of a file that show other machines that its owner is alive.
@@ -43,8 +45,6 @@ def write_whole(path: Path, text: str) -> None:
 
 def stop_process_tree(session: int, supervisor: int | None = None) -> None:
     """Send TERM, later KILL, to a session and to all that descends from it or the `supervisor`."""
-    import psutil  # Only runs that must be stopped pay for this import.
-
     known: set[psutil.Process] = set()
 
     def living() -> list[psutil.Process]:

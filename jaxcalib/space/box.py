@@ -19,7 +19,7 @@ def check_range(name: Any, pair: Any) -> Any:
     """`pair` as the array `[low, high]`."""
     try:
         ends = floats(pair)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         ends = None
     if ends is None or ends.shape != (2,):
         raise ValueError(f"The range of {name!r} must be a pair (low, high); got {pair!r}.")

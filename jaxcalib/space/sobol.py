@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
+lazy from scipy.stats import qmc
 
 
 @cache
 def _directions(bits: int, dimension: int) -> np.ndarray:
     """Sobol's direction numbers `[bits, dimension]`, read from SciPy's unscrambled sequence."""
-    from scipy.stats import qmc  # Slow to import, and not every program needs it.
-
     engine, rows = qmc.Sobol(dimension, scramble=False, bits=30), []
     for bit in range(bits):
         # In Gray code order, point 2^(b+1) - 1 is direction number b alone.
@@ -50,8 +49,6 @@ def unit_points(key: PRNGKeyArray, count: int, dimension: int) -> Float[Array, "
 
 def host_points(rng: Any, count: int, dimension: int) -> Float[np.ndarray, "count dimension"]:
     """As `unit_points`, from a NumPy generator or a seed, by SciPy, which compiles nothing."""
-    from scipy.stats import qmc
-
     points = qmc.Sobol(dimension, rng=rng).random_base2(max(count - 1, 1).bit_length())[:count]
     # SciPy's points are multiples of 2^-30, and may be 0.
     return points + 2.0**-31

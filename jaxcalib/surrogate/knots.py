@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+lazy from scipy.spatial import KDTree
 
 from jaxcalib._util.arrays import leaf
 from jaxcalib.data import Observations
@@ -49,8 +50,6 @@ def _precision(surrogate: GlobalSurrogate, problem: Problem, data: Observations)
 
     Unless the noise is known, it is judged by the differences between neighbouring points.
     """
-    from scipy.spatial import KDTree  # Slow to import, and not every program needs it.
-
     y = np.asarray(data.y).reshape(len(data), -1)
     if problem.noise is None or problem.noise.constant:
         variance = np.asarray(_known_variance(problem, data)).reshape(y.shape)

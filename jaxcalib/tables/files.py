@@ -12,6 +12,7 @@ from jaxcalib.tables.numerals import is_number
 from jaxcalib.tables.rows import Body
 from jaxcalib.tables.table import Table
 from jaxcalib.tables.text_files import is_workbook, text_grids
+lazy from jaxcalib.tables.workbooks import workbook_grids
 
 _UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers")
 # To save time in a wide table, the search for the header stops after this many cells,
@@ -68,8 +69,6 @@ def read_table(
     if not is_workbook(file):
         headers = [_find_header(grid, request.names) for grid in text_grids(path, file)]
         return _table_under(max(headers, key=_separator_score), request)
-
-    from jaxcalib.tables.workbooks import workbook_grids  # Slow to import, and seldom needed.
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # It warns of unsupported styles.

@@ -144,7 +144,7 @@ def suspected_codes(values: np.ndarray, context: np.ndarray) -> list[float]:
             usable = np.isfinite(context) & ~_is_large_code(context)
             others, other_counts = np.unique(context[usable], return_counts=True)
         if len(others):
-            suspect = _looks_like_code(value, counts[index], others, other_counts)
+            suspect = _looks_like_code(value, int(counts[index]), others, other_counts)
         else:
             suspect = large[index]
         if suspect:
@@ -184,7 +184,7 @@ def _looks_like_code(value: float, count: int, others: np.ndarray, counts: np.nd
     # A round value is unlikely where most have more decimals; a repeated one is more so.
     decimals = 1 if count == 1 else 0
     rounder_than_most = np.mean(others != others.round(decimals)) > 0.5
-    return rounder_than_most or gap > 2 * np.median(np.diff(others))
+    return bool(rounder_than_most or gap > 2 * np.median(np.diff(others)))
 
 
 def _dwarfs(value: float, gap: float, others: np.ndarray) -> bool:

@@ -133,7 +133,7 @@ class Table:
             )
         return index
 
-    def where(self, row: int, name: str | None = None) -> str:
+    def where(self, row: int | np.integer, name: str | None = None) -> str:
         """The place of a row or a cell, for a message."""
         place = f"{self.label}, row {self.row_numbers[self.rows[row]]}"
         return f"{place}, column {self.header[self.index(name)]!r}" if name else place

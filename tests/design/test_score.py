@@ -12,7 +12,18 @@ from scipy.special import logsumexp
 import jaxcalib as jc
 from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate
 from jaxcalib.design.samples import SampleSizes, independent_samples
-from tests.cases import FIVE, KEY, at, information, known_scores, kriging, line, linear, linear_case, separable_case
+from tests.cases import (
+    FIVE,
+    KEY,
+    at,
+    information,
+    known_scores,
+    kriging,
+    line,
+    linear,
+    linear_case,
+    separable_case,
+)
 
 C = jc.criteria
 CASES = known_scores()

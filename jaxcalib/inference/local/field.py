@@ -27,7 +27,7 @@ class FieldPoints(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def of(cls, data: Observations, domain: Box) -> "FieldPoints":
+    def of(cls, data: Observations, domain: Box) -> FieldPoints:
         """Those of `data`."""
         x, rows = np.unique(np.asarray(data.x), axis=0, return_inverse=True)
         return cls(x, domain.to_unit(x), rows.ravel())
@@ -47,7 +47,7 @@ class FieldMean(NamedTuple):
     columns: np.ndarray | None = None
 
     @classmethod
-    def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> "FieldMean":
+    def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> FieldMean:
         """The mean, padded to `capacity` runs."""
         in_x = process.kernel.in_x(process.x, field.unit)[:, field.rows]
         weights = (in_x[:, :, None] * process.weights[:, None]).reshape(len(in_x), -1)
@@ -86,7 +86,7 @@ def error_factor(
         in_x = principal(in_x, _KNOTS)[1] @ in_x
     # Both factors have their largest directions first.
     pairs = np.outer(*(np.arange(1, len(part) + 1) for part in (in_x, process.errors)))
-    a, b = np.unravel_index(np.argsort(pairs, axis=None, stable=True)[:_DIRECTIONS], pairs.shape)
+    a, b = np.divmod(np.argsort(pairs, axis=None, stable=True)[:_DIRECTIONS], len(process.errors))
     factor = in_x[a][:, field.rows, None] * process.errors[b][:, None]
     slope = process.transform.slope(outputs.reshape(len(field.rows), -1))
     return (factor * slope).reshape(len(a), -1)
