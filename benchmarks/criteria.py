@@ -15,7 +15,6 @@ from jax.scipy.linalg import solve_triangular
 import jaxcalib as jc
 from benchmarks.timing import Timed, peer, seconds, timed
 from jaxcalib._util.text import columns
-from jaxcalib.design.likelihoods import fast_exp
 from tests.cases import KEY, information, linear_case
 
 COUNT, ROUNDS, KL = 4096, 3, jc.criteria.KL()
@@ -112,11 +111,10 @@ def machine_rates():
     product = timed(lambda: (square @ square)[0, 0]).warm / (2 * 2048**3)
     print(f"\nMatrix products: {1e-9 / product:.0f} GFLOP/s")
     print(f"  the kernel's 12 features at that rate: {seconds(product * 24 * COUNT**2)}")
-    for name, exp in ("XLA's exp", jnp.exp), ("the kernel's exp", fast_exp):
-        # In place and within the cache, so this is the arithmetic alone.
-        again = jax.jit(lambda a, exp=exp: jax.lax.fori_loop(0, 64, lambda _, a: -exp(a), a)[0])
-        each = timed(lambda again=again: again(row), 21).warm / (64 * len(row))
-        print(f"{name}: {1e-9 / each:.2f} billion a second; N × K take {seconds(each * COUNT**2)}")
+    # In place and within the cache, so this is the arithmetic alone.
+    again = jax.jit(lambda a: jax.lax.fori_loop(0, 64, lambda _, a: -jnp.exp(a), a)[0])
+    each = timed(lambda: again(row), 21).warm / (64 * len(row))
+    print(f"exp: {1e-9 / each:.2f} billion a second; N × K take {seconds(each * COUNT**2)}")
 
 
 def memory():

@@ -18,10 +18,8 @@ from tinygp import kernels, transforms
 import jaxcalib as jc
 from benchmarks.timing import clock, seconds
 from jaxcalib._util.text import columns
-from jaxcalib.design import likelihoods
 from jaxcalib.problem.matern import ProductMatern52
 from jaxcalib.surrogate import hyperparameters
-from tests.cases import linear_case
 
 KEY = jax.random.key(0)
 
@@ -51,6 +49,11 @@ def fit():
     return lambda: jc.fit_surrogate(KEY, *table).process
 
 
+def fit_40_inputs():
+    table = runs(300, 40)
+    return lambda: jc.fit_surrogate(KEY, *table).process
+
+
 def history_match():
     table, domain, prior = runs(500)
     problem = jc.Problem(jc.fit_surrogate(KEY, table, domain, prior).mean_only(), prior, 0.1)
@@ -58,15 +61,9 @@ def history_match():
     return lambda: jc.history_match(KEY, problem, data).implausibility
 
 
-def score():
-    problem, x, _ = linear_case(2, 0.3)
-    return lambda: jc.score_design(KEY, problem, x).value
-
-
 # The stand-in, the call that it serves, and the patch that puts the library's routine in its place.
 CASES = [
-    ("polynomial exp", score, (likelihoods, "_polynomial_exp", jnp.exp)),
-    ("matern_slopes", fit, (hyperparameters, "matern_slopes", slopes_by_jax)),
+    ("matern_slopes", fit_40_inputs, (hyperparameters, "matern_slopes", slopes_by_jax)),
     ("ProductMatern52", fit, (ProductMatern52, "evaluate", tinygp_product)),
     ("ProductMatern52", history_match, (ProductMatern52, "evaluate", tinygp_product)),
 ]
@@ -78,7 +75,7 @@ def warm_time(make_call, patch=None):
         if patch:
             stack.enter_context(mock.patch.object(*patch))
         call = make_call()
-        return min(clock(call)[1] for _ in range(6))
+        return min(clock(call)[1] for _ in range(4))
 
 
 if __name__ == "__main__":

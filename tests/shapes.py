@@ -61,10 +61,10 @@ def check(fn):
     return checked if shaped else fn
 
 
-def _uncached_code(loader, name):
-    return loader.source_to_code(loader.get_data(loader.path), loader.path)
+def _execute(loader, module):
+    exec(loader.source_to_code(loader.get_data(loader.path), loader.path), vars(module))
 
 
 # The hook's own bytecode cache fails on Python 3.15, so it is bypassed.
-jaxtyping._import_hook._JaxtypingLoader.get_code = _uncached_code
+jaxtyping._import_hook._JaxtypingLoader.exec_module = _execute
 jaxtyping.install_import_hook([f"jaxcalib.{name}" for name in CHECKED.split()], f"{__name__}.check")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxcalib._util.mapping import blocked
 from jaxcalib.design.experiment import Experiment, SimulatedData
 from jaxcalib.design.importance import WeightedPosterior, with_local_nodes
-from jaxcalib.design.likelihoods import NodeLikelihoods, fast_exp, node_likelihoods
+from jaxcalib.design.likelihoods import NodeLikelihoods, node_likelihoods
 from jaxcalib.design.samples import Samples, SampleSizes, student_points
 from jaxcalib.inference.frozen import has_constant_covariance
 from jaxcalib.inference.laplace import LevenbergMarquardt
@@ -102,7 +102,7 @@ def _shared(
     def one_draw(row: tuple[Array, ...]) -> tuple[Array, ...]:
         truth, y, at_truth, shift, student, draw = row
         at_nodes = likelihoods(y)
-        weights, log_scale = fast_exp(at_nodes - shift), shift - np.log(len(nodes))
+        weights, log_scale = jnp.exp(at_nodes - shift), shift - np.log(len(nodes))
         posterior = WeightedPosterior(
             (nodes,), (at_nodes,), (weights,), log_scale, truth, at_truth, at_truth - shift
         )

@@ -15,7 +15,6 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
 from jaxcalib.design.experiment import SimulatedData
-from jaxcalib.design.likelihoods import fast_exp
 from jaxcalib.design.samples import SampleSizes
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.inference.density import or_impossible
@@ -135,7 +134,7 @@ def with_local_nodes(
     return WeightedPosterior(
         (nodes, local),
         (jnp.maximum(node_terms[1], -1e100), jnp.maximum(local_terms[1], -1e100)),
-        tuple(fast_exp(logs - log_scale) for logs in log_weights),
+        tuple(jnp.exp(logs - log_scale) for logs in log_weights),
         log_scale,
         truth,
         log_likelihood[0],

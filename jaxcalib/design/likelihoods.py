@@ -4,7 +4,6 @@
 and a block of data sets is a block of rows.
 """
 
-import math
 from abc import abstractmethod
 
 import equinox as eqx
@@ -23,27 +22,6 @@ _MAX_FEATURED = 128
 _PILOT_NODES = 64
 # It is, if no log likelihood can exceed it by more than this: squared weights then stay finite.
 _SAFE_EXCESS = 300
-
-
-@jax.custom_jvp
-def _polynomial_exp(x: Array) -> Array:
-    """`2^power · exp(rest)`, with a Taylor series for the small `rest`."""
-    x = jnp.maximum(x, -700.0)
-    power = jnp.round(x / math.log(2))
-    rest, series = x - power * math.log(2), 1 / math.factorial(10)
-    for order in reversed(range(10)):
-        series = series * rest + 1 / math.factorial(order)  # type: ignore[assignment]
-    # Adding 1.5 · 2^52 + 1023 leaves the biased exponent in the low bits, to be shifted into place.
-    bits = jax.lax.bitcast_convert_type(power + (1.5 * 2**52 + 1023), jnp.int64)
-    return series * jax.lax.bitcast_convert_type(bits << 52, jnp.float64)
-
-
-_polynomial_exp.defjvps(lambda tangent, result, _: tangent * result)
-
-
-def fast_exp(x: Array) -> Array:
-    """`exp(x)` to 12 digits for `x < 700`; on a CPU, about twice as fast as XLA's own."""
-    return _polynomial_exp(x) if jax.default_backend() == "cpu" else jnp.exp(x)
 
 
 class NodeLikelihoods(eqx.Module):

@@ -195,3 +195,17 @@ def test_arguments_in_another_order_are_refused():
     ):
         with pytest.raises(TypeError, match="Put its arguments in that order"):
             attempt()
+
+
+def test_a_change_to_an_array_inside_a_frozendict_is_noticed():
+    settings = frozendict(slope=np.ones(1))
+
+    def model(x, theta):
+        return settings["slope"][0] * theta[0]
+
+    def density():
+        return jc.log_posterior(jc.Problem(model, PRIOR, 1.0), jc.Observations([0], [0]), [0.5])
+
+    before = density()
+    settings["slope"][0] = 3
+    assert before - density() == pytest.approx(1.0)

@@ -6,23 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import jaxcalib as jc
-from jaxcalib.design.likelihoods import fast_exp
 from tests.cases import FIVE, KEY, at, central_differences, information, kriging, linear_case
 
 ROOT = Path(__file__).parents[2]
 KL, SOV, MSE = jc.criteria.KL(), jc.criteria.SOV(), jc.criteria.MSE()
-
-
-@given(st.lists(st.floats(-700, 700), min_size=8, max_size=8))
-def test_fast_exp_matches_numpy(x):
-    assert_allclose(jax.jit(fast_exp)(np.array(x)), np.exp(x), rtol=1e-12)
 
 
 @pytest.mark.parametrize("criterion", [KL, SOV, MSE], ids=lambda c: c.label)
