@@ -139,7 +139,7 @@ def points_exact(points):
 
 @case(limits.MAX_FIELD_POINTS)
 def points_surrogate(points):
-    return judged(jc.sample_posterior(KEY, surrogate_problem(runs=200), measured(points, points)))
+    return judged(jc.sample_posterior(KEY, surrogate_problem(runs=100), measured(points, points)))
 
 
 @case(limits.MAX_MEASUREMENTS)
@@ -159,7 +159,7 @@ def discrepancy_line(points):
     return studied(table(200), measured(points, points), "discrepancy = true")
 
 
-@case(512)
+@case(320)
 def discrepancy_plane(points):
     data, z = measured(points, points), np.random.default_rng(2).uniform(size=points)
     x, domain = np.column_stack([data.x, z]), jc.Box({"t": (0, 4), "z": (0, 1)})

@@ -54,12 +54,12 @@ class Runs(eqx.Module):
         d, p, q = self.x.shape[1], self.theta.shape[1], self.outputs
         return f"Runs({len(self)} runs: {d} controls, {p} parameters, {q} outputs)"
 
-    def __getitem__(self, rows: Any) -> Runs:
+    def __getitem__(self, rows: Any) -> "Runs":
         rows = np.atleast_1d(np.arange(len(self))[rows])
         parts = (floats(part)[rows] for part in (self.x, self.theta, self.y))
         return with_columns(Runs(*parts), self.columns)
 
-    def __add__(self, other: Runs) -> Runs:
+    def __add__(self, other: "Runs") -> "Runs":
         other = other.arranged(*self.columns[:3])
         pairs = (self.x, other.x), (self.theta, other.theta), (self.y, other.y)
         if any(a.shape[1:] != b.shape[1:] for a, b in pairs):
@@ -74,7 +74,7 @@ class Runs(eqx.Module):
 
     def arranged(
         self, controls: Names | None, parameters: Names | None, outputs: Names | None = None
-    ) -> Runs:
+    ) -> "Runs":
         """These runs with their named columns in the order given. Other names are refused."""
         x, theta = self.columns.titles
         if x in (parameters or ()) or theta in (controls or ()):
@@ -142,7 +142,7 @@ class Observations(eqx.Module):
     def __repr__(self) -> str:
         return f"Observations({len(self)} points, {self.y.size // len(self)} outputs)"
 
-    def arranged(self, controls: Names | None, outputs: Names | None = None) -> Observations:
+    def arranged(self, controls: Names | None, outputs: Names | None = None) -> "Observations":
         """These data with their named columns in the order given. Other names are refused."""
         data = arranged(self, "data", Columns(x=controls, y=outputs))
         if (order := positions(self.columns.y, outputs, "data.y")) is None:

@@ -74,22 +74,22 @@ class Gaussian(eqx.Module):
         """`mean + R normal`: a draw, if `normal` is standard normal."""
 
     @abstractmethod
-    def measured(self, gain: Float[Array, " m"], variance: Float[Array, " m"]) -> Gaussian:
+    def measured(self, gain: Float[Array, " m"], variance: Float[Array, " m"]) -> "Gaussian":
         """The distribution of `gain · self + noise`, for independent noise of that variance."""
 
     @abstractmethod
-    def split(self, head: Float[Array, " h"]) -> tuple[Gaussian, Gaussian]:
+    def split(self, head: Float[Array, " h"]) -> tuple["Gaussian", "Gaussian"]:
         """The marginal of the first points, and the conditional of the rest given `head` there."""
 
     def with_mean(self, mean: Float[Array, " m"]) -> Self:
         """The same covariance about another mean."""
         return replace(self, mean=mean)
 
-    def plus(self, covariance: Float[Array, "m m"]) -> Dense:
+    def plus(self, covariance: Float[Array, "m m"]) -> "Dense":
         """The distribution after adding an independent error with this covariance."""
         return Dense(self.mean, self.covariance + covariance)
 
-    def repeated(self, rows: np.ndarray) -> Gaussian:
+    def repeated(self, rows: np.ndarray) -> "Gaussian":
         """The distribution of `self[rows]`, where `rows` lists whole points and may repeat them."""
         jitter = jnp.diag(1e-10 * self.variance + 1e-200)
         root = cholesky(self.covariance + jitter)
@@ -131,7 +131,7 @@ class Diagonal(Gaussian):
     def sample(self, normal: Array) -> Array:
         return self.mean + jnp.sqrt(self.diagonal) * normal
 
-    def measured(self, gain: Array, variance: Array) -> Diagonal:
+    def measured(self, gain: Array, variance: Array) -> "Diagonal":
         return Diagonal(gain * self.mean, gain**2 * self.diagonal + variance)
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
@@ -167,7 +167,7 @@ class Dense(Gaussian):
     def sample(self, normal: Array) -> Array:
         return self.mean + cholesky(self.matrix) @ normal
 
-    def measured(self, gain: Array, variance: Array) -> Dense:
+    def measured(self, gain: Array, variance: Array) -> "Dense":
         noise = jnp.eye(len(gain)) * variance[None]
         return Dense(gain * self.mean, jnp.outer(gain, gain) * self.matrix + noise)
 
@@ -192,7 +192,7 @@ class Blocks(Gaussian):
         return mapped(self.matrices, *by_output)
 
     @staticmethod
-    def _from_stack(stacked: Dense) -> Blocks:
+    def _from_stack(stacked: Dense) -> "Blocks":
         return Blocks(stacked.mean.T.ravel(), stacked.matrix)
 
     @property
@@ -218,7 +218,7 @@ class Blocks(Gaussian):
     def sample(self, normal: Array) -> Array:
         return self._map(Dense.sample, normal).T.ravel()
 
-    def measured(self, gain: Array, variance: Array) -> Blocks:
+    def measured(self, gain: Array, variance: Array) -> "Blocks":
         return self._from_stack(self._map(Dense.measured, gain, variance))
 
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
@@ -314,7 +314,7 @@ class LowRank(_DiagonalPlusLowRank):
     rows: Int[Array, " m"] | None = None
 
     @classmethod
-    def of(cls, mean: Array, diagonal: Array, factor: Float[Array, "m rank"]) -> LowRank:
+    def of(cls, mean: Array, diagonal: Array, factor: Float[Array, "m rank"]) -> "LowRank":
         """The Gaussian of covariance `diag(diagonal) + factor @ factor.T`."""
         return cls(mean, diagonal, jnp.ones(len(mean)), factor)
 
@@ -349,7 +349,7 @@ class LowRank(_DiagonalPlusLowRank):
         distinct, rank = self.factor.shape
         return len(self.mean) + (distinct + rank) * rank**2
 
-    def repeated(self, rows: np.ndarray) -> LowRank:
+    def repeated(self, rows: np.ndarray) -> "LowRank":
         vectors = self.mean[rows], self.diagonal[rows], self.gain[rows]
         if len(rows) * self.factor.shape[1] <= _MAX_COPIED_FACTOR:
             return LowRank(*vectors, self._full_factor[rows])
@@ -403,7 +403,7 @@ class Factored(_DiagonalPlusLowRank):
         rank = components * knots
         return len(self.mean) * components**2 + (points + rank) * rank**2
 
-    def repeated(self, rows: np.ndarray) -> Factored:
+    def repeated(self, rows: np.ndarray) -> "Factored":
         q = len(self.loadings)
         vectors = self.mean[rows], self.diagonal[rows], self.gain[rows]
         return Factored(*vectors, self.loadings, self.bases[:, rows[::q] // q], self.roots)

@@ -11,9 +11,11 @@ MAX_VARIABLES, MAX_OUTPUTS = 100, 10_000
 # The measured numbers that a surrogate is compared with, counting replicates once.
 MAX_MEASUREMENTS = 100_000
 # For the surrogate of `fit_surrogate`: the distinct field points, and those times its runs.
-MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS = 20_000, 4_000_000
+MAX_FIELD_POINTS, MAX_POINTS_BY_RUNS = 20_000, 2_000_000
 # The arithmetic of one likelihood with correlated errors: a dense covariance of 512 numbers.
 MAX_OPERATIONS = 512**3
+# With a discrepancy, whose size and length scales take many more likelihoods to sample.
+MAX_DISCREPANCY_OPERATIONS = 320**3
 # The numbers in a dense covariance that is formed once a draw, as by a prediction.
 MAX_DENSE = 4096
 # The points of a design or with correlated errors, and the candidates of a design.

@@ -112,7 +112,7 @@ class Rule(eqx.Module):
         return 1.0
 
     @property
-    def turns(self) -> tuple[Rule, ...]:
+    def turns(self) -> tuple["Rule", ...]:
         """The rules that choose successive runs."""
         return (self,)
 

@@ -36,7 +36,7 @@ class LikelihoodError(NamedTuple):
     explained: Float[np.ndarray, "T k M"]
 
     @classmethod
-    def at(cls, fitted: FittedProcess, draws: Float[np.ndarray, "T unknowns"]) -> LikelihoodError:
+    def at(cls, fitted: FittedProcess, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
         """The error over the posterior that these `draws` follow."""
         process, count = fitted.process, len(draws)
         _, points, point_of_row = fitted.setting.bins

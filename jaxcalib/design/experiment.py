@@ -61,7 +61,7 @@ class Experiment(eqx.Module):
         earlier, later = joint.split(self.given.flat)
         return self.given.log_likelihood(earlier), later
 
-    def frozen_at(self, z: Float[Array, " latent"]) -> Experiment:
+    def frozen_at(self, z: Float[Array, " latent"]) -> "Experiment":
         """The same experiment, with the surrogate's covariance frozen at its value at `z`."""
         frozen = FrozenCovariance(self.problem.model, self.problem.model.gaussian(*self._inputs(z)))
         return replace(self, problem=with_model(self.problem, frozen))
@@ -70,7 +70,7 @@ class Experiment(eqx.Module):
         """The model's mean at `z`, as `with_mean` takes it."""
         return self.problem.model.mean(*self._inputs(z)).ravel()
 
-    def with_mean(self, mean: Float[Array, " all"]) -> Experiment:
+    def with_mean(self, mean: Float[Array, " all"]) -> "Experiment":
         """A frozen experiment for use at the one `z` whose `model_mean` is known already."""
         frozen = replace(self.problem.model, known_mean=mean)  # type: ignore[call-arg]
         return replace(self, problem=with_model(self.problem, frozen))

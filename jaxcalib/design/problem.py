@@ -34,7 +34,7 @@ class DesignProblem(NamedTuple):
     @classmethod
     def checked(
         cls, problem: Problem, criterion: Criterion, given: Observations | None
-    ) -> DesignProblem:
+    ) -> "DesignProblem":
         """The design problem of a user's arguments, or an error that says what is wrong."""
         if not isinstance(criterion, Criterion):
             raise TypeError(f"Expected a criterion such as jc.criteria.KL(); got {criterion!r}.")
@@ -86,7 +86,7 @@ class SampleAverage(NamedTuple):
         problem = self.design_problem.problem
         return blocked(loss, points, self.sizes.draws * problem.cost(x) * len(problem.names))
 
-    def subsample(self, sizes: SampleSizes, block: Array) -> SampleAverage:
+    def subsample(self, sizes: SampleSizes, block: Array) -> "SampleAverage":
         """The objective on smaller `sizes`: the `block`-th block of draws, and the first nodes."""
         # Such blocks of a Sobol sequence are evenly spread too.
         samples, first = self.samples, block * sizes.draws % self.sizes.draws

@@ -55,7 +55,7 @@ class DesignSize(NamedTuple):
     discrepancy: bool
 
     @classmethod
-    def of(cls, design_problem: DesignProblem, x: Array) -> DesignSize:
+    def of(cls, design_problem: DesignProblem, x: Array) -> "DesignSize":
         """The size of the design `x`."""
         problem, _, given = design_problem
         correlated = not problem.model.exact, problem.discrepancy is not None

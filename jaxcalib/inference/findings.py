@@ -26,7 +26,7 @@ _SOME_FAILING, _MOSTLY_FAILING = 0.05, 0.75
 _USUAL_DRAWS = 4000
 
 
-def _of_sampler(posterior: Posterior) -> Finding:
+def _of_sampler(posterior: "Posterior") -> Finding:
     diagnostics = posterior.diagnostics
     figures = f"R-hat {diagnostics.rhat.max():.3f}, least ESS {diagnostics.least_ess.min():.0f}"
     if posterior.divergences:
@@ -53,7 +53,7 @@ def _of_sampler(posterior: Posterior) -> Finding:
     )
 
 
-def _of_failures(posterior: Posterior, pulled: bool) -> Iterator[Finding]:
+def _of_failures(posterior: "Posterior", pulled: bool) -> Iterator[Finding]:
     """Where the model fails. `pulled` says that the data point away, but not out of the prior."""
     share, failing = posterior.undefined, posterior.check.failing if posterior.check else 0.0
     if share and surrogate_of(posterior.problem.model) is None:
@@ -77,7 +77,7 @@ def _of_failures(posterior: Posterior, pulled: bool) -> Iterator[Finding]:
         )
 
 
-def _of_residuals(posterior: Posterior) -> Finding:
+def _of_residuals(posterior: "Posterior") -> Finding:
     """The finding on residuals that reject the stated errors."""
     problem, checks, pattern = (
         posterior.problem,
@@ -118,7 +118,7 @@ def _of_residuals(posterior: Posterior) -> Finding:
     )
 
 
-def _of_fit(posterior: Posterior) -> list[Finding]:
+def _of_fit(posterior: "Posterior") -> list[Finding]:
     """Where the data point, and whether the model can follow them there."""
     checks = posterior.examination
     if is_far_off(checks, posterior.check):
@@ -141,7 +141,7 @@ def _of_fit(posterior: Posterior) -> list[Finding]:
     return [*result, _of_residuals(posterior)]
 
 
-def findings(posterior: Posterior) -> list[Finding]:
+def findings(posterior: "Posterior") -> list[Finding]:
     """All the findings on the `posterior`."""
     problem, checks, check = posterior.problem, posterior.examination, posterior.check
     result = [_of_sampler(posterior), *_of_fit(posterior)]

@@ -137,14 +137,14 @@ class FrozenLikelihood(eqx.Module):
     log_sd: Float[Any, ""]
 
     @classmethod
-    def exact(cls, problem: Problem, data: Observations) -> FrozenLikelihood:
+    def exact(cls, problem: Problem, data: Observations) -> "FrozenLikelihood":
         """The likelihood of outputs that have no error. The problem's own model is not used."""
         problem, rank = with_model(problem, placeholder_model(data)), min(ERROR_RANK, data.y.size)
         return cls(problem, data, np.zeros((rank, data.y.size)), np.zeros(rank), np.zeros(()))
 
     def with_error(
         self, factor: Float[np.ndarray, "r m"], outputs: Float[np.ndarray, " m"], values: np.ndarray
-    ) -> FrozenLikelihood:
+    ) -> "FrozenLikelihood":
         """With `S̄ = factorᵀ factor`, whitened by the errors at these outputs and values."""
         rank = len(self.axes)
         white, log_sd = self.whitened(factor, outputs, values)

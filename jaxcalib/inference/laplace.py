@@ -46,7 +46,7 @@ class SearchState(NamedTuple):
     step: Float[Array, "*S r"]
 
     @classmethod
-    def at(cls, z: Array) -> SearchState:
+    def at(cls, z: Array) -> "SearchState":
         """The state before the first step, which evaluates `z` itself."""
         zero = jnp.zeros_like(z)
         return cls(z, jnp.array(-jnp.inf, float), zero, jnp.diag(zero), jnp.zeros(()), zero)

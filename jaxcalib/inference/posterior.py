@@ -35,7 +35,7 @@ class Summary(Result, dict[str, dict[str, float]]):
     the `verdict`, which is a list of sentences.
     """
 
-    def __init__(self, posterior: Posterior) -> None:
+    def __init__(self, posterior: "Posterior") -> None:
         draws, diagnostics, checks = posterior.pooled, posterior.diagnostics, posterior.examination
         columns = {"mean": draws.mean(axis=0), "sd": draws.std(axis=0, ddof=1)}
         columns |= {f"q{q:02}": np.quantile(draws, q / 100, axis=0) for q in (5, 50, 95)}
@@ -97,7 +97,7 @@ class Posterior(Result, Judged):
     check: SurrogateCheck | None = None
 
     @classmethod
-    def restore(cls, examination: PosteriorChecks, values: Any, **fields: Any) -> Posterior:
+    def restore(cls, examination: PosteriorChecks, values: Any, **fields: Any) -> "Posterior":
         """A posterior whose checks have been made, so that its summary needs no model."""
         posterior = cls(values=leaf(values), **fields)
         vars(posterior)["examination"] = examination

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxcalib._util.limits import (
+    MAX_DISCREPANCY_OPERATIONS,
     MAX_FIELD_POINTS,
     MAX_MEASUREMENTS,
     MAX_OPERATIONS,
@@ -69,10 +70,11 @@ def check_likelihood(problem: Problem, data: Observations, allowance: float = 1.
     gaussian = _observed.eval_shape(problem, data, np.zeros(len(problem.names)))
     rows = points if knots is None else len(knots)
     operations = gaussian.operations + rows * model.covariance_operations
-    if operations > allowance * MAX_OPERATIONS:
+    limit = allowance * (MAX_DISCREPANCY_OPERATIONS if has_discrepancy else MAX_OPERATIONS)
+    if operations > limit:
         raise ValueError(
             f"With {points:,} field point(s) of {data.y.size // len(data):,} output(s), one "
             f"likelihood takes {operations:.2g} operations, above the limit of "
-            f"{allowance * MAX_OPERATIONS:.2g}. {mend}"
+            f"{limit:.2g}. {mend}"
         )
     return operations

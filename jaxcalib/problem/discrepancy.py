@@ -93,7 +93,7 @@ class Discrepancy(eqx.Module):
             if not is_traced((self.coordinates, self.length)):
                 self.knots = _choose_knots(floats(self.coordinates), self.length) or self.knots
 
-    def for_domain(self, domain: Box | None) -> Discrepancy:
+    def for_domain(self, domain: Box | None) -> "Discrepancy":
         """The discrepancy with a length scale for each control; one for all, without a domain."""
         labels = [""] if domain is None else [f"[{name}]" for name in domain.names]
         columns = 0 if self.coordinates is None else self.coordinates.shape[1]

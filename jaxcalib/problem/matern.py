@@ -98,11 +98,11 @@ class Quasiseparable(Gaussian):
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         return self._blocks.split(head)
 
-    def measured(self, gain: Array, variance: Array) -> Quasiseparable:
+    def measured(self, gain: Array, variance: Array) -> "Quasiseparable":
         diagonal = gain**2 * self.diagonal + variance
         return Quasiseparable(gain * self.mean, diagonal, gain * self.scale, self.positions)
 
-    def repeated(self, rows: np.ndarray) -> Quasiseparable:
+    def repeated(self, rows: np.ndarray) -> "Quasiseparable":
         q = len(self.mean) // len(self.positions)
         vectors = self.mean[rows], self.diagonal[rows], self.scale[rows]
         return Quasiseparable(*vectors, self.positions[rows[::q] // q])

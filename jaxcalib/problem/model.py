@@ -46,7 +46,7 @@ class AbstractModel(eqx.Module):
         mean = self.mean(x, theta)
         return mean, jnp.zeros(mean.shape)
 
-    def mean_only(self) -> AbstractModel:
+    def mean_only(self) -> "AbstractModel":
         """The model without its uncertainty."""
         return self
 

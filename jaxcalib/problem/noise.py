@@ -86,7 +86,7 @@ class Noise(eqx.Module):
             return dict(zip(self.outputs, parts, strict=True))
         return parts if len(parts) > 1 or f"{self.name}[0]" in self.prior.names else parts[0]
 
-    def arranged(self, outputs: Names | None) -> Noise:
+    def arranged(self, outputs: Names | None) -> "Noise":
         """The noise with its entries, if they have names, in the order of the `outputs`."""
         if (order := positions(self.outputs, outputs, self.name)) is None:
             return self

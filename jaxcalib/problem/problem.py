@@ -133,7 +133,7 @@ class Problem(eqx.Module):
         """Whether the observations' covariance is the same for all `values`."""
         return self.independent and (self.noise is None or self.noise.constant)
 
-    def plug_in(self) -> Problem:
+    def plug_in(self) -> "Problem":
         """The same problem with a surrogate's mean taken as exact."""
         model = self.model.mean_only()
         return self if model is self.model else eqx.tree_at(lambda p: p.model, self, model)

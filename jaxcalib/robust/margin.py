@@ -26,7 +26,7 @@ class PredictedCost(NamedTuple):
     variance: Float[Array, " n"]
     projection: Projection
 
-    def take(self, index: Any) -> PredictedCost:
+    def take(self, index: Any) -> "PredictedCost":
         """Some of the rows."""
         return jax.tree.map(lambda part: part[index], self)
 
@@ -68,7 +68,7 @@ class Margin(NamedTuple):
     @classmethod
     def of(
         cls, surrogate: GlobalSurrogate, here: PredictedCost, best: PredictedCost, a: Any, b: Any
-    ) -> Margin:
+    ) -> "Margin":
         """The margin, of mean `m − a·m* − b` and variance `s² + a²s*² − 2a·cov`."""
 
         def paired(first: PredictedCost, second: PredictedCost) -> Array:
@@ -89,7 +89,7 @@ class Margin(NamedTuple):
         """The probability that each row is acceptable."""
         return ndtr(-self.score)
 
-    def take(self, index: Array) -> Margin:
+    def take(self, index: Array) -> "Margin":
         """Some of the rows."""
         here, best = self.here.take(index), self.best.take(index)
         return Margin(here, best, self.a, self.mean[index], self.variance[index])

@@ -42,7 +42,7 @@ class SearchSizes(NamedTuple):
     stages: int
 
     @classmethod
-    def for_cost(cls, cost: Cost, dimension: int) -> SearchSizes:
+    def for_cost(cls, cost: Cost, dimension: int) -> "SearchSizes":
         """The default sizes, for environments of this `dimension`."""
         spread = 2 ** min(len(cost.box) - 1, 3)
         if cost.operations < _CHEAP:

@@ -62,7 +62,7 @@ class Survey(Jittable):
         source: Prior | Record,
         sizes: SearchSizes,
         extreme: bool,
-    ) -> Survey:
+    ) -> "Survey":
         """The survey on checked input. If `extreme`, it covers the ranges whatever is likely."""
         environments = sample_environments(key, source, sizes.samples, extreme)
         minima = find_minima(jax.random.fold_in(key, 1), cost, environments, sizes, extreme)
@@ -96,7 +96,7 @@ class Survey(Jittable):
         """`J*(u)`: that least cost."""
         return self.minima.least
 
-    def _for_objective(self, objective: Objective) -> tuple[Survey, Array | bool]:
+    def _for_objective(self, objective: Objective) -> tuple["Survey", Array | bool]:
         """The survey that the objective needs, and whether the objective is defined on it."""
         check_objective(objective)
         survey = self

@@ -112,7 +112,7 @@ class Prior(eqx.Module):
         """The number of latent coordinates."""
         return sum(block.base.dimension for block in self.blocks)
 
-    def join(self, other: Prior) -> Prior:
+    def join(self, other: "Prior") -> "Prior":
         """The prior of these parameters followed by independent `other` ones."""
         if twice := repeated(self.names + other.names):
             raise ValueError(f"The name {twice[0]!r} is used twice; rename that parameter.")

@@ -68,7 +68,7 @@ class InputTransform(eqx.Module):
         assert self.spread is not None
         return jnp.where(self.spread > 0, 1.0, 0.0)
 
-    def adapted(self, x: Array, theta: Array, mask: Float[Array, " M"]) -> InputTransform:
+    def adapted(self, x: Array, theta: Array, mask: Float[Array, " M"]) -> "InputTransform":
         """This transform with `spread` and `projection` taken from the runs that `mask` keeps."""
         unit, kept = self.unit(x, theta), jnp.broadcast_to(mask[:, None] > 0, (len(x), 1))
         spread = jnp.where(kept, unit, -jnp.inf).max(0) - jnp.where(kept, unit, jnp.inf).min(0)

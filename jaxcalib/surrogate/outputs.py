@@ -78,7 +78,7 @@ class Outputs(eqx.Module):
         """The outputs, given each process's values."""
 
     @abstractmethod
-    def checked_on(self, y: Float[Array, "M q"], mask: Array, regression: Regression) -> Outputs:
+    def checked_on(self, y: Float[Array, "M q"], mask: Array, regression: Regression) -> "Outputs":
         """The same sharing, with its error measured on the runs that `regression` was fitted to."""
 
     @abstractmethod
@@ -137,7 +137,7 @@ class Components(Outputs):
     left_out: Float[Array, " q"]
 
     @classmethod
-    def of(cls, y: Float[Array, "M q"], mask: Float[Array, " M"], count: int) -> Components:
+    def of(cls, y: Float[Array, "M q"], mask: Float[Array, " M"], count: int) -> "Components":
         """A few outputs as they are, or the first `count` principal components of many."""
         centre, scale, standard = _standardise(jax.lax.stop_gradient(y), mask)
         if y.shape[1] <= FEW_OUTPUTS:
@@ -162,7 +162,7 @@ class Components(Outputs):
             return Diagonal(flat, self.scale**2 * covariance[:, 0, 0])
         return Blocks(flat, self.scale[:, None, None] ** 2 * covariance)
 
-    def checked_on(self, y: Array, mask: Array, regression: Regression) -> Components:
+    def checked_on(self, y: Array, mask: Array, regression: Regression) -> "Components":
         if len(self.axes) == self.axes.shape[1]:
             return self
         error = (y - self.expand(self.reduce(y))) * mask[:, None]
@@ -189,7 +189,7 @@ class SharedKernel(Outputs):
     independent: Float[Array, " q"]
 
     @classmethod
-    def of(cls, centre: Float[Array, " q"], scale: Float[Array, " q"]) -> SharedKernel:
+    def of(cls, centre: Float[Array, " q"], scale: Float[Array, " q"]) -> "SharedKernel":
         """Outputs of this centre and scale, whose errors are not yet measured."""
         return cls(centre, scale, jnp.zeros((len(scale), 0)), jnp.ones(len(scale)))
 
@@ -199,7 +199,7 @@ class SharedKernel(Outputs):
     def expand(self, values: Array) -> Array:
         return self.centre[None] + values[0] * self.scale[None]
 
-    def checked_on(self, y: Array, mask: Array, regression: Regression) -> SharedKernel:
+    def checked_on(self, y: Array, mask: Array, regression: Regression) -> "SharedKernel":
         one: Regression = jax.lax.stop_gradient(jax.tree.map(lambda part: part[0], regression))
         count = one.distinct.sum()
         errors = one.errors * jnp.sqrt(one.precision_diagonal / (one.variance * count))[:, None]

@@ -136,7 +136,7 @@ class Projection(NamedTuple):
     explained: Float[Array, "n M"]
     trend: Float[Array, "n b"]
 
-    def change(self, other: Projection) -> Float[Array, "n m"]:
+    def change(self, other: "Projection") -> Float[Array, "n m"]:
         """What the runs add to the prior correlation between these points and `other` ones."""
         return self.trend @ other.trend.T - self.explained @ other.explained.T
 
@@ -157,7 +157,7 @@ class Process(eqx.Module):
         y: Array,
         inverse_lengths: Array,
         nugget: Array,
-    ) -> Process:
+    ) -> "Process":
         """The process with these hyperparameters, given outputs `y` at the `runs`."""
         regression = solve(gram(inputs, runs, inverse_lengths, nugget), runs, y)
         return cls(inverse_lengths, nugget, runs.unit * inverse_lengths[None], regression)

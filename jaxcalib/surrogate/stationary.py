@@ -136,7 +136,7 @@ class GlobalSurrogate(Surrogate):
         rows = (distinct, 0 if self.scalar else slice(None))
         return Validation(*(part[rows] for part in parts))
 
-    def update(self, runs: Runs) -> GlobalSurrogate:
+    def update(self, runs: Runs) -> "GlobalSurrogate":
         """Add `runs`, holding the length scales and the nugget: one factorisation, no search.
 
         The search is repeated only if they take an input far beyond the earlier runs' spread,
@@ -153,7 +153,7 @@ class GlobalSurrogate(Surrogate):
             inputs, outputs, grown, inverse_lengths, nugget, self.scalar
         ).with_failures(self.failures)
 
-    def _conditioned_on(self, grown: TrainingSet) -> GlobalSurrogate:
+    def _conditioned_on(self, grown: TrainingSet) -> "GlobalSurrogate":
         """The surrogate of the runs in `grown`, with these hyperparameters."""
         inverse_lengths, nugget = self.process.inverse_lengths, np.asarray(self.process.nugget)
         for factor in 100.0 ** np.arange(7):
@@ -166,7 +166,7 @@ class GlobalSurrogate(Surrogate):
                 return updated
         raise ValueError("The kernel is not positive definite on these runs; use another kernel.")
 
-    def kriging_believer(self, x: Any, theta: Any) -> GlobalSurrogate:
+    def kriging_believer(self, x: Any, theta: Any) -> "GlobalSurrogate":
         """The surrogate after runs that return its own mean: only its variance changes."""
         rows = zip(floats(x)[:, None], floats(theta)[:, None], strict=True)
         means = np.concatenate([predicted_rows(self, *row).mean for row in rows])
@@ -175,7 +175,7 @@ class GlobalSurrogate(Surrogate):
         )
         return eqx.tree_at(_magnitudes, updated, _magnitudes(self)).with_failures(self.failures)
 
-    def inflated(self, factor: float) -> GlobalSurrogate:
+    def inflated(self, factor: float) -> "GlobalSurrogate":
         """The surrogate with its variance multiplied by `factor`."""
         variance = leaf(floats(self.process.regression.variance) * factor)
         return eqx.tree_at(lambda surrogate: surrogate.process.regression.variance, self, variance)

@@ -172,7 +172,7 @@ class Surrogate(Jittable, AbstractModel):
         theta = in_order(theta, self.parameters.names, "theta")
         return self.failures.contains(self.parameters.to_unit(theta[None]))[0]
 
-    def mean_only(self) -> SurrogateMean:
+    def mean_only(self) -> "SurrogateMean":
         """The surrogate's mean as an exact model, which ignores the surrogate's own error."""
         return SurrogateMean(self)
 
@@ -181,7 +181,7 @@ class Surrogate(Jittable, AbstractModel):
         """Predict each distinct run from the others: Q², residuals and band coverage."""
 
     @abstractmethod
-    def update(self, runs: Runs) -> Surrogate:
+    def update(self, runs: Runs) -> "Surrogate":
         """Add `runs`, holding the length scales and the nugget: one factorisation, no search."""
 
 

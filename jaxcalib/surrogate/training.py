@@ -36,7 +36,7 @@ class TrainingSet(NamedTuple):
     mask: Float[Array, " M"]
 
     @classmethod
-    def of(cls, runs: Runs, capacity: int = 0) -> TrainingSet:
+    def of(cls, runs: Runs, capacity: int = 0) -> "TrainingSet":
         """The finished `runs`, with room for `capacity` in all."""
         xp: Any = jnp if is_traced(runs) else np
         x, theta, y = floats(runs.x), floats(runs.theta), floats(runs.y).reshape(len(runs), -1)

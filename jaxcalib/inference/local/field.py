@@ -27,7 +27,7 @@ class FieldPoints(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def of(cls, data: Observations, domain: Box) -> FieldPoints:
+    def of(cls, data: Observations, domain: Box) -> "FieldPoints":
         """Those of `data`."""
         x, rows = np.unique(np.asarray(data.x), axis=0, return_inverse=True)
         return cls(x, domain.to_unit(x), rows.ravel())
@@ -47,7 +47,7 @@ class FieldMean(NamedTuple):
     columns: np.ndarray | None = None
 
     @classmethod
-    def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> FieldMean:
+    def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> "FieldMean":
         """The mean, padded to `capacity` runs."""
         in_x = process.kernel.in_x(process.x, field.unit)[:, field.rows]
         weights = (in_x[:, :, None] * process.weights[:, None]).reshape(len(in_x), -1)

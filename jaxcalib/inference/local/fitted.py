@@ -94,7 +94,7 @@ class FittedProcess(NamedTuple):
         reference, numbers = laplace_mixture(self.optima, power), np.array([power, effort], float)
         return jax.device_get(bridge(key, self.target, reference, failures, *numbers))
 
-    def frozen_over(self, draws: np.ndarray, inflation: float) -> FittedProcess:
+    def frozen_over(self, draws: np.ndarray, inflation: float) -> "FittedProcess":
         """With the covariance averaged over these `draws`, and multiplied by `inflation`."""
         fit = self.fit._replace(process=self.process.inflated(inflation))
         some = thinned(draws, STARTS)
@@ -108,7 +108,7 @@ class FittedProcess(NamedTuple):
             self.setting, fit, self.rows, self.runs, nodes, starts, radius, capacity
         )
 
-    def unpooled(self) -> FittedProcess:
+    def unpooled(self) -> "FittedProcess":
         """The same with replicates not pooled, so that each observation has a residual."""
         setting, columns = self.setting.unpooled()
         if setting is self.setting:

@@ -51,7 +51,7 @@ class Setting:
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
         self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
 
-    def unpooled(self) -> tuple[Setting, np.ndarray]:
+    def unpooled(self) -> tuple["Setting", np.ndarray]:
         """The setting of the `given` data, and for each of its numbers the pooled one's place."""
         places = np.arange(self.seen.size).reshape(self.seen.shape)
         if self.data is self.given:

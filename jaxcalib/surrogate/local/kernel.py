@@ -59,7 +59,7 @@ class Kernel(NamedTuple):
     growth: Float[Any, ""]
 
     @classmethod
-    def at(cls, position: Any, centre: Any, whitener: Any) -> Kernel:
+    def at(cls, position: Any, centre: Any, whitener: Any) -> "Kernel":
         """The kernel at a `position` of the search."""
         xp, dimension, p = namespace(position), len(centre), len(whitener)
         warp, log_inverse, log_shape = xp.split(position[5:], [dimension, 2 * dimension - p])

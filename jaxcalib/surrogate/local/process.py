@@ -64,7 +64,7 @@ class SeparableProcess(NamedTuple):
         offset: np.ndarray,
         errors: np.ndarray,
         rest: np.ndarray,
-    ) -> SeparableProcess:
+    ) -> "SeparableProcess":
         """The process with these hyperparameters, given the runs' outputs `y[M, q]`."""
         whitener = _whitener(kernel.gram(unit, remoteness))
         weights = whitener.T @ (whitener @ (transform.forward(y) - offset))
@@ -83,11 +83,11 @@ class SeparableProcess(NamedTuple):
         """Each transformed output's variance, where the process's own is 1."""
         return (self.errors**2).sum(axis=0) + self.rest
 
-    def inflated(self, factor: float) -> SeparableProcess:
+    def inflated(self, factor: float) -> "SeparableProcess":
         """The process with its outputs' variance multiplied by `factor`."""
         return self._replace(errors=factor**0.5 * self.errors, rest=factor * self.rest)
 
-    def with_runs(self, unit: np.ndarray, y: np.ndarray) -> SeparableProcess:
+    def with_runs(self, unit: np.ndarray, y: np.ndarray) -> "SeparableProcess":
         """The process given further runs. Each is taken to be as remote as the nearest one."""
         z = self.kernel.whitened(unit[:, len(self.kernel.inverse_lengths) :])
         nearest = [((self.z - row) ** 2).sum(axis=1).argmin() for row in z]
@@ -97,7 +97,7 @@ class SeparableProcess(NamedTuple):
             self.kernel, self.transform, *runs, self.offset, self.errors, self.rest
         )
 
-    def kriging_believer(self, unit: np.ndarray) -> SeparableProcess:
+    def kriging_believer(self, unit: np.ndarray) -> "SeparableProcess":
         """The process after runs at `unit` that return its mean: only its variance changes."""
         x, theta = np.split(unit, [len(self.kernel.inverse_lengths)], axis=1)
         return (

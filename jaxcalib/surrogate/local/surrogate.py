@@ -32,7 +32,7 @@ class PaddedProcess(NamedTuple):
     rows: Int[Any, " M"]
 
     @classmethod
-    def of(cls, process: SeparableProcess, rows: np.ndarray) -> PaddedProcess:
+    def of(cls, process: SeparableProcess, rows: np.ndarray) -> "PaddedProcess":
         """The padded form."""
         size = capacity_for(len(rows))
         grown: dict[str, Any] = {name: padded(getattr(process, name), size) for name in _PER_RUN}
@@ -177,7 +177,7 @@ class LocalSurrogate(Surrogate):
         kept = (np.isfinite(sd[:, 0]), 0 if self.scalar else slice(None))
         return Validation(y[kept], mean[kept], sd[kept])
 
-    def update(self, runs: Runs) -> LocalSurrogate:
+    def update(self, runs: Runs) -> "LocalSurrogate":
         training = TrainingSet.of(self.runs + runs, len(self.training.mask))
         new = np.arange(self.training.size, training.size)
         x, theta, y = (np.asarray(part)[new] for part in (training.x, training.theta, training.y))

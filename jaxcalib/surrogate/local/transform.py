@@ -28,7 +28,9 @@ class OutputTransform(NamedTuple):
     knee: Float[Any, " q"]
 
     @classmethod
-    def named(cls, name: str, y: Float[np.ndarray, "M q"], noise_sd: np.ndarray) -> OutputTransform:
+    def named(
+        cls, name: str, y: Float[np.ndarray, "M q"], noise_sd: np.ndarray
+    ) -> "OutputTransform":
         """One of the `TRANSFORMS` for runs `y`. An output that changes sign has no log."""
         knee = np.where(np.isfinite(noise_sd), noise_sd, np.abs(y).max(axis=0) + 1e-300)
         if name == "log":
