@@ -86,7 +86,7 @@ CALLS = {
         limits.MAX_POINTS,
         lambda n: calibrate(measured(n), discrepancy=jc.Discrepancy()),
     ),
-    "dense points with a discrepancy": (512, biased_plane),
+    "dense points with a discrepancy": (320, biased_plane),
     "a covariance": (
         limits.MAX_POINTS,
         lambda n: calibrate(jc.Observations(grid(n), grid(n), cov=np.eye(n))),

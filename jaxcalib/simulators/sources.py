@@ -102,7 +102,9 @@ def _words(path: Path) -> set[str]:
 
 def _import_folders() -> list[Path]:
     """Where Python finds the user's own modules, as opposed to installed ones."""
-    installed = sys.prefix, sys.base_prefix, str(Path(__file__).parents[2])
+    # All paths are resolved, since Python itself is often installed behind a symbolic link.
+    roots = sys.prefix, sys.base_prefix, Path(__file__).parents[2]
+    installed = [Path(root).resolve() for root in roots]
     folders = [Path(each).resolve() for each in sys.path[1:] if "-packages" not in each]
     return [
         each for each in folders if each.is_dir() and not any(map(each.is_relative_to, installed))

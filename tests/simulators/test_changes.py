@@ -11,6 +11,7 @@ import pytest
 
 from jaxcalib.loop.store import Run
 from jaxcalib.simulators.jobs import attend
+from jaxcalib.simulators.sources import reached
 from jaxcalib.study.study import Study, record_result
 from tests.study.kit import add_job, edit, fields, with_command, with_function, write
 
@@ -156,3 +157,14 @@ def test_a_store_of_format_one_comes_to_watch_the_helpers(tmp_path):
         assert fields(opened.runs()) == fields(records) and opened.store.origin == old
     edit(tmp_path / "helper.py", "2", "3")
     assert Study(study).store.changes() == ["file helper.py"]
+
+
+def test_a_python_behind_a_link_is_no_part_of_the_simulator(tmp_path, monkeypatch):
+    (library := tmp_path / "python" / "lib").mkdir(parents=True)
+    (library / "installed.py").touch()
+    (link := tmp_path / "link").symlink_to(library.parent)
+    monkeypatch.setattr("sys.base_prefix", str(link))
+    monkeypatch.setattr("sys.path", ["", str(link / "lib")])
+    (home := tmp_path / "study").mkdir()
+    (model := home / "model.py").write_text("import installed")
+    assert reached([model], set(), home, home / "results") == {model}
