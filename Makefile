@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/jaxcalib demo
 
 test: .venv/.developing
-	$(BIN)/python -m pytest -p tests.shapes -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -p tests.shapes -n 2 --dist loadfile -m "not slow" tests
 
 test-all: .venv/.developing
 	$(BIN)/python -m pytest -p tests.shapes -n 2 --dist loadfile

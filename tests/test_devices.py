@@ -46,9 +46,10 @@ def assert_agree(names, expected):
 
 @pytest.mark.parametrize(
     "names",
-    [["gain", "scales"], pytest.param(["chains", "alpha"], marks=pytest.mark.slow)],
+    [["gain", "scales"], ["chains", "alpha"]],
     ids=str,
 )
+@pytest.mark.slow
 def test_three_devices_agree_with_the_default_one(names):
     assert_agree(names, answers(names))
 

@@ -32,12 +32,18 @@ def code(page):
     [
         ("README.md", "result.posterior.converged"),
         ("docs/guide.md", "result.posterior.converged"),
-        ("docs/robust.md", "abs(result.estimate.alpha - best.alpha) < 0.01"),
+        pytest.param(
+            "docs/robust.md", "abs(result.estimate.alpha - best.alpha) < 0.01", marks=slow
+        ),
         ("docs/extending.md", "abs(design.x[0, 0] - 1) < 1e-3 and abs(best.theta[0] - 0.5) < 0.01"),
         pytest.param(
             "docs/measurements.md", "posterior.converged and kept.share < 0.5", marks=slow
         ),
-        ("notebooks/1-quick-start.ipynb", "abs(result.posterior.mode['rate'] - 0.72) < 0.1"),
+        pytest.param(
+            "notebooks/1-quick-start.ipynb",
+            "abs(result.posterior.mode['rate'] - 0.72) < 0.1",
+            marks=slow,
+        ),
         pytest.param("notebooks/2-design-study.ipynb", "scores.best != 'LHS'", marks=slow),
         pytest.param("notebooks/3-co2-wells.ipynb", "scores.best == 'designed'", marks=slow),
         pytest.param("notebooks/4-relaxation.ipynb", "relaxed.efficiency > 0.98", marks=slow),

@@ -84,6 +84,7 @@ def test_the_demo_motor_solves_its_equations(inductance):
     np.testing.assert_allclose(found, expected[1:].T.ravel(), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_exact_answer_and_saves_its_figure(tmp_path):
     done = python("-m", "jaxcalib", "demo", "--json", cwd=tmp_path, check=True)
     found = json.loads(done.stdout)

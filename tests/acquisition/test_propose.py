@@ -100,6 +100,7 @@ def test_expected_improvement_against_plain_sampling(wave, points):
     assert x.item() == wave.data.x[merit.argmax(), 0]
 
 
+@pytest.mark.slow
 def test_expected_improvement_at_all_points_finishes_one_theta_first(wave):
     data = wave.example.measure(KEY, [0.1, 0.3, 0.8])
     x, theta = jc.propose_runs(KEY, wave.problem, data, 4, rule=RULES.ExpectedImprovement("all"))
@@ -137,6 +138,7 @@ def test_what_is_left_and_gained_does_not_depend_on_the_rules_caution(wave):
     assert_allclose(proposal.gain, gain, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_a_batch_does_not_pile_up_where_the_best_fit_is_at_a_bound():
     prior, times = jc.Prior({"a": (1, 3), "b": (0.2, 2)}), np.array([0.3, 1, 2, 4])
     theta = np.asarray(jc.maximin_lhs(KEY, prior.box(), 30))

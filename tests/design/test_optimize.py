@@ -37,12 +37,14 @@ def test_box_and_lucas_in_wild_units():
     ("criterion", "expected"),
     [(NOMINAL, [0.2288, 1.3886, 18.417]), (Fisher(), [0.2288, 1.417, 18.45])],
 )
+@pytest.mark.slow
 def test_compartments(criterion, expected):
     design = jc.optimize_design(KEY, COMPARTMENTS, DAY, 3, criterion)
     assert_allclose(design.x[:, 0], expected, rtol=2e-3)
     assert (np.diff(design.history) >= 0).all()
 
 
+@pytest.mark.slow
 def test_the_huan_marzouk_pair():
     design = jc.optimize_design(KEY, known_scores()["Huan-Marzouk"][0], UNIT, 2)
     assert_allclose(design.x[:, 0], [0.2, 1], atol=0.005)

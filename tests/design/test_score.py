@@ -29,13 +29,22 @@ C = jc.criteria
 CASES = known_scores()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "p = 4" not in name])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        if name.startswith(("linear, p = 2", "Huan"))
+        else pytest.param(name, marks=pytest.mark.slow)
+        for name in CASES
+    ],
+)
 def test_the_default_gain_is_right_at_any_noise(name):
     problem, x, gain, _ = CASES[name]
     assert_allclose(jc.score_design(KEY, problem, x).value, gain, atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["linear, p = 2, sd 1", "linear, p = 2, sd 0.01", "ridge"])
+@pytest.mark.slow
 def test_the_default_variance_is_right_at_any_noise(name):
     problem, x, _, variance = CASES[name]
     assert_allclose(jc.score_design(KEY, problem, x, C.SOV()).value, variance, rtol=0.025)
@@ -95,6 +104,7 @@ def test_an_unknown_noise_is_integrated_out():
 
 
 @pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.slow
 def test_a_surrogate_against_quadrature(wave, sequential):
     """One new measurement; an earlier one beside it shares the surrogate's error."""
     theta, y = 5 + (np.arange(500) + 0.5) / 50, np.linspace(-25, 25, 2001)[:, None]
@@ -155,6 +165,7 @@ def test_common_draws_make_differences_precise():
     )
 
 
+@pytest.mark.slow
 def test_freezing_an_accurate_surrogates_covariance_changes_little(wave):
     surrogate = wave.surrogate.update(wave.example.runs(KEY, 276))
     problem = jc.Problem(surrogate, wave.prior, 1.0)

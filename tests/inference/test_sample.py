@@ -35,6 +35,7 @@ def assert_moments(draws, mean, sd):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
 def test_a_correlation_of_four_nines_matches_the_closed_form(sampler):
     x, y = np.column_stack([np.ones(5), 1 + 0.04 * FIVE]), 1 + 0.01 * FIVE
     covariance = np.linalg.inv(np.eye(2) + x.T @ x / 1e-6)
@@ -82,6 +83,7 @@ def test_separate_modes_get_their_mass_and_nuts_admits_that_it_cannot():
         ).converged
 
 
+@pytest.mark.slow
 def test_a_needle_beside_a_broad_mode():
     def model(x, theta):
         return jnp.where(theta[0] > 0, 3000 * (theta[0] - 0.5), theta[0] + 0.5) * x
@@ -109,9 +111,9 @@ NIST = {
 @pytest.mark.filterwarnings("ignore:The errors are not independent")
 @pytest.mark.parametrize(
     ("name", "draws"),
-    [(name, 1000) for name in NIST if name != "MGH09"]
-    + [pytest.param("MGH09", 6000, marks=pytest.mark.slow)],
+    [(name, 1000) for name in NIST if name != "MGH09"] + [("MGH09", 6000)],
 )
+@pytest.mark.slow
 def test_nist_modes_and_moments(name, draws):
     text = outside_data(f"nist_strd/{name}.dat").read_text()
     rows = np.loadtxt(re.findall(r"^\s*b\d\s*=(.*)$", text, re.M))
@@ -162,6 +164,7 @@ def test_unknown_noise_matches_the_student_posterior_and_predicts():
     )
 
 
+@pytest.mark.slow
 def test_the_posterior_is_the_same_in_any_units():
     data, prior = (
         jc.Observations(FIVE, 0.3 + 0.5 * FIVE),

@@ -62,6 +62,7 @@ def test_the_verdict_names_what_is_wrong_and_only_that(x, y, cause, text):
     assert ("cannot match" in verdict) == (cause is Cause.MISFIT)
 
 
+@pytest.mark.slow
 def test_data_far_in_the_tail_of_a_prior_without_bounds():
     prior = jc.Prior({"a": dist.Normal(0, 0.1), "b": dist.HalfNormal(1)})
     problem = jc.Problem(line, prior, 0.05)
@@ -89,6 +90,7 @@ def test_correlation_is_found_although_an_unknown_noise_absorbs_it():
     assert judged(problem, TIMES, 0.3 + 0.5 * TIMES + 0.05 * rng.normal(size=25))[0] is Cause.NOTE
 
 
+@pytest.mark.slow
 def test_a_falling_ball_without_drag_leaves_a_pattern():
     height, time = np.loadtxt(outside_data("wiffle_ball/ball.csv"), delimiter=",").T
     problem = jc.Problem(
@@ -176,6 +178,7 @@ def test_too_few_draws_are_named_as_the_cause():
     assert cause is Cause.UNCONVERGED and "more draws=" in verdict
 
 
+@pytest.mark.slow
 def test_a_useless_surrogate_is_named_as_the_cause(wave):
     runs = wave.surrogate.runs
     noise = jc.Runs(runs.x, runs.theta, 5 * np.random.default_rng(0).normal(size=24))

@@ -157,6 +157,7 @@ def test_it_stops_once_the_surrogate_no_longer_matters(wave):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_hundred_runs_compile_each_function_once(wave, monkeypatch, rule, traced):
     jax.clear_caches()
     # Each of these is called once for each compilation of the fit, the sampler and the search.
@@ -170,6 +171,7 @@ def test_a_hundred_runs_compile_each_function_once(wave, monkeypatch, rule, trac
     assert_exact(wave, result)
 
 
+@pytest.mark.slow
 def test_many_outputs_no_controls_a_fixed_parameter_and_unknown_noise():
     times = np.linspace(0.1, 2, 30)
 

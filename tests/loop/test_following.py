@@ -113,6 +113,7 @@ def test_the_surrogate_serves_the_other_verbs_and_is_saved(result, tmp_path):
 
 
 @pytest.mark.parametrize("sd", [1e-4, 1e-6])
+@pytest.mark.slow
 def test_a_tiny_noise_gives_the_least_squares_fit(sd):
     fit = least_squares(lambda theta: (decay([FOUR], theta) - measured(FOUR, sd)) / sd, [2, 0.7])
     spread, draws = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac))), at_points(sd=sd).posterior
@@ -120,6 +121,7 @@ def test_a_tiny_noise_gives_the_least_squares_fit(sd):
     assert_allclose(draws.pooled.std(axis=0), spread, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_rate_over_many_decades_takes_logs_by_itself():
     x = np.array([[kelvin, c] for kelvin in range(320, 481, 40) for c in (0.2, 1.5)])
     terms = np.column_stack([np.ones(10), (1 / 400 - 1 / x[:, 0]) / 8.314e-3, np.log(x[:, 1])])
@@ -174,6 +176,7 @@ def test_unknown_noise_and_a_discrepancy_match_the_exact_models_posterior():
     assert_allclose((found - wanted) / exact.std(axis=0), 0, atol=0.25)
 
 
+@pytest.mark.slow
 def test_too_few_runs_widen_the_posterior_and_are_not_reliable():
     def ringing(theta):
         return series(None, theta) * np.cos(3 * theta[1] * TIMES)
@@ -201,6 +204,7 @@ def test_a_table_alone_and_no_mass_where_its_runs_fail():
         assert_allclose(posterior.undefined, 0.5 / 1.8, atol=0.04)
 
 
+@pytest.mark.slow
 def test_data_that_point_to_where_the_simulator_fails_are_not_reliable():
     with pytest.warns(jc.CalibrationWarning, match="point to where the simulator fails"):
         posterior = at_points(lambda x, t: np.nan if t[1] < 1.1 else decay(x, t)).posterior
@@ -221,6 +225,7 @@ def test_random_scatter_is_named(calibrate):
     assert "has random scatter" in str(result) and 0.4 < result.posterior.check.roughness < 2
 
 
+@pytest.mark.slow
 def test_a_thousand_field_points():
     times = np.linspace(0, 5, 1000)
     y = measured(times, 0.05)
@@ -230,6 +235,7 @@ def test_a_thousand_field_points():
     assert_allclose((result.posterior.pooled.mean(axis=0) - fit.x) / spread, 0, atol=0.2)
 
 
+@pytest.mark.slow
 def test_the_answer_does_not_depend_on_units():
     prior = jc.Prior({"a": (1e-13, 3e-13), "b": (0.2e11, 2e11)})
     data = jc.Observations(None, 1e6 * measured(TIMES, 0.05))
@@ -246,9 +252,10 @@ def test_the_answer_does_not_depend_on_units():
     ("name", "budget"),
     [
         ("tracer", 100),
-        *(pytest.param(n, 75, marks=pytest.mark.slow) for n in ("epidemic", "record")),
+        *((n, 75) for n in ("epidemic", "record")),
     ],
 )
+@pytest.mark.slow
 def test_the_suite(name, budget):
     suite = pytest.importorskip("benchmarks.suite")
     record = importlib.import_module("hymod_record")
@@ -261,6 +268,7 @@ def test_the_suite(name, budget):
     assert result.posterior.reliable == (name != "record")
 
 
+@pytest.mark.slow
 def test_a_wide_posterior_gets_the_runs_that_its_verdict_would_ask_for():
     def summed(x, theta):
         return series(x, [theta[0] + theta[1], 0.7])

@@ -55,6 +55,7 @@ def test_a_surrogate_without_runs_at_its_estimate_says_so():
     assert found.reliable and "No real runs" in found.verdict
 
 
+@pytest.mark.slow
 def test_the_interval_holds_a_polynomials_true_worst_case():
     def cost(theta, u):
         x, y = theta[0] + u[0], theta[1] + u[1]

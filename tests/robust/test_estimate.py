@@ -59,6 +59,7 @@ def test_the_modes_of_the_minimisers(branin):
     assert abs(found.modes[1, 0] - 3.76) < 0.1
 
 
+@pytest.mark.slow
 def test_each_estimator_wins_by_its_own_objective(branin):
     figures = branin.compare().figures
     for name in figures["nominal fit"]:
@@ -84,6 +85,7 @@ def test_shallow_water():
 
 
 @given(offset=st.floats(1e-3, 1e3), probability=st.floats(0.2, 0.99))
+@pytest.mark.slow
 def test_a_bowl_has_a_closed_form(offset, probability):
     found = R.estimate(KEY, bowl(offset), BOX, UNIT, R.RelativeRegret(probability=probability))
     assert (found.alpha - 1) * offset == pytest.approx(probability**2 / 4, rel=0.01)

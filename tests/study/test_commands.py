@@ -62,6 +62,7 @@ def test_a_study_resumes_continues_and_repeats(tmp_path):
     assert run("status", study)["runs"]["done"] == 18
 
 
+@pytest.mark.slow
 def test_twenty_kills_and_faulty_runs_lose_nothing(tmp_path):
     study = write(tmp_path, 64, "workers = 1\ntimeout = 1", FAULTS + "sleep 0.1")
     chance = random.Random(0)

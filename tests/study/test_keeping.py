@@ -36,6 +36,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.glob("*.csv")}
 
 
+@pytest.mark.slow
 def test_an_outage_costs_no_budget_and_failures_can_be_retried(tmp_path):
     (tmp_path / "down").touch()
     flaky = '\n[ "$(grep -c end "$4/calls")" = 9 ] && mkdir "$4/once" && exit 1'

@@ -57,6 +57,7 @@ def test_an_unknown_noise_needs_the_knots_that_its_true_value_does():
 
 # Fourteen runs are too few on purpose, so that the surrogate's covariance matters.
 @pytest.mark.filterwarnings("ignore:.*more simulator runs would help")
+@pytest.mark.slow
 def test_a_thousand_field_points_give_the_dense_posterior_and_a_run_near_it():
     problem, data = study(np.linspace(0, 4, 1000))
     posterior = jc.sample_posterior(KEY, problem, data)

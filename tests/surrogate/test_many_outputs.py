@@ -62,6 +62,7 @@ def test_the_gaussian_is_krigings_with_the_covariance_of_refits_without_each_run
     assert_allclose(found.covariance, expected, atol=1e-4 * expected.max())
 
 
+@pytest.mark.slow
 def test_ten_thousand_outputs_pass_through_the_runs_and_have_honest_bands():
     surrogate = fit(pulses(X, A, 10_000))
     assert_allclose(surrogate.predict(X, A).mean, pulses(X, A, 10_000), atol=1e-5)
@@ -104,6 +105,7 @@ def test_principal_components_saved_in_format_one_predict_as_they_did():
     assert_allclose(found.variance, stored["variance"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_proposals_gain_is_what_the_run_takes_from_the_datas_entropy(shared):
     data = jc.Observations(FIVE, pulses(FIVE[:, None], 0.4))
     problem = jc.Problem(shared, PRIOR, 0.003)
