@@ -23,7 +23,7 @@ MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
 # The points of a design that is searched for, unless the model is exact and the criterion Fisher's.
 MAX_SEARCHED_POINTS = 300
 # The planned and given points of a design together: with a surrogate, and with a discrepancy.
-MAX_CORRELATED_POINTS, MAX_BIASED_POINTS = 512, 128
+MAX_CORRELATED_POINTS, MAX_BIASED_POINTS = 320, 128
 # For a criterion that simulates: the numbers planned, and in a search those times the points.
 MAX_PLANNED, MAX_SEARCH_SIZE = 20_000, 100_000
 # One estimate of a criterion: the numbers kept for its draws or its nodes, and the pairs of those.
