@@ -248,9 +248,9 @@ def design_surrogate_fisher(points):
     return jc.optimize_design(KEY, surrogate_problem(), DOMAIN, points, jc.criteria.Fisher()).score
 
 
-@case(limits.MAX_CORRELATED_POINTS)
+@case(limits.MAX_GIVEN_POINTS)
 def design_given(points):
-    given = measured(points - 10, points - 10)
+    given = measured(points, points)
     return jc.optimize_design(KEY, surrogate_problem(), DOMAIN, 10, given=given).score
 
 

@@ -248,3 +248,9 @@ def test_a_plot_of_very_many_outputs_has_bands_beside_some_of_them():
     assert len(bars) <= 300 and bars.get_label().endswith("without the discrepancy")
     numbers, middles = np.transpose([bar.get_center() for bar in bars])
     assert_allclose(middles, 2 * y[np.round(numbers).astype(int) - 1], rtol=0.002)
+
+
+def test_a_search_after_too_many_given_points_is_refused():
+    x = np.linspace(0, 1, limits.MAX_GIVEN_POINTS + 1)
+    with pytest.raises(ValueError, match="128 points already measured"):
+        jc.optimize_design(KEY, fitted(), DOMAIN, 2, given=jc.Observations(x, 2 * x))

@@ -24,6 +24,8 @@ MAX_POINTS, MAX_CANDIDATES = 2000, 200_000
 MAX_SEARCHED_POINTS = 300
 # The planned and given points of a design together: with a surrogate, and with a discrepancy.
 MAX_CORRELATED_POINTS, MAX_BIASED_POINTS = 320, 128
+# The given points in a search by a criterion that simulates, with a surrogate.
+MAX_GIVEN_POINTS = 128
 # For a criterion that simulates: the numbers planned, and in a search those times the points.
 MAX_PLANNED, MAX_SEARCH_SIZE = 20_000, 100_000
 # One estimate of a criterion: the numbers kept for its draws or its nodes, and the pairs of those.

@@ -82,6 +82,12 @@ class DesignSize(NamedTuple):
         self.check(criterion)
         if self.surrogate or self.discrepancy or not isinstance(criterion, Fisher):
             check_count(self.points, "The number of points", most=limits.MAX_SEARCHED_POINTS)
+        if criterion.simulates and self.surrogate and self.given > limits.MAX_GIVEN_POINTS:
+            raise ValueError(
+                f"With a surrogate, the limit of a search by {criterion.label} is "
+                f"{limits.MAX_GIVEN_POINTS} points already measured; got {self.given:,}. Average "
+                "them onto fewer points, or use the Fisher criterion."
+            )
         if criterion.simulates and self.points**2 * self.outputs > limits.MAX_SEARCH_SIZE:
             raise ValueError(
                 f"With {self.outputs:,} outputs, the limit of a search by {criterion.label} is "
