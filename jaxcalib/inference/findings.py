@@ -127,10 +127,8 @@ def _of_fit(posterior: "Posterior") -> list[Finding]:
     else:
         shape = list(of_shape(posterior.problem, posterior.pooled, checks))
         conflict = any(finding.cause is Cause.PRIOR for finding in shape)
-        result = [
-            *_of_failures(posterior, not conflict and np.abs(checks.pull).max() > PULLED),
-            *shape,
-        ]
+        pulled = not conflict and np.abs(checks.pull).max() > PULLED
+        result = [*_of_failures(posterior, pulled), *shape]
     if not checks.misfit:
         return result
     if any(finding.cause in (Cause.PRIOR, Cause.FAILING) for finding in result):
