@@ -37,6 +37,7 @@ lazy from .io.archive import save as save
 lazy from .io.export import to_arviz as to_arviz
 lazy from .loop.calibrate import calibrate as calibrate
 lazy from .loop.calibration import Calibration as Calibration
+lazy from .problem import likelihoods as likelihoods
 lazy from .problem.black_box import black_box as black_box
 lazy from .problem.discrepancy import Discrepancy as Discrepancy
 lazy from .problem.model import Model as Model

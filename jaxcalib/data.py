@@ -100,8 +100,10 @@ class Observations(eqx.Module):
 
     `sd` (shaped as `y`, one for each output, or one number) or `cov` (over `y` flattened row by
     row) gives the measurements' own errors, which replace the problem's `noise_sd`; where `sd` is
-    NaN, `noise_sd` applies. Without controls, `x` is `None` and `y[q]` is one observation.
-    Columns with names, as in a DataFrame or a dict, are matched by name; what is masked is a gap.
+    NaN, `noise_sd` applies. `below` and `above` are masks shaped as `y`, of the values that are
+    only known to lie beyond a detection limit, which `y` then holds. Without controls, `x` is
+    `None` and `y[q]` is one observation. Columns with names, as in a DataFrame or a dict, are
+    matched by name; what is masked is a gap.
 
     >>> jc.Observations([0.1, 0.3, 0.8], [1.2, float("nan"), 0.4])
     Observations(3 points, 1 outputs)
@@ -111,11 +113,24 @@ class Observations(eqx.Module):
     y: Float[Array, "n *q"]
     sd: Float[Array, "n *q"] | None
     cov: Float[Array, "m m"] | None
+    below: Float[Array, "n *q"] | None
+    above: Float[Array, "n *q"] | None
+    # Each measurement's predecessor in its series, once a problem with such errors has checked it.
+    links: Any
     # If most points are replicates, the index of the first row with each row's `x`; else `None`.
     originals: tuple[int, ...] | None = eqx.field(static=True)
     columns: Columns = eqx.field(static=True)
 
-    def __init__(self, x: Any, y: Any, *, sd: Any = None, cov: Any = None) -> None:
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        sd: Any = None,
+        cov: Any = None,
+        below: Any = None,
+        above: Any = None,
+    ) -> None:
         given = y
         if x is None:
             y, names = labelled(y, "y")
@@ -125,7 +140,7 @@ class Observations(eqx.Module):
             parts, self.columns = read_columns(x=x, y=y)
             x, y = parts["x"], parts["y"]
         if not (is_series(given) and self.columns.y):
-            check_row_labels(y=given, sd=sd, cov=cov)
+            check_row_labels(y=given, sd=sd, cov=cov, below=below, above=above)
         self.x, self.y = table(x, "x"), leaf(y)
         _check_rows(y, x=self.x)
         if not is_traced(y) and (np.isinf(y).any() or np.isnan(y).all()):
@@ -134,6 +149,15 @@ class Observations(eqx.Module):
             raise ValueError("Give sd= or cov=, not both: cov already holds the variances.")
         self.sd = None if sd is None else _checked_sd(sd_in_order(sd, self.columns.y, y[0].size), y)
         self.cov = None if cov is None else _checked_covariance(cov, y, self.columns.y)
+        self.below = _checked_mask(below, "below", y, self.columns.y)
+        self.above = _checked_mask(above, "above", y, self.columns.y)
+        masks: Any = self.below, self.above
+        known = all(mask is not None for mask in masks) and not is_traced(masks)
+        if known and np.logical_and(*map(floats, masks)).any():
+            raise ValueError("A measurement is marked as both below= and above= its limit.")
+        if self.censored and cov is not None:
+            raise ValueError("Detection limits need independent errors: give sd= in place of cov=.")
+        self.links = None
         self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
     def __len__(self) -> int:
@@ -148,9 +172,10 @@ class Observations(eqx.Module):
         if (order := positions(self.columns.y, outputs, "data.y")) is None:
             return data
         flat = np.arange(self.y.size).reshape(self.y.shape)[:, order].ravel()
-        sd = None if self.sd is None else leaf(reordered(self.sd, order))
+        parts = {name: getattr(self, name) for name in ("sd", "below", "above")}
+        parts = {name: leaf(reordered(a, order)) for name, a in parts.items() if a is not None}
         cov = None if self.cov is None else leaf(floats(self.cov)[np.ix_(flat, flat)])
-        return with_columns(data, data.columns, sd=sd, cov=cov)
+        return with_columns(data, data.columns, cov=cov, links=None, **parts)
 
     @property
     def seen(self) -> Float[Array, " m"]:
@@ -159,8 +184,26 @@ class Observations(eqx.Module):
 
     @property
     def flat(self) -> Float[Array, " m"]:
-        """`y` flattened row by row, with 0 in the gaps."""
-        return jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
+        """`y` flattened row by row, with 0 in the gaps and where it is censored."""
+        flat = jnp.where(jnp.isnan(self.y), 0.0, self.y).ravel()
+        return jnp.where(self.side == 0, flat, 0.0) if self.censored else flat
+
+    @property
+    def censored(self) -> bool:
+        """Whether any measurement is only known to lie beyond a limit."""
+        return self.below is not None or self.above is not None
+
+    @property
+    def side(self) -> Float[Any, " m"]:
+        """-1 for each number below its limit, 1 for each above, and else 0; flattened."""
+        zero = np.zeros(self.y.shape)
+        below, above = (zero if m is None else floats(m) for m in (self.below, self.above))
+        return (above - below).ravel()
+
+    @property
+    def readings(self) -> Float[Array, " m"]:
+        """`y` flattened row by row, with each censored value replaced by one beyond its limit."""
+        return self.y.ravel() + self.side if self.censored else self.y.ravel()
 
     def log_likelihood(self, gaussian: Gaussian) -> Float[Array, ""]:
         """The log density of what was measured.
@@ -199,6 +242,31 @@ def _checked_sd(sd: Any, y: Any) -> Array:
     if (((sd <= 0) | np.isinf(sd)) & ~np.isnan(y)).any():
         raise ValueError("sd must be positive and finite for every measurement.")
     return leaf(np.where(np.isnan(y), 1.0, sd))
+
+
+def _checked_mask(mask: Any, name: str, y: Any, outputs: Names | None) -> Array | None:
+    """A mask as ones and zeros; `None` if it marks nothing."""
+    if mask is None:
+        return None
+    mask, names = labelled(mask, name, series_is_row=len(y) == 1)
+    if names is not None and y[0].size > 1:
+        if outputs is None:
+            raise ValueError(f"{name} has names, but y has none. Name both or neither.")
+        mask = reordered(mask, positions(names, outputs, name))
+    if mask.squeeze().shape != y.squeeze().shape:
+        raise ValueError(
+            f"{name} has shape {mask.shape}, but y has shape {y.shape}; they must match."
+        )
+    mask = mask.reshape(y.shape)
+    if is_traced((mask, y)):
+        return jnp.where(jnp.isnan(y), 0.0, mask)
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError(
+            f"{name}= takes True or False for each measurement. Put the limits themselves in y."
+        )
+    if (np.isnan(y) & (mask > 0)).any():
+        raise ValueError(f"y is NaN where {name}= is True. There it must hold the detection limit.")
+    return leaf(mask) if mask.any() else None
 
 
 def _checked_covariance(cov: Any, y: Any, outputs: Names | None) -> Array:

@@ -32,7 +32,7 @@ def cholesky(matrix: Array) -> Array:
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-def _scale_rows(factor: Array, array: Array) -> Array:
+def scale_rows(factor: Array, array: Array) -> Array:
     """Multiply each row of a vector or matrix by its own factor."""
     return factor.reshape(-1, *[1] * (array.ndim - 1)) * array
 
@@ -81,6 +81,18 @@ class Gaussian(eqx.Module):
     def split(self, head: Float[Array, " h"]) -> tuple["Gaussian", "Gaussian"]:
         """The marginal of the first points, and the conditional of the rest given `head` there."""
 
+    @property
+    def precisions(self) -> Float[Array, " m"]:
+        """The diagonal of `V⁻¹`."""
+        return (self.whiten(jnp.eye(len(self.mean))) ** 2).sum(axis=0)
+
+    def variance_terms(self, nearby: Self) -> Float[Array, "k m"]:
+        """Functions of `nearby` whose squared slopes sum to the Fisher information in `V` here.
+
+        This is for a covariance of which only independent variances change.
+        """
+        return np.sqrt(0.5) * jnp.log(nearby.variance)[None]
+
     def with_mean(self, mean: Float[Array, " m"]) -> Self:
         """The same covariance about another mean."""
         return replace(self, mean=mean)
@@ -125,8 +137,12 @@ class Diagonal(Gaussian):
     def operations(self) -> int:
         return len(self.mean)
 
+    @property
+    def precisions(self) -> Array:
+        return 1 / self.diagonal
+
     def whiten(self, residual: Array) -> Array:
-        return _scale_rows(1 / jnp.sqrt(self.diagonal), residual)
+        return scale_rows(1 / jnp.sqrt(self.diagonal), residual)
 
     def sample(self, normal: Array) -> Array:
         return self.mean + jnp.sqrt(self.diagonal) * normal
@@ -267,13 +283,13 @@ class _DiagonalPlusLowRank(Gaussian):
 
     def _solve(self, lower: Array, array: Float[Array, "m *k"]) -> Float[Array, "rank *k"]:
         """`lower⁻¹ Wᵀ array`."""
-        reduced = self._transpose_times(_scale_rows(self._weights, array))
+        reduced = self._transpose_times(scale_rows(self._weights, array))
         return solve_triangular(lower, reduced, lower=True)
 
     @property
     def low_rank_root(self) -> Float[Array, "m rank"]:
         """`U` as a matrix."""
-        return _scale_rows(self.gain, self._full_factor)
+        return scale_rows(self.gain, self._full_factor)
 
     @property
     def covariance(self) -> Array:
@@ -283,11 +299,17 @@ class _DiagonalPlusLowRank(Gaussian):
     def half_log_det(self) -> Array:
         return 0.5 * jnp.log(self.diagonal).sum() + jnp.log(jnp.diag(self._lower)).sum()
 
+    @property
+    def precisions(self) -> Array:
+        rows = scale_rows(self._weights, self._full_factor)
+        explained = solve_triangular(self._lower, rows.T, lower=True) ** 2
+        return (1 - explained.sum(axis=0)) / self.diagonal
+
     def whiten(self, residual: Array) -> Array:
-        lower, scaled = self._lower, _scale_rows(1 / jnp.sqrt(self.diagonal), residual)
+        lower, scaled = self._lower, scale_rows(1 / jnp.sqrt(self.diagonal), residual)
         inner = self._solve(lower, scaled)
         inner = solve_triangular(jnp.eye(len(lower)) + lower, inner, lower=True, trans=1)
-        return scaled - _scale_rows(self._weights, self._times(inner))
+        return scaled - scale_rows(self._weights, self._times(inner))
 
     def sample(self, normal: Array) -> Array:
         lower = self._lower
@@ -332,7 +354,7 @@ class LowRank(_DiagonalPlusLowRank):
 
     @property
     def _gram(self) -> Array:
-        return self.factor.T @ _scale_rows(self._sum_repeats(self._weights**2), self.factor)
+        return self.factor.T @ scale_rows(self._sum_repeats(self._weights**2), self.factor)
 
     def _transpose_times(self, array: Array) -> Array:
         return self.factor.T @ self._sum_repeats(array)
@@ -407,6 +429,13 @@ class Factored(_DiagonalPlusLowRank):
         q = len(self.loadings)
         vectors = self.mean[rows], self.diagonal[rows], self.gain[rows]
         return Factored(*vectors, self.loadings, self.bases[:, rows[::q] // q], self.roots)
+
+
+def as_low_rank(gaussian: Gaussian) -> tuple[Array, Array] | None:
+    """The diagonal `D` and the root `U` of a covariance that is held as `D + U Uᵀ`."""
+    if isinstance(gaussian, _DiagonalPlusLowRank):
+        return gaussian.diagonal, gaussian.low_rank_root
+    return None
 
 
 def independent_sum(a: Gaussian, b: Gaussian) -> Gaussian:

@@ -12,6 +12,7 @@ from scipy.special import chdtrc
 from jaxcalib.inference.checks import MISFIT_P
 from jaxcalib.inference.local.fitted import FittedProcess
 from jaxcalib.inference.patterns import strongest_pattern
+from jaxcalib.inference.residuals import to_quantile_residuals
 from jaxcalib.surrogate.failures import FailureRegion
 
 # Far from the runs a surrogate is often overconfident, so its variance is multiplied by this.
@@ -49,6 +50,8 @@ def search_allowance(local: FittedProcess) -> int:
     """How many runs per input may be spent in search of a better fit than the best so far."""
     setting = local.setting
     white = local.evaluate(local.best[None]).widened[0] * setting.seen.ravel()
+    outputs = local.outputs(local.best[None])[0]
+    white += to_quantile_residuals(setting.exact.problem, setting.data, outputs, local.best)
     if chdtrc(setting.seen.sum(), white @ white) < MISFIT_P:
         return _MISFIT_RUNS
     pattern = strongest_pattern(np.asarray(setting.data.x), setting.seen, white)

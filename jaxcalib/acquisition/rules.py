@@ -209,7 +209,8 @@ def _most_improving(
         values = jnp.append(problem.prior.free_values(theta), nuisance)
         noise = problem.plug_in().observed(data, values)
         outputs = state.surrogate.gaussian(data.x, theta)
-        outputs = outputs.measured(data.seen, 1e-10 * noise.variance)
+        outputs = outputs.measured(problem.plug_in().gain(data, values), 1e-10 * noise.variance)
+        outputs = outputs.with_mean(noise.mean)
         residuals = data.flat[:, None] - jax.vmap(outputs.sample)(normal).T
         return (noise.whiten(residuals) ** 2).sum(axis=0)
 

@@ -88,6 +88,7 @@ class PosteriorState(AcquisitionState):
         def at_node(z: Array, node_value: Array) -> Any:
             gaussian, theta = target.gaussian(z), prior.theta(z[: prior.dimension])
             residual = gaussian.whiten(data.flat - gaussian.mean)
+            gain = self.problem.gain(data, self.problem.unknowns.from_latent(z))
 
             def of_process(
                 process: Process, loadings: Array, projected: Projection, variance: Array
@@ -97,7 +98,7 @@ class PosteriorState(AcquisitionState):
                     x, basis = knots, process.at_knots(inputs, x, knots, theta)[1]
 
                 def of_component(loading: Array) -> tuple[Array, Array]:
-                    white = gaussian.whiten(data.seen[:, None] * jnp.kron(basis, loading[:, None]))
+                    white = gaussian.whiten(gain[:, None] * jnp.kron(basis, loading[:, None]))
                     # Only whiteᵀwhite matters for `a`, so a square factor of it will do.
                     factor = white if len(white) == len(x) else jnp.linalg.qr(white, mode="r")
                     stacked = jnp.concatenate([factor, (residual @ white)[None]])

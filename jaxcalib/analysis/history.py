@@ -19,6 +19,8 @@ from jaxcalib.surrogate.surrogate import surrogate_of
 
 # Unknown errors are taken at the 95% point of their priors, which is this many latent sds out.
 _LARGE = 1.645
+# The errors are large where these unknowns are small.
+_NARROWING = "noise_df", "noise_concentration"
 # The usual threshold (Pukelsheim's three sigmas), and the chance allowed of ruling out the truth.
 _THRESHOLD, _FALSE_REJECTION = 3.0, 0.025
 
@@ -28,7 +30,9 @@ def _implausibility(problem: Problem, data: Observations, theta: Float[Array, "K
     unknowns, free = problem.unknowns, len(problem.prior.free)
     # Both ways, since a prior such as the inverse gamma falls along its latent coordinate.
     ends = jnp.outer(jnp.array([-_LARGE, _LARGE]), jnp.ones(unknowns.dimension))
-    nuisances = jax.vmap(unknowns.from_latent)(ends).max(axis=0)[free:]
+    both = jax.vmap(unknowns.from_latent)(ends)
+    narrows = np.array([name.startswith(_NARROWING) for name in problem.names])
+    nuisances = jnp.where(narrows, both.min(axis=0), both.max(axis=0))[free:]
     fitted = surrogate_of(problem.model)
 
     def largest(theta: Array) -> Array:

@@ -96,7 +96,7 @@ def _shared(
     """The estimate from the shared nodes alone."""
     draws, nodes = samples.draws, samples.nodes
     y, at_truth = blocked(
-        lambda row: _simulate(experiment, *row), (draws, samples.normal), experiment.footprint
+        lambda row: _simulate(experiment, *row), (draws, samples.normal), experiment.draw_footprint
     )
 
     def one_draw(row: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -144,7 +144,7 @@ def _local(
         else:
             node_terms = jax.vmap(log_prior)(nodes, likelihoods.log_given), likelihoods(y)
         density = LevenbergMarquardt(
-            lambda z: experiment.joint(unknowns.from_latent(z)),
+            lambda z: experiment.joint(unknowns.from_latent(z), y),
             experiment.all_y(y),
             unknowns.latent_log_prob,
             has_constant_covariance(experiment.problem),
@@ -164,4 +164,4 @@ def _local_footprint(experiment: Experiment, sizes: SampleSizes) -> int:
     points = sizes.local_nodes + sizes.fits * (latent + 1)
     if sizes.frozen:
         return distances + experiment.footprint + (points + sizes.nodes) * experiment.size
-    return distances + points * experiment.footprint
+    return distances + experiment.draw_footprint + (points - 1) * experiment.footprint

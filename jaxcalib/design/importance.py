@@ -166,11 +166,14 @@ def marginal_log_likelihood(
         y = experiment.all_y(data.y)
 
         def gaussian(t: Array) -> Gaussian:
-            joint = experiment.joint(unknowns.from_latent(anchor + directions @ t))
+            joint = experiment.joint(unknowns.from_latent(anchor + directions @ t), data.y)
             return joint if count == len(y) else joint.split(y[:count])[0]
 
         def log_terms(t: Array) -> tuple[Array, Array]:
-            return log_prior(t), gaussian(t).log_prob(y[:count])
+            if experiment.gaussian:
+                return log_prior(t), gaussian(t).log_prob(y[:count])
+            log_given, later = experiment.forecast(anchor + directions @ t)
+            return log_prior(t), log_given + (later.log_prob(data.y) if count == len(y) else 0.0)
 
         node_terms = jax.vmap(log_terms)(nodes)
         if not sizes.fits:

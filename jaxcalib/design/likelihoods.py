@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.mapping import blocked
 from jaxcalib.design.experiment import Experiment
+from jaxcalib.design.forecast import Forecast
 from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
 
 # Beyond this many measured numbers the quadratic features cost more than direct solves.
@@ -81,24 +82,28 @@ class _NodeCovariances(NodeLikelihoods):
         return jnp.concatenate([pairs, y, jnp.ones(1)]) @ self.coefficients[:, :count]
 
 
-class _DirectSolves(NodeLikelihoods):
-    """No features: a triangular solve for each node and data set."""
+class _Direct(NodeLikelihoods):
+    """No features: a log density for each node and data set."""
 
-    gaussians: Gaussian
+    distributions: Gaussian | Forecast
+    size: int = eqx.field(static=True)
 
     def __call__(self, y: Array, count: int | None = None) -> Array:
-        gaussians = jax.tree.map(lambda part: part[:count], self.gaussians)
-        return jax.vmap(lambda gaussian: gaussian.log_prob(y))(gaussians)
+        distributions = jax.tree.map(lambda part: part[:count], self.distributions)
+        return jax.vmap(lambda distribution: distribution.log_prob(y))(distributions)
 
     @property
     def footprint(self) -> int:
         # Capped, to keep the blocks of data sets large: each block factorises every node again.
-        return min(self.gaussians.mean.size, 2**16)
+        return min(len(self.log_given) * self.size, 2**16)
 
 
 def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) -> NodeLikelihoods:
     """Evaluate and factorise the model once at each node."""
     log_given, gaussians = blocked(experiment.forecast, nodes, experiment.footprint)
+    if isinstance(gaussians, Forecast):
+        ceiling = jax.vmap(lambda forecast: forecast.ceiling)(gaussians).max()
+        return _Direct(ceiling, log_given, gaussians, experiment.size)
     means, m = gaussians.mean, experiment.size
     constant = standard_log_prob(jnp.zeros(m)).sum()
 
@@ -113,7 +118,7 @@ def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) ->
     diagonal = isinstance(gaussians, Diagonal)
     if m > _MAX_FEATURED and not diagonal:
         peaks = constant - blocked(lambda g: g.half_log_det, gaussians, 32 * m)
-        return _DirectSolves(peaks.max(), log_given, gaussians)
+        return _Direct(peaks.max(), log_given, gaussians, m)
 
     # Centre where the nodes are most precise: that keeps the terms that cancel smallest.
     precision = 1 / jax.vmap(lambda g: g.variance)(gaussians)

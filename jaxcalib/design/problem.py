@@ -105,8 +105,15 @@ evaluate = host_jit(SampleAverage.estimate)
 def explain_undefined(problem: Problem, x: Array) -> ValueError:
     """The error for a criterion that is not finite at `x`, naming the cause."""
     values, mean, variance = jax.device_get(_prior_predictions(problem, x))
+    undefined = "The model is NaN or not finite"
+    if not problem.plain():
+        undefined += ", or outside the likelihood's range,"
     for bad, cause, mend in (
-        (~np.isfinite(mean), "The model is NaN or not finite", "mend the model there"),
+        (
+            ~np.isfinite(mean + (0 if problem.plain() else variance)),
+            undefined,
+            "mend the model there",
+        ),
         (~(variance > 0), "The noise sd is zero or NaN", "give the noise a floor"),
     ):
         if bad.any():
@@ -127,9 +134,10 @@ def explain_undefined(problem: Problem, x: Array) -> ValueError:
 def _prior_predictions(problem: Problem, x: Array) -> tuple[Array, Array, Array]:
     """Values from the prior, and for each the measurements' mean and variance, `[n, q]`."""
 
-    def predict(z: Array) -> tuple[Array, Array, Array]:
-        gaussian = problem.gaussian(x, values := problem.unknowns.from_latent(z))
-        return values, gaussian.mean.reshape(len(x), -1), gaussian.variance.reshape(len(x), -1)
+    def predict(z: Array) -> tuple[Array, ...]:
+        forecast = Experiment(problem, x, None, None).forecast(z)[1]
+        moments = (part.reshape(len(x), -1) for part in (forecast.mean, forecast.variance))
+        return problem.unknowns.from_latent(z), *moments
 
     z = problem.unknowns.latent_sample(jax.random.key(0), _DIAGNOSTIC_DRAWS)
     return blocked(predict, z, problem.cost(x))

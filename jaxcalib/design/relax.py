@@ -153,6 +153,14 @@ def relax_design(
     if not isinstance(criterion, ParameterCriterion):
         raise TypeError(f"{criterion.label} does not depend on weights; use jc.optimize_design.")
     problem.need_gradients("relax_design")
+    if problem.noise and (
+        not problem.noise.separate or (criterion.simulates and not problem.noise.gaussian)
+    ):
+        mend = "a Fisher criterion, or " if problem.noise.separate else ""
+        raise ValueError(
+            "Under this likelihood a fraction of a measurement has no meaning. Use "
+            f"{mend}jc.optimize_design with candidates=."
+        )
     candidates = problem.points(candidates, "candidates", given)
     check_count(len(candidates), "The number of candidates", most=MAX_CANDIDATES)
     n, size = check_count(n, "n", most=MAX_POINTS), DesignSize.of(design_problem, candidates)

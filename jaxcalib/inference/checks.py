@@ -14,9 +14,12 @@ from scipy.special import chdtrc, ndtri, stdtr
 from jaxcalib._util.mapping import blocked
 from jaxcalib._util.result import saved
 from jaxcalib.data import Observations
+from jaxcalib.gaussian import Gaussian
+from jaxcalib.inference.alternatives import Alternative, better_likelihood, is_suspect
 from jaxcalib.inference.diagnostics import thinned
 from jaxcalib.inference.frozen import with_model
 from jaxcalib.inference.patterns import Pattern, strongest_pattern
+from jaxcalib.inference.residuals import to_quantile_residuals
 from jaxcalib.problem.problem import Problem
 from jaxcalib.surrogate.surrogate import surrogate_of
 
@@ -48,13 +51,15 @@ INVOLVED, _LINKED = 0.02, 0.3
     "surrogate_share",
     "surrogate_variance",
     "divergence",
+    "alternative",
 )
 class PosteriorChecks(NamedTuple):
     """What the data say about the model, and about each free parameter.
 
     Attributes:
         residuals: Measured minus predicted at the best-fitting draw, in sds of the measurement and
-            surrogate errors together; shaped as `y`.
+            surrogate errors together; shaped as `y`. Unless the errors are normal, these are
+            randomised quantile residuals.
         misfit_p: The chance of residuals this large, if the model and the noise are right.
         misfit_size: Their root mean square, once whitened.
         pattern: How strongly neighbouring residuals agree.
@@ -68,6 +73,7 @@ class PosteriorChecks(NamedTuple):
         surrogate_variance: The surrogate's share of the error variance at the measured points.
         divergence: The nats expected between this posterior and the simulator's own, to first
             order, if the surrogate's error is as it says.
+        alternative: A likelihood that fits the residuals clearly better, if one was found.
     """
 
     residuals: np.ndarray
@@ -81,6 +87,7 @@ class PosteriorChecks(NamedTuple):
     surrogate_share: np.ndarray
     surrogate_variance: float
     divergence: float
+    alternative: Alternative | None = None
 
     @property
     def too_large(self) -> bool:
@@ -97,6 +104,11 @@ class PosteriorChecks(NamedTuple):
         """Whether the residuals reject the model and the errors as they were stated."""
         return self.too_large or self.correlated
 
+    @property
+    def misshapen(self) -> bool:
+        """Whether another kind of error fits them so much better that the intervals suffer."""
+        return self.alternative is not None and self.alternative.harmful
+
 
 class Linearised(NamedTuple):
     """The problem at each of some draws.
@@ -104,9 +116,11 @@ class Linearised(NamedTuple):
     Attributes:
         residuals, white: The residuals over their sds, and whitened.
         slopes: Those of the outputs in the free parameters, whitened.
-        score: The slope of the log likelihood through the outputs.
+        score: The slope of the log likelihood; for plain noise, that through the outputs alone.
         exact_information: Fisher's matrix without the surrogate's error.
         surrogate_variance: The surrogate's share of the error variance.
+        outputs: The model's, at the measured points.
+        spread_slopes: Those of the log of each error's sd.
     """
 
     residuals: Float[Any, "K m"]
@@ -116,6 +130,8 @@ class Linearised(NamedTuple):
     score: Float[Any, "K p"]
     exact_information: Float[Any, "K p p"]
     surrogate_variance: Float[Any, " K"]
+    outputs: Float[Any, "K m"]
+    spread_slopes: Float[Any, "K m p"]
 
 
 @jax.jit
@@ -126,20 +142,35 @@ def _linearise(
     if (fitted := surrogate_of(problem.model)) is not None:
         problem = with_model(problem, fitted)
 
+    def moments(gaussian: Gaussian) -> tuple[Array, Array]:
+        return gaussian.mean, gaussian.variance
+
     def one(values: Array) -> Linearised:
         full, exact = problem.observed(data, values), problem.plug_in().observed(data, values)
         points = values[None] + jnp.eye(len(probes), len(values)) * probes[:, None]
-        means = jax.vmap(lambda point: problem.plug_in().observed(data, point).mean)(points)
+        means, variances = jax.vmap(lambda point: moments(problem.plug_in().observed(data, point)))(
+            points
+        )
         slopes, residual = (means - exact.mean[None]).T / probes[None], data.flat - full.mean
         white, exact_white = full.whiten(jnp.column_stack([residual, slopes])), exact.whiten(slopes)
+        log_likelihood, score = full.log_prob_of_sample(white[:, 0]), white[:, 0] @ white[:, 1:]
+        if not (problem.noise is None or problem.noise.constant or problem.plain(data)):
+            nearby = jax.vmap(lambda point: problem.observed(data, point).log_prob(data.flat))(
+                points
+            )
+            score = (nearby - log_likelihood) / probes
         return Linearised(
             residual / jnp.sqrt(full.variance),
             white[:, 0],
-            full.log_prob_of_sample(white[:, 0]),
+            log_likelihood + (1 - data.seen).sum() * 0.5 * np.log(2 * np.pi),
             white[:, 1:],
-            white[:, 0] @ white[:, 1:],
+            score,
             exact_white.T @ exact_white,
             (1 - exact.variance / full.variance).sum() / data.seen.sum(),
+            full.mean
+            if problem.plain(data)
+            else problem.model.mean(data.x, problem.theta(values)).ravel(),
+            (variances - exact.variance[None]).T / jnp.outer(2 * full.variance, probes),
         )
 
     return blocked(one, draws, problem.cost(data.x) * (len(probes) + 1))
@@ -205,21 +236,27 @@ def check_posterior(
     sd = draws[:, :free].std(axis=0)
     prior_sd = np.asarray(problem.unknowns.spread())[:, :free].std(axis=0)
     count = np.clip(_MOST_SLOPES // (observed.size * free), _FEWEST_DRAWS, _DRAWS)
-    linear = jax.device_get(linearise(thinned(draws, count), 1e-4 * sd + 1e-9 * prior_sd))
+    linear = jax.device_get(linearise(some := thinned(draws, count), 1e-4 * sd + 1e-9 * prior_sd))
     best, measured = np.nanargmax(linear.log_likelihood), observed.ravel()
 
     # In these units the prior's information is about 1.
     scale = np.maximum(prior_sd, sd)
     white, slopes = np.nan_to_num(linear.white), np.nan_to_num(linear.slopes * scale)
-    information = slopes.swapaxes(1, 2) @ slopes
-    exact = np.nan_to_num(linear.exact_information * np.outer(scale, scale))
+    spread = np.nan_to_num(linear.spread_slopes * scale)
+    from_spread = 2 * spread.swapaxes(1, 2) @ spread
+    information = slopes.swapaxes(1, 2) @ slopes + from_spread
+    exact = np.nan_to_num(linear.exact_information * np.outer(scale, scale)) + from_spread
     pull = _pull(np.nan_to_num(linear.score * scale).mean(axis=0), information.mean(axis=0))
     if problem.noise is not None and problem.noise.prior.free:
         pull = _studentised(pull, white[best, measured], slopes[best, measured])
+    outputs = linear.outputs[best]
+    shift = to_quantile_residuals(problem, data, outputs, some[best])
+    white[best] += shift
+    residuals = linear.residuals[best] + shift
     squares, controls = white[best] @ white[best], problem.domain and problem.domain.names
     points = np.asarray(data.x), observed.reshape(len(data), -1)
-    return PosteriorChecks(
-        np.where(observed, linear.residuals[best].reshape(observed.shape), np.nan),
+    checks = PosteriorChecks(
+        np.where(observed, residuals.reshape(observed.shape), np.nan),
         float(chdtrc(observed.sum(), squares)),
         float(np.sqrt(squares / observed.sum())),
         strongest_pattern(*points, white[best], slopes[best], controls or None),
@@ -230,3 +267,7 @@ def check_posterior(
         float(np.nanmean(linear.surrogate_variance)),
         _divergence(information, exact),
     )
+    if not (checks.misfit or is_suspect(white[best, measured], outputs[measured])):
+        return checks
+    alternative = better_likelihood(problem, data, outputs, linear.log_likelihood[best])
+    return checks._replace(alternative=alternative)

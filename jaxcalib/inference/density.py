@@ -23,7 +23,7 @@ def or_impossible(log_density: Array) -> Array:
 
 
 def _log_likelihood(problem: Problem, data: Observations, values: Array) -> Array:
-    log_likelihood = data.log_likelihood(problem.observed(data, values))
+    log_likelihood = problem.log_likelihood(data, values)
     if (surrogate := surrogate_of(problem.model)) is not None:
         log_likelihood = jnp.where(surrogate.fails(problem.theta(values)), -jnp.inf, log_likelihood)
     return or_impossible(log_likelihood)

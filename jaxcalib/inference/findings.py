@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxcalib.inference.checks import PosteriorChecks
 from jaxcalib.inference.diagnostics import MAX_RHAT, MIN_ESS
 from jaxcalib.inference.parameter_findings import PULLED, of_identifiability, of_shape
 from jaxcalib.inference.patterns import OUTPUT_ORDER, ROW_ORDER
@@ -77,6 +78,14 @@ def _of_failures(posterior: "Posterior", pulled: bool) -> Iterator[Finding]:
         )
 
 
+def _alternative(checks: PosteriorChecks) -> str:
+    """A sentence that names the likelihood that fits, if one was found."""
+    if (better := checks.alternative) is None:
+        return ""
+    named = f' In a study, that is errors = "{better.names[0]}".' if len(better.names) == 1 else ""
+    return f" These errors fit the residuals better: likelihood={better.code}.{named}"
+
+
 def _of_residuals(posterior: "Posterior") -> Finding:
     """The finding on residuals that reject the stated errors."""
     problem, checks, pattern = (
@@ -105,7 +114,7 @@ def _of_residuals(posterior: "Posterior") -> Finding:
         return Finding(
             Cause.MISFIT,
             f"The model cannot match the data: {symptom}. The estimates are likely biased and too "
-            f"narrow: {mend}.",
+            f"narrow: {mend}.{_alternative(checks)}",
         )
     mend = f"or keep only one measurement in {np.ceil(2 * pattern.widening**2):.0f}"
     if not has_bias and pattern.along != ROW_ORDER:
@@ -114,7 +123,8 @@ def _of_residuals(posterior: "Posterior") -> Finding:
         Cause.CORRELATED,
         f"The errors are not independent, or the model is biased: {symptom}, with neighbours "
         f"correlated at about {pattern.correlation:.2f}. The intervals are too narrow, by a factor "
-        f"of about {pattern.widening:.1f} or more. Improve the model, {mend}.",
+        f"of about {pattern.widening:.1f} or more. Improve the model, {mend}."
+        f"{_alternative(checks)}",
     )
 
 
@@ -130,6 +140,13 @@ def _of_fit(posterior: "Posterior") -> list[Finding]:
         pulled = not conflict and np.abs(checks.pull).max() > PULLED
         result = [*_of_failures(posterior, pulled), *shape]
     if not checks.misfit:
+        explained = is_far_off(checks, posterior.check) or any(f.grave for f in result)
+        if checks.misshapen and not explained:
+            text = (
+                "The residuals do not scatter as the stated errors would, so the measurements are "
+                f"weighed wrongly.{_alternative(checks)}"
+            )
+            result.append(Finding(Cause.ERRORS, text))
         return result
     if any(finding.cause in (Cause.PRIOR, Cause.FAILING) for finding in result):
         return [

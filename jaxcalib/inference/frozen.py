@@ -83,7 +83,8 @@ def has_constant_covariance(problem: Problem) -> bool:
     """`problem.constant_covariance`, which also holds for a frozen one if the noise is known."""
     if not isinstance(problem.model, FrozenCovariance):
         return problem.constant_covariance
-    return problem.discrepancy is None and (problem.noise is None or problem.noise.constant)
+    known = problem.noise is None or (problem.noise.constant and problem.noise.plain)
+    return known and problem.discrepancy is None
 
 
 class _GivenOutputs(AbstractModel):
@@ -91,6 +92,7 @@ class _GivenOutputs(AbstractModel):
 
     outputs: Float[Any, "n *q"]
     originals: tuple[int, ...] | None = eqx.field(static=True)
+    approximate = True
 
     def mean(self, x: Array, theta: Array) -> Array:
         if len(x) == len(self.outputs):
@@ -103,13 +105,19 @@ def placeholder_model(data: Observations) -> AbstractModel:
     return _GivenOutputs(data.y, data.originals)
 
 
+def with_outputs(problem: Problem, data: Observations, outputs: Float[Array, " m"]) -> Problem:
+    """The `problem` with a model that gives these `outputs` at the `data`'s points."""
+    return with_model(problem, _GivenOutputs(outputs.reshape(data.y.shape), data.originals))
+
+
 class LikelihoodTerms(NamedTuple):
     """The log likelihood of each of `B` sets of outputs, and the terms that make it up.
 
     Attributes:
         residuals: Measured minus predicted, whitened by the measurement errors alone.
         widened: The same, whitened by the measurement errors and the surrogate's error together.
-        sd: The sd of each measurement's error.
+        sd: The sd of each measurement's error, in the units of the outputs.
+        standardised: Each residual over its own sd.
         log_sd: The mean log scale of the measurement errors.
         gradient: The gradient of the log likelihood in the outputs.
     """
@@ -118,6 +126,7 @@ class LikelihoodTerms(NamedTuple):
     residuals: Float[Any, "*B m"]
     widened: Float[Any, "*B m"]
     sd: Float[Any, "*B m"]
+    standardised: Float[Any, "*B m"]
     log_sd: Float[Any, "*B"]
     gradient: Float[Any, "*B m"]
 
@@ -156,25 +165,29 @@ class FrozenLikelihood(eqx.Module):
         )
 
     def _terms(self, outputs: Array, values: Array) -> tuple[Array, ...]:
-        """`residuals`, `widened`, `sd` and `log_sd` of `LikelihoodTerms`, and `½ log det V`."""
-        model = _GivenOutputs(outputs.reshape(self.data.y.shape), self.data.originals)
-        exact = with_model(self.problem, model).observed(self.data, values)
+        """The fields of `LikelihoodTerms` from `residuals` to `log_sd`, and `½ log det V`."""
+        problem = with_outputs(self.problem, self.data, outputs)
+        exact = problem.observed(self.data, values)
         residuals = exact.whiten(self.data.flat - exact.mean)
         log_sd = exact.half_log_det / self.data.seen.sum()
         inflation = 1 + self.variances * jnp.exp(2 * (self.log_sd - log_sd))
         widened = residuals + (self.axes @ residuals * (jax.lax.rsqrt(inflation) - 1)) @ self.axes
         half_log_det = exact.half_log_det + 0.5 * jnp.log(inflation).sum()
-        return residuals, widened, jnp.sqrt(exact.variance), log_sd, half_log_det
+        sd = jnp.sqrt(exact.variance)
+        standardised = (self.data.flat - exact.mean) / sd
+        if not problem.plain(self.data):
+            sd = problem.measurements(self.data.x, values, self.data.seen, self.data).resolution
+        return residuals, widened, sd, standardised, log_sd, half_log_det
 
     def log_prob(self, outputs: Float[Array, " m"], values: Array) -> Float[Array, ""]:
         """The log density of the data, given the outputs and the `values` of the unknowns."""
-        _, widened, _, _, half_log_det = self._terms(outputs, values)
+        _, widened, *_, half_log_det = self._terms(outputs, values)
         constant = self.data.log_likelihood(Diagonal(self.data.flat, jnp.ones(len(widened))))
         return constant - 0.5 * widened @ widened - half_log_det
 
     def residual_gaussian(self, outputs: Float[Array, " m"], values: Array) -> Diagonal:
         """A Gaussian whose log density at zero is `log_prob`, up to a constant."""
-        _, widened, _, _, half_log_det = self._terms(outputs, values)
+        _, widened, *_, half_log_det = self._terms(outputs, values)
         sd = jnp.exp(half_log_det / len(widened))
         return Diagonal(sd * widened, jnp.full(len(widened), sd**2))
 
@@ -207,7 +220,7 @@ def _evaluate(likelihood: FrozenLikelihood, outputs: Array, values: Array) -> Li
     def terms(outputs: Array, values: Array) -> LikelihoodTerms:
         log_prob, gradient = jax.value_and_grad(likelihood.log_prob)(outputs, values)
         log_prob = jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
-        residuals, widened, sd, log_sd, _ = likelihood._terms(outputs, values)
-        return LikelihoodTerms(log_prob, residuals, widened, sd, log_sd, gradient)
+        fields: Any = likelihood._terms(outputs, values)[:-1]
+        return LikelihoodTerms(log_prob, *fields, gradient)
 
     return jax.vmap(terms)(outputs, values)

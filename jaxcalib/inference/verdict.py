@@ -21,6 +21,7 @@ class Cause(Enum):
     PRIOR = "bad", "Do not rely on these estimates: the data point outside the prior."
     MISFIT = "bad", "Do not rely on these estimates: the model does not match the measurements."
     CORRELATED = "bad", "Do not rely on these intervals: the errors are correlated."
+    ERRORS = "bad", "Do not rely on these intervals: the errors are not of the stated kind."
     MODES = "bad", "Do not use the means and sds: separate sets of parameters fit the data."
     UNIDENTIFIED = "caution", "The model fits, but the data do not fix every parameter."
     BOUND = "caution", "The model fits, but an estimate lies at a bound of its prior."

@@ -26,7 +26,9 @@ class _NotStorable(TypeError):
     pass
 
 
-class _CodeNeeded(TypeError):
+class CodeNeeded(TypeError):
+    """A loaded object lacks a function of the user's."""
+
     def __init__(self, role: str) -> None:
         super().__init__(f"A file cannot hold your own {role}; pass it: jc.load(path, {role}=...).")
 
@@ -70,11 +72,11 @@ def _absent(role: str, optional: bool) -> Any:
     """A placeholder for a function that the file lacks. It raises an error when it is called."""
 
     def function(*arguments: Any) -> NoReturn:
-        raise _CodeNeeded(role)
+        raise CodeNeeded(role)
 
     if optional:
         return function
-    raise _CodeNeeded(role)
+    raise CodeNeeded(role)
 
 
 def _decode(
@@ -138,14 +140,15 @@ def load(
     model: Any = None,
     prior: Any = None,
     noise_sd: Any = None,
+    likelihood: Any = None,
     kernel: Any = None,
     trend: Any = None,
 ) -> Any:
     """Read what `save` wrote.
 
     Files hold no code, so pass again any of your own functions or classes that the object was made
-    with. A posterior's draws and summary need neither its `model` nor its `noise_sd`; predictions
-    do.
+    with. A posterior's draws and summary need neither its `model` nor its `noise_sd` or
+    `likelihood`; predictions do.
 
     >>> jc.save(folder / "data.npz", data)
     >>> jc.load(folder / "data.npz")
@@ -165,4 +168,4 @@ def load(
             f"{FORMAT_VERSION}. Upgrade jaxcalib."
         )
     code = {"model": model, "prior": prior, "noise_sd": noise_sd, "kernel": kernel, "trend": trend}
-    return _decode(manifest["value"], arrays, code, version)
+    return _decode(manifest["value"], arrays, code | {"likelihood": likelihood}, version)

@@ -15,6 +15,7 @@ from jaxcalib._util.result import SAVED, Code, Kind, attributes
 from jaxcalib.data import Observations, Runs
 from jaxcalib.io.surrogates import SURROGATES
 from jaxcalib.problem.black_box import BlackBox
+from jaxcalib.problem.likelihoods import Normal
 from jaxcalib.problem.model import Model
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
@@ -51,10 +52,16 @@ def _box_fields(box: Box) -> dict[str, Any]:
 
 
 def _problem_fields(problem: Problem) -> dict[str, Any]:
-    model, noise = problem.model, problem.noise
+    model, noise, errors = problem.model, problem.noise, {}
+    if noise is not None:
+        # Functions that the file cannot hold are passed to `load` as they were to the problem.
+        role, given = "likelihood", noise.given
+        if isinstance(given, Normal) and list(given.stored()) == ["sd"]:
+            role, given = "noise_sd", given.stored()["sd"]
+        errors = {role: Code(role, given, not noise.prior.names)}
     return {
         "model": Code("model", model, True) if isinstance(model, Model | BlackBox) else model,
-        "noise_sd": noise and Code("noise_sd", noise.given, not noise.prior.names),
+        **errors,
         "prior": Code("prior", problem.prior),
         **attributes("domain", "discrepancy")(problem),
     }
@@ -74,6 +81,6 @@ KINDS = {
     "prior": Kind(Prior, attributes("entries"), Prior),
     "record": Kind(Record, attributes("u", "names"), lambda u, names: Record(leaf(u), names)),
     "runs": _of_data(Runs, "x", "theta", "y"),
-    "observations": _of_data(Observations, "x", "y", "sd", "cov"),
+    "observations": _of_data(Observations, "x", "y", "sd", "cov", "below", "above"),
     "problem": Kind(Problem, _problem_fields, _problem),
 }

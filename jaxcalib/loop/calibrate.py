@@ -24,6 +24,7 @@ from jaxcalib.loop.strategy import Strategy
 from jaxcalib.problem.black_box import OutputReader
 from jaxcalib.problem.discrepancy import Discrepancy
 from jaxcalib.problem.matching import lined_up
+from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import check_runs
@@ -37,6 +38,7 @@ def calibrate(
     data: Observations,
     noise_sd: Any = None,
     *,
+    likelihood: Any = None,
     budget: int | None = None,
     discrepancy: Discrepancy | None = None,
     rule: Rule | None = None,
@@ -63,7 +65,7 @@ def calibrate(
 
     Args:
         budget: The most simulator calls in all, counting given and failed ones.
-        discrepancy: As for `Problem`.
+        likelihood, discrepancy: As for `Problem`.
         rule: One of `jc.rules`, to choose the runs for one global surrogate instead. The posterior
             is then that of `sample_posterior`.
         runs: Runs already made.
@@ -85,14 +87,14 @@ def calibrate(
             "The simulator must be a function of (x, theta), or None if runs= are all there is; "
             f"got {simulator!r}."
         )
-    data, noise_sd = lined_up(domain, data, noise_sd, discrepancy, runs)
+    data, noise = lined_up(domain, data, NoiseModel.of(noise_sd, likelihood), discrepancy, runs)
     strategy: Strategy
     if rule is None and kernel is None and trend == "constant":
-        strategy = LocalStrategy(domain, prior, data, noise_sd, discrepancy, tolerance)
+        strategy = LocalStrategy(domain, prior, data, noise, discrepancy, tolerance)
     else:
         rule = rule or ParameterGain()
         strategy = RuleStrategy(
-            domain, prior, data, noise_sd, discrepancy, tolerance, kernel, trend, rule=rule
+            domain, prior, data, noise, discrepancy, tolerance, kernel, trend, rule=rule
         )
     if simulator is None:
         assert runs is not None

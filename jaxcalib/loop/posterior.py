@@ -18,6 +18,7 @@ from jaxcalib.loop.log import RunLog
 from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import GlobalStrategy, LoopState, Strategy
 from jaxcalib.problem.discrepancy import Discrepancy
+from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
@@ -44,7 +45,7 @@ class PosteriorStrategy(Strategy):
         domain: Box,
         prior: Prior,
         data: Observations,
-        noise_sd: Any,
+        noise: NoiseModel | None,
         discrepancy: Discrepancy | None = None,
         tolerance: float = TOLERANCE,
         kernel: Any = None,
@@ -52,12 +53,12 @@ class PosteriorStrategy(Strategy):
     ) -> None:
         self.spaces = domain, as_prior(prior)
         self.input_transform = input_transform_for(domain, prior, kernel, trend, data.columns.y)
-        self.outputs, self.data, self.tolerance = data.y.size // len(data), data, tolerance
+        self.outputs, self.tolerance = data.y.size // len(data), tolerance
         self.problem_for = partial(
-            Problem, prior=prior, noise_sd=noise_sd, domain=domain, discrepancy=discrepancy
+            Problem, prior=prior, likelihood=noise, domain=domain, discrepancy=discrepancy
         )
         self.template = self.problem_for(placeholder_model(data))
-        self.template.check(data)
+        self.data = data = self.template.check(data)
         distinct = pooled(data, self.template.noise)
         check_measurements(distinct)
         check_likelihood(self.problem_for(placeholder_model(distinct)), distinct)

@@ -1,1 +1,1 @@
-"""A calibration problem: the model, the measurement noise and the model discrepancy."""
+"""A calibration problem: the model, the likelihood and the model discrepancy."""

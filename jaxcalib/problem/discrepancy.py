@@ -15,7 +15,7 @@ from jaxcalib._util.arrays import floats, is_traced, table
 from jaxcalib._util.result import saved
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
 from jaxcalib.problem.matern import ProductMatern52, Quasiseparable
-from jaxcalib.problem.noise import TAIL_SDS, Noise
+from jaxcalib.problem.positive import TAIL_SDS, Positive
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 
@@ -69,7 +69,7 @@ class Discrepancy(eqx.Module):
     ('a', 'discrepancy_size', 'discrepancy_length[x]')
     """
 
-    sd: Noise | None
+    sd: Positive | None
     length: Prior
     coordinates: Float[Array, "q k"] | None
     knots: tuple[int, ...] = eqx.field(static=True)
@@ -78,7 +78,7 @@ class Discrepancy(eqx.Module):
     size: Prior
 
     def __init__(self, sd: Any = None, length: Any = None, output_coordinates: Any = None) -> None:
-        self.sd = None if sd is None else Noise(sd, "discrepancy_sd")
+        self.sd = None if sd is None else Positive(sd, "discrepancy_sd")
         self.length = Prior({"length": dist.LogNormal(-0.7, 0.8) if length is None else length})
         fixed = self.length.fixed
         least, limit = (fixed["length"], 1e-9) if fixed else (self.length.least(TAIL_SDS), 0.0)
@@ -135,7 +135,7 @@ class Discrepancy(eqx.Module):
         if self.sd is None:
             sd = jnp.tile(values[0] * reference.spread(self.coordinates is not None), (n, 1))
         else:
-            sd = self.sd.sd(x, mean, theta, values[:sizes]).reshape(n, q)
+            sd = self.sd.at(x, mean, theta, values[:sizes]).reshape(n, q)
         lengths, zero = self.lengths.complete(values[sizes:]), jnp.zeros(n * q)
         controls = len(lengths) - (0 if self.coordinates is None else self.coordinates.shape[1])
         scaled = reference.to_unit(x) / lengths[None, :controls]

@@ -71,6 +71,11 @@ class AbstractModel(eqx.Module):
         return True
 
     @property
+    def approximate(self) -> bool:
+        """Whether its outputs stand for a simulator's, and so may stray from their proper range."""
+        return not self.exact
+
+    @property
     def differentiable(self) -> bool:
         """Whether JAX can take gradients through the model."""
         return True

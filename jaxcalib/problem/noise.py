@@ -1,152 +1,180 @@
-"""Measurement noise: known, a function of the prediction, or unknown."""
+"""The errors of all a problem's outputs: one likelihood, or one for each."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxcalib._util.arrays import floats, is_traced, leaf
-from jaxcalib._util.callables import Carried, check_order
-from jaxcalib._util.names import Names, columns_of, positions
-from jaxcalib._util.result import saved
+from jaxcalib._util.arrays import namespace
+from jaxcalib._util.callables import renewed
+from jaxcalib._util.names import Names, positions
+from jaxcalib.problem.distributions import Distributions, joined
+from jaxcalib.problem.likelihoods import Autocorrelated, Likelihood, Normal
+from jaxcalib.problem.likelihoods.wrappers import as_likelihood, given_form
+from jaxcalib.problem.positive import Grouped, Positive
+from jaxcalib.problem.series import Links
+from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 
-# The prior of a positive number may turn negative beyond this many sds, where it has little mass.
-TAIL_SDS = 3.0
-# A vague prior reaches sds whose squares overflow. The likelihood is zero long before this limit.
-_MAX_SD = 1e100
 
+class NoiseModel(eqx.Module):
+    """Output `j` has the likelihood `parts[places[j]]`; without `places`, all have the one part.
 
-@saved("grouped noise", "entries", "places")
-@dataclass(frozen=True)
-class Grouped:
-    """The noise of groups of outputs: output `j` has `entries[places[j]]`."""
-
-    entries: list[Any]
-    places: list[int]
-
-
-class Noise(eqx.Module):
-    """The sd of the measurement error, as one entry for all outputs, for each, or for a group.
-
-    An entry is an array, a function, or `None` for the next unknown in `prior`. `outputs` holds the
-    entries' names if they came in a dict, and `places` each output's entry if they are grouped.
+    `outputs` holds the outputs' names if the likelihoods came in a dict.
     """
 
-    entries: tuple[Array | Carried | None, ...]
-    prior: Prior
-    name: str = eqx.field(static=True)
-    outputs: Names | None = eqx.field(static=True)
-    places: tuple[int, ...] | None = eqx.field(static=True)
+    parts: tuple[Likelihood, ...]
+    places: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    outputs: Names | None = eqx.field(static=True, default=None)
 
-    def __init__(self, noise_sd: Any, name: str = "noise_sd") -> None:
-        self.name, self.outputs, self.places = name, None, None
-        if not callable(noise_sd) and (named := columns_of(noise_sd)) is not None:
-            self.outputs, noise_sd = named
-        if isinstance(noise_sd, Grouped):
-            self.places, noise_sd = tuple(noise_sd.places), noise_sd.entries
-        # A plain list of numbers is kept as one array, which compiles faster than an entry each.
-        listed = isinstance(noise_sd, list | tuple)
-        if listed and not self.outputs and all(isinstance(sd, int | float) for sd in noise_sd):
-            listed = False
-        entries: list[Array | Carried | None] = []
-        unknown = {}
-        for index, entry in enumerate(noise_sd if listed else [noise_sd]):
-            if isinstance(entry, dist.Distribution):
-                unknown[f"{name}[{index}]" if listed else name] = entry
-                entries.append(None)
-            elif callable(entry):
-                check_order(entry, "x", "mean", "theta")
-                entries.append(Carried(entry))
-            else:
-                entries.append(_checked_sd(entry, name))
-        self.entries, self.prior = tuple(entries), Prior(unknown)
-        least = self.prior.least(TAIL_SDS) if unknown else np.zeros(0)
-        if not is_traced(least) and (np.asarray(least) < 0).any():
+    @classmethod
+    def of(cls, noise_sd: Any, likelihood: Any) -> "NoiseModel | None":
+        """The errors that a user's two arguments state; `None` if neither is given."""
+        if noise_sd is not None and likelihood is not None:
             raise ValueError(
-                f"The prior of {name} allows negative values; use one such as dist.HalfNormal."
+                "Give noise_sd= or likelihood=, not both: noise_sd=s is short for "
+                "likelihood=jc.likelihoods.Normal(s)."
             )
+        if isinstance(noise_sd, Likelihood):
+            raise TypeError(f"Pass a likelihood by name: likelihood={noise_sd!r}.")
+        if likelihood is None:
+            return None if noise_sd is None else cls((Normal(noise_sd),))
+        if isinstance(likelihood, NoiseModel):
+            return likelihood
+        if not isinstance(likelihood, Mapping | Grouped | list | tuple):
+            return cls((renewed(as_likelihood(likelihood)),))
+        outputs = tuple(likelihood) if isinstance(likelihood, Mapping) else None
+        entries = list(likelihood.values()) if isinstance(likelihood, Mapping) else likelihood
+        groups = entries if isinstance(entries, Grouped) else _merged(entries)
+        # A part's unknowns are numbered after its first output.
+        labels = [groups.places.index(place) for place in range(len(groups.entries))]
+        parts = tuple(
+            renewed(as_likelihood(entry)).with_numbers(lambda number, j=j: number.indexed(j))  # type: ignore[misc]
+            for j, entry in zip(labels, groups.entries, strict=True)
+        )
+        return cls(parts, tuple(groups.places), outputs)
 
     @property
     def given(self) -> Any:
-        """The `noise_sd` from which this noise would be built again."""
-        sources = self.prior.entries.values()
-        unknown = (v if isinstance(v, dist.Distribution) else dist.Uniform(*v) for v in sources)
-        parts = [entry.tree if isinstance(entry, Carried) else entry for entry in self.entries]
-        parts = [next(unknown) if part is None else part for part in parts]
-        if self.places is not None:
-            return Grouped(parts, list(self.places))
+        """The `likelihood` from which this would be built again."""
+        parts = [given_form(part) for part in self.parts]
+        if self.places is None:
+            return parts[0]
         if self.outputs is not None:
-            return dict(zip(self.outputs, parts, strict=True))
-        return parts if len(parts) > 1 or f"{self.name}[0]" in self.prior.names else parts[0]
+            return {name: parts[j] for name, j in zip(self.outputs, self.places, strict=True)}
+        return Grouped(parts, list(self.places))
 
-    def arranged(self, outputs: Names | None) -> "Noise":
-        """The noise with its entries, if they have names, in the order of the `outputs`."""
-        if (order := positions(self.outputs, outputs, self.name)) is None:
+    @property
+    def numbers(self) -> Iterator[Positive]:
+        """The numbers of all the parts, in order."""
+        return (number for part in self.parts for number in part.numbers if number is not None)
+
+    @property
+    def prior(self) -> Prior:
+        """The prior of the numbers that are unknown."""
+        return reduce(Prior.join, (number.prior for number in self.numbers), Prior({}))
+
+    def arranged(self, outputs: Names | None) -> "NoiseModel":
+        """With whatever is given by name in the order of the `outputs`."""
+        if (order := positions(self.outputs, outputs, "likelihood")) is not None:
+            entries = list(self.given.items())
+            return NoiseModel.of(None, dict(entries[index] for index in order))  # type: ignore[return-value]
+        if self.places is not None:
             return self
-        entries = list(self.given.items())
-        return Noise(dict(entries[index] for index in order), self.name)
+        return NoiseModel((self.parts[0].with_numbers(lambda number: number.arranged(outputs)),))
+
+    def for_domain(self, domain: Box | None) -> "NoiseModel":
+        """With any names of controls looked up."""
+        parts = tuple(part.for_domain(domain) for part in self.parts)
+        return NoiseModel(parts, self.places, self.outputs)
+
+    @property
+    def plain(self) -> bool:
+        """Whether all errors are normal, additive and independent: the fastest case."""
+        return all(part.plain for part in self.parts)
+
+    @property
+    def gaussian(self) -> bool:
+        """Whether all measurements, or their logs, are normal."""
+        return all(part.gaussian for part in self.parts)
+
+    @property
+    def serial(self) -> bool:
+        """Whether any errors are correlated along a series."""
+        return any(part.serial for part in self.parts)
+
+    @property
+    def separate(self) -> bool:
+        """Whether the errors at different points are independent."""
+        return not any(isinstance(p, Autocorrelated) and p.coordinates is None for p in self.parts)
 
     @property
     def constant(self) -> bool:
-        """Whether the noise is the same whatever the parameters are."""
-        return not any(entry is None or isinstance(entry, Carried) for entry in self.entries)
+        """Whether the scale of each residual is the same whatever the unknowns are."""
+        return all(part.constant for part in self.parts)
 
-    def sd(
+    def columns(self, count: int) -> list[np.ndarray]:
+        """For each part, which of `count` outputs are its own."""
+        if self.places is None:
+            return [np.arange(count)]
+        if len(self.places) != count:
+            raise ValueError(
+                f"likelihood has {len(self.places)} entries, but the model has {count} output(s)."
+            )
+        return [np.flatnonzero(np.equal(self.places, j)) for j in range(len(self.parts))]
+
+    def logs(self, count: int) -> Bool[np.ndarray, " q"]:
+        """For each of `count` outputs, whether its errors are normal on the log scale."""
+        logs = np.array([getattr(part, "log", False) for part in self.parts])
+        return logs[np.array(self.places or (0,) * count)]
+
+    def distributions(
         self,
         x: Float[Array, "n d"],
         mean: Float[Array, "n *q"],
         theta: Float[Array, " p"],
         unknown: Float[Array, " unknown"],
-    ) -> Float[Array, "n *q"]:
-        """The noise sd of each output at each point."""
-        values = iter(jnp.clip(unknown, 1 / _MAX_SD, _MAX_SD))
-        shaped = partial(_broadcast, self.name)
+    ) -> Distributions:
+        """The distribution of a measurement of each output at each point."""
+        columns, families, start = self.columns(mean[0].size), [], 0
+        for part, own in zip(self.parts, columns, strict=True):
+            outputs = mean
+            if self.places is not None:
+                outputs = mean.reshape(len(x), -1)[:, own[0] if len(own) == 1 else own]
+            numbers = []
+            for number in part.numbers:
+                end = start + (len(number.prior.free) if number else 0)
+                numbers.append(number and number.at(x, outputs, theta, unknown[start:end]))
+                start = end
+            families.append(part.family(x, outputs, theta, *numbers))
+        return Distributions(tuple(families), tuple(tuple(own.tolist()) for own in columns))
 
-        def sd_of(entry: Array | Carried | None, mean: Array) -> Array:
-            if isinstance(entry, Carried):
-                return jax.vmap(lambda x, row: shaped(entry(x, row, theta), row.shape))(x, mean)
-            sd = shaped(next(values) if entry is None else entry, mean.shape[1:])
-            return jnp.broadcast_to(sd, mean.shape)
-
-        if len(self.entries) == 1:
-            return sd_of(self.entries[0], mean)
-        if self.places is not None:
-            sds = jnp.stack([sd_of(entry, mean[:, 0]) for entry in self.entries], axis=1)
-            return sds[:, np.array(self.places)]
-        if mean.shape[1:] != (len(self.entries),):
-            raise _wrong_shape(self.name, (len(self.entries),), mean.shape[1:])
-        return jnp.stack([sd_of(entry, mean[:, j]) for j, entry in enumerate(self.entries)], axis=1)
-
-
-def _checked_sd(entry: Any, name: str) -> Array:
-    try:
-        sd = floats(entry)
-    except TypeError, ValueError:
-        sd = floats(np.nan)
-    if not is_traced(sd) and not (sd.size and np.isfinite(sd).all() and (sd > 0).all()):
-        raise ValueError(
-            f"{name} must be a positive number, a function (x, mean, theta) -> sd, a NumPyro "
-            f"distribution, or a list of these with one for each output; got {entry!r}."
-        )
-    return leaf(sd)
+    def links(self, x: Float[Any, "n d"], used: Bool[Any, "n q"]) -> Links | None:
+        """Each measurement's predecessor in its series, if there are series."""
+        if not self.serial:
+            return None
+        columns, blocks = self.columns(used.shape[1]), []
+        index = np.arange(used.size).reshape(used.shape)
+        for part, own in zip(self.parts, columns, strict=True):
+            block = Links(index[:, own], np.zeros((len(x), len(own))))
+            if isinstance(part, Autocorrelated):
+                previous, distance = part.links(x, used[:, own])
+                flat = namespace(previous).asarray(index[:, own].ravel())
+                block = Links(flat[previous], distance)
+            blocks.append(block)
+        return Links(*(joined(list(each), columns) for each in zip(*blocks, strict=True)))
 
 
-def _broadcast(name: str, sd: Any, outputs: tuple[int, ...]) -> Array:
-    sd = jnp.asarray(sd, dtype=float)
-    if sd.size != 1 and sd.shape != outputs:
-        raise _wrong_shape(name, sd.shape, outputs)
-    return jnp.broadcast_to(sd.reshape(()) if sd.size == 1 else sd, outputs)
-
-
-def _wrong_shape(name: str, given: tuple[int, ...], outputs: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"{name} has shape {given}, but the model's output has shape {outputs}. For an sd "
-        "that differs between points, use Observations(x, y, sd=...) or a function."
-    )
+def _merged(entries: Any) -> Grouped:
+    """One likelihood for each output. Repeats of one that is wholly known share their code."""
+    firsts: dict[int, int] = {}
+    places = []
+    for index, entry in enumerate(entries):
+        shares = isinstance(entry, Likelihood) and entry.constant and not entry.by_position
+        shares = shares and all(n is None or n.entries[0].size == 1 for n in entry.numbers)
+        places.append(firsts.setdefault(id(entry), index) if shares else index)
+    kept, groups = np.unique(places, return_inverse=True)
+    return Grouped([entries[index] for index in kept], groups.tolist())

@@ -1,5 +1,6 @@
 """A model, a prior and the noise, which together give the Gaussian of the observations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +14,12 @@ from jaxcalib._util.callables import renewed
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian, independent_sum
 from jaxcalib.problem.discrepancy import Discrepancy, ReferenceScales
-from jaxcalib.problem.matching import check_controls, check_outputs
+from jaxcalib.problem.distributions import Distributions
+from jaxcalib.problem.families.continuous import NormalFamily
+from jaxcalib.problem.matching import NEEDS_NORMAL_ERRORS, check_controls, check_outputs
+from jaxcalib.problem.measurements import Measurements
 from jaxcalib.problem.model import AbstractModel, Model, output_structure
-from jaxcalib.problem.noise import Noise
+from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.problem.replicates import Pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
@@ -24,6 +28,11 @@ from jaxcalib.space.sobol import fixed_points
 # Without data, the outputs' spread is judged at this many points and prior draws. It only sets the
 # scale of a wide prior, so few suffice.
 _REFERENCE_POINTS, _REFERENCE_DRAWS = 16, 8
+# A surrogate's mean may stray out of a likelihood's range, so the likelihood is linearised at least
+# this many of its sds inside. It is also kept above the second number times a positive measurement.
+_MARGIN, _LEAST_SHARE = 0.5, 1e-8
+
+Rows = slice | np.ndarray
 
 
 class Problem(eqx.Module):
@@ -38,6 +47,8 @@ class Problem(eqx.Module):
         noise_sd: A number; a function `(x, mean, theta) -> sd`; a NumPyro distribution, which makes
             it unknown; or a list of these, one for each output, or a dict by the outputs' names. It
             may be left out if the observations carry their own errors.
+        likelihood: For other errors, in place of `noise_sd`: one of `jc.likelihoods`; a function
+            `(x, mean, theta) -> NumPyro distribution`; or a list or dict of these, by output.
         domain: The controls' ranges, to check points against. A surrogate brings its own.
         discrepancy: A `Discrepancy`, if the model may be biased.
         output_coordinates: Passed on to the `discrepancy`.
@@ -49,7 +60,7 @@ class Problem(eqx.Module):
 
     model: AbstractModel
     prior: Prior
-    noise: Noise | None
+    noise: NoiseModel | None
     domain: Box | None
     discrepancy: Discrepancy | None
 
@@ -59,6 +70,7 @@ class Problem(eqx.Module):
         prior: Prior | Box,
         noise_sd: Any = None,
         *,
+        likelihood: Any = None,
         domain: Box | None = None,
         discrepancy: Discrepancy | None = None,
         output_coordinates: Any = None,
@@ -67,14 +79,17 @@ class Problem(eqx.Module):
         model = renewed(model) if isinstance(model, Model) else model
         self.model = model if isinstance(model, AbstractModel) else Model(model)
         self.prior = as_prior(prior)
-        self.noise = None if noise_sd is None else Noise(noise_sd).arranged(self.model.output_names)
         self.domain = self.model.check_spaces(domain, self.prior)
+        noise = NoiseModel.of(noise_sd, likelihood)
+        self.noise = noise and noise.arranged(self.model.output_names).for_domain(self.domain)
         if not isinstance(discrepancy, Discrepancy | None):
             raise TypeError(f"discrepancy= takes jc.Discrepancy() or None; got {discrepancy!r}.")
         if discrepancy is not None and output_coordinates is not None:
             arguments = discrepancy.stored() | {"output_coordinates": output_coordinates}
             discrepancy = Discrepancy(**arguments)
         self.discrepancy = discrepancy and renewed(discrepancy).for_domain(self.domain)
+        if discrepancy is not None and noise is not None and not noise.gaussian:
+            raise ValueError(NEEDS_NORMAL_ERRORS)
         # Joining the priors refuses a parameter that has the name of a nuisance.
         _joint_prior(self.prior, self.noise, self.discrepancy)
         if not self.prior.free:
@@ -128,6 +143,10 @@ class Problem(eqx.Module):
         """Whether the measurement noise is the only error."""
         return self.model.exact and self.discrepancy is None
 
+    def plain(self, data: Observations | None = None) -> bool:
+        """Whether the noise is normal, additive and independent, and no `data` are censored."""
+        return (self.noise is None or self.noise.plain) and not (data is not None and data.censored)
+
     @property
     def constant_covariance(self) -> bool:
         """Whether the observations' covariance is the same for all `values`."""
@@ -137,6 +156,12 @@ class Problem(eqx.Module):
         """The same problem with a surrogate's mean taken as exact."""
         model = self.model.mean_only()
         return self if model is self.model else eqx.tree_at(lambda p: p.model, self, model)
+
+    def unbiased(self) -> "Problem":
+        """The same problem without its discrepancy."""
+        return (
+            self if self.discrepancy is None else eqx.tree_at(lambda p: p.discrepancy, self, None)
+        )
 
     def output_shape(self, x: Float[Array, "n d"]) -> tuple[int, ...]:
         """The shape of the outputs at `x`: `(n,)` or `(n, q)`."""
@@ -161,15 +186,89 @@ class Problem(eqx.Module):
         """The parameters that the model receives: the fixed ones too, and no nuisances."""
         return self.prior.complete(values[: len(self.prior.free)])
 
+    def distributions(
+        self, x: Array, mean: Float[Array, "n *q"], values: Array, data: Observations | None = None
+    ) -> Distributions:
+        """The distribution of each measurement at `x`, where the model predicts `mean`.
+
+        The first rows of `x` may be those of `data`, whose own sds and limits then apply to them.
+        """
+        if self.noise is None:
+            family = NormalFamily(mean, jnp.zeros(mean.shape))
+            result = Distributions((family,), (tuple(range(mean[0].size)),))
+        else:
+            unknown = values[len(self.prior.free) :]
+            result = self.noise.distributions(x, mean, self.theta(values), unknown)
+        return result if data is None else result.of_data(data)
+
     def noise_sd(self, x: Array, mean: Float[Array, "n *q"], values: Array) -> Float[Array, "n *q"]:
         """The sd of a measurement of each output, where the model predicts `mean`."""
-        if self.noise is None:
-            return jnp.zeros(mean.shape)
-        return self.noise.sd(x, mean, self.theta(values), values[len(self.prior.free) :])
+        sd = self.distributions(x, mean, values).map(lambda family: family.spread)
+        return sd.reshape(mean.shape)
+
+    def log_likelihood(self, data: Observations, values: Float[Array, " unknowns"]) -> Array:
+        """The log density of the `data`."""
+        if not self.plain(data):
+            measurements = self.measurements(data.x, values, data.seen, data)
+            if measurements.independent:
+                return measurements.log_probs(data.readings).sum()
+            return data.log_likelihood(measurements.gaussian(data.readings, data.flat))
+        return data.log_likelihood(self.observed(data, values))
 
     def observed(self, data: Observations, values: Float[Array, " unknowns"]) -> Gaussian:
-        """The distribution of `data.flat` given `values`."""
+        """A Gaussian whose density at `data.flat` is the likelihood of the `values`."""
         return self.gaussian(data.x, values, data.seen, data)
+
+    def gain(self, data: Observations, values: Float[Array, " unknowns"]) -> Float[Array, " m"]:
+        """How much each number of `observed` moves with the model's output there."""
+        if self.plain(data):
+            return data.seen
+        return self.measurements(data.x, values, data.seen, data).gain(data.readings)
+
+    def measurements(
+        self,
+        x: Float[Array, "n d"],
+        values: Float[Array, " unknowns"],
+        weight: Float[Array, " m"] | None = None,
+        data: Observations | None = None,
+        apart: bool = False,
+    ) -> Measurements:
+        """The measurements at `x` under any likelihood. The arguments are those of `gaussian`.
+
+        If they are `apart`, the errors in the rows after the `data` are part of no series.
+        """
+        theta, shape = self.theta(values), self.output_shape(x)
+        weight = jnp.ones(self.size(x)) if weight is None else weight
+        outputs, bias, links = None, None, None
+        if self.model.exact:
+            mean = self.model.gaussian(x, theta).mean
+        else:
+            outputs = _once_a_point(lambda rows: self.model.gaussian(x[rows], theta), len(x), data)
+            mean = outputs.mean
+        used = weight > 0
+        mean = jnp.where(used | jnp.isfinite(mean), mean, 1.0)
+        distributions = self.distributions(x, mean.reshape(shape), values, data)
+        margin = (
+            jnp.zeros(len(mean))
+            if outputs is None
+            else _MARGIN * jnp.sqrt(outputs.variance + 1e-300)
+        )
+        if self.model.approximate and data is not None:
+            measured = jnp.pad(
+                jnp.abs(jnp.nan_to_num(data.y.ravel())), (0, len(mean) - data.y.size)
+            )
+            margin += distributions.map(lambda f, y: _LEAST_SHARE * y * (not f.discrete), measured)
+        distributions = distributions.inside(margin, used & (not self.model.approximate))
+        if self.discrepancy is not None:
+            by_row = mean.reshape(shape)
+            bias = _once_a_point(lambda r: self._bias(x[r], by_row[r], values, data), len(x), data)
+        if data is not None and data.links is not None and len(x) == len(data):
+            links = data.links
+        elif self.noise is not None:
+            linked = used & (np.arange(len(used)) < data.y.size) if apart and data else used
+            links = self.noise.links(x, linked.reshape(len(x), -1))
+        separate = self.noise is None or self.noise.separate
+        return Measurements(distributions, weight, outputs, bias, links, separate)
 
     def gaussian(
         self,
@@ -182,8 +281,12 @@ class Problem(eqx.Module):
 
         A measurement of `weight` w has w times the usual precision. It is returned multiplied by
         √w, so that one of weight 0 is standard normal whatever the `values`. The first rows of `x`
-        may be those of `data`, whose `sd` or `cov` then applies to them.
+        may be those of `data`, whose `sd` or `cov` then applies to them. Unless the noise is
+        `plain`, this is the working Gaussian of `measurements.py`.
         """
+        if not self.plain(data):
+            known = (jnp.zeros(0),) * 2 if data is None else (data.readings, data.flat)
+            return self.measurements(x, values, weight, data).gaussian(*known)
         reality = self._reality(x, values, data)
         size, mean = len(reality.mean), reality.mean.reshape(self.output_shape(x))
         noise_sd = self.noise_sd(x, mean, values).ravel()
@@ -206,24 +309,26 @@ class Problem(eqx.Module):
         return data.with_scatter(measured, noise_sd) if isinstance(data, Pooled) else measured
 
     def _reality(self, x: Array, values: Array, data: Observations | None) -> Gaussian:
-        """The model plus the discrepancy at `x`, without noise. Replicates are computed once."""
-        if data is None or not data.originals or self.independent:
-            return self._biased_model(x, values, data)
-        originals = np.append(data.originals, np.arange(len(data), len(x))).astype(int)
-        distinct, index = np.unique(originals, return_inverse=True)
-        reality = self._biased_model(x[distinct], values, data)
-        rows_by_point = np.arange(len(reality.mean)).reshape(len(distinct), -1)
-        return reality.repeated(rows_by_point[index].ravel())
+        """The model plus the discrepancy at `x`, without noise."""
 
-    def _biased_model(self, x: Array, values: Array, data: Observations | None) -> Gaussian:
-        theta = self.theta(values)
-        outputs = self.model.gaussian(x, theta)
-        if self.discrepancy is None:
-            return outputs
+        def biased_model(rows: Rows) -> Gaussian:
+            outputs = self.model.gaussian(x[rows], self.theta(values))
+            if self.discrepancy is None:
+                return outputs
+            mean = outputs.mean.reshape(self.output_shape(x[rows]))
+            return independent_sum(outputs, self._bias(x[rows], mean, values, data))
+
+        return _once_a_point(biased_model, len(x), None if self.independent else data)
+
+    def _bias(self, x: Array, mean: Array, values: Array, data: Observations | None) -> Gaussian:
+        assert self.discrepancy is not None
         nuisances = values[len(values) - len(self.discrepancy.prior.free) :]
-        mean, scales = outputs.mean.reshape(self.output_shape(x)), self._reference_scales(x, data)
-        bias = self.discrepancy.gaussian(x, mean, theta, nuisances, scales)
-        return independent_sum(outputs, bias)
+        scales = self._reference_scales(x, data)
+        if self.noise is not None and not self.noise.plain:
+            logs = self.noise.logs(scales.outputs.shape[1])[None]
+            outputs = jnp.log(jnp.where(scales.outputs > 0, scales.outputs, jnp.nan))
+            scales = scales._replace(outputs=jnp.where(logs, outputs, scales.outputs))
+        return self.discrepancy.gaussian(x, mean, self.theta(values), nuisances, scales)
 
     def _reference_scales(self, x: Array, data: Observations | None) -> ReferenceScales:
         """The scales of the data or, without data, of the model over the domain and the prior."""
@@ -241,7 +346,20 @@ class Problem(eqx.Module):
         return jax.lax.stop_gradient(ReferenceScales(self.domain, x, outputs))
 
 
-def _joint_prior(prior: Prior, *nuisances: Noise | Discrepancy | None) -> Prior:
+def _once_a_point(
+    at: Callable[[Rows], Gaussian], count: int, data: Observations | None
+) -> Gaussian:
+    """The Gaussian `at` all of `count` rows, with the `data`'s replicates computed once."""
+    if data is None or not data.originals:
+        return at(slice(None))
+    originals = np.append(data.originals, np.arange(len(data), count)).astype(int)
+    distinct, index = np.unique(originals, return_inverse=True)
+    gaussian = at(distinct)
+    rows_by_point = np.arange(len(gaussian.mean)).reshape(len(distinct), -1)
+    return gaussian.repeated(rows_by_point[index].ravel())
+
+
+def _joint_prior(prior: Prior, *nuisances: NoiseModel | Discrepancy | None) -> Prior:
     for part in nuisances:
         prior = prior if part is None else prior.join(part.prior)
     return prior

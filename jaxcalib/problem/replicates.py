@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
-from jaxcalib.problem.noise import Noise
+from jaxcalib.problem.noise import NoiseModel
 
 # Up to this many measured numbers, a likelihood is quick without pooling.
 _MAX_UNPOOLED = 256
@@ -119,17 +119,18 @@ class Pooled(Observations):
         return super().log_likelihood(gaussian) + self.log_constant
 
 
-def pooled(data: Observations, noise: Noise | None) -> Observations:
+def pooled(data: Observations, noise: NoiseModel | None) -> Observations:
     """`data` with its replicates pooled, if its numbers are known and that halves its rows."""
     if data.y.size <= _MAX_UNPOOLED or data.cov is not None or isinstance(data, Pooled):
         return data
-    if is_traced((data, noise)):
+    if is_traced((data, noise)) or data.censored or not (noise is None or noise.plain):
         return data
     x, index = np.unique(np.asarray(data.x), axis=0, return_inverse=True)
     sd = np.full(data.y.shape, np.nan) if data.sd is None else np.asarray(data.sd)
     if noise is not None and noise.constant:
         with jax.ensure_compile_time_eval():
-            noise_sd = noise.sd(data.x[:1], data.y[:1], jnp.zeros(0), jnp.zeros(0))
+            at_one = noise.distributions(data.x[:1], data.y[:1], jnp.zeros(0), jnp.zeros(0))
+            noise_sd = at_one.map(lambda family: family.spread).reshape(data.y[:1].shape)
         sd = np.where(np.isnan(sd), noise_sd, sd)
     fewer = Pooled(data, x, index.ravel(), sd.reshape(len(data), -1))
     return fewer if 2 * len(fewer) <= len(data) else data

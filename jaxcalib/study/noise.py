@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib._util.text import suggestion
-from jaxcalib.problem.noise import Grouped
+from jaxcalib.problem.positive import Grouped
 from jaxcalib.study.spec import Spec
 
 # Up to this many outputs that are measured more than once each have an sd of their own.

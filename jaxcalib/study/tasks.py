@@ -13,6 +13,7 @@ from jaxcalib.loop.posterior import TOLERANCE
 from jaxcalib.loop.robust import RobustStrategy
 from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import GlobalStrategy, LoopState, Strategy
+from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
@@ -109,7 +110,7 @@ def surrogate_task(study: Study) -> Task:
 def posterior_task(study: Study) -> Task:
     """The runs for `calibrate`."""
     data, spaces = problem.observations(study), (problem.domain(study), problem.prior(study))
-    errors = problem.noise_sd(study, data.y), problem.discrepancy(study)
+    errors = NoiseModel.of(problem.noise_sd(study, data.y), None), problem.discrepancy(study)
     tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
     return _one_call_a_run(study, LocalStrategy(*spaces, data, *errors, tolerance))
 

@@ -51,7 +51,7 @@ def _precision(surrogate: GlobalSurrogate, problem: Problem, data: Observations)
     Unless the noise is known, it is judged by the differences between neighbouring points.
     """
     y = np.asarray(data.y).reshape(len(data), -1)
-    if problem.noise is None or problem.noise.constant:
+    if problem.plain(data) and (problem.noise is None or problem.noise.constant):
         variance = np.asarray(_known_variance(problem, data)).reshape(y.shape)
         return (~np.isnan(y) / variance).sum(axis=0)
     points = np.asarray(_in_length_scales(surrogate, data.x))

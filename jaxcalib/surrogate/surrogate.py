@@ -214,6 +214,10 @@ class SurrogateMean(AbstractModel):
     def check_varied(self, names: Names) -> None:
         self.surrogate.check_varied(names)
 
+    @property
+    def approximate(self) -> bool:
+        return True
+
     def mean(self, x: Array, theta: Array) -> Array:
         return self.surrogate.mean(x, theta)
 

@@ -1,6 +1,7 @@
 """Criteria on the Fisher information: cheap, and right where the model is close to linear."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import labelled, leaf
@@ -19,6 +21,7 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import CRITERION, Samples, SampleSizes, stream
 from jaxcalib.gaussian import cholesky
 from jaxcalib.optimize import minimize
+from jaxcalib.problem.distributions import Distributions
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 from jaxcalib.space.sobol import unit_points
@@ -31,7 +34,7 @@ _NO_INFORMATION = 1e-40
 _WORST_STARTS, _WORST_EVALUATIONS, _SCREENING_DRAWS = 6, 25, 64
 
 
-def _jacobian(fn: Callable[[Array], Array], point: Array) -> Array:
+def _jacobian[Tree](fn: Callable[[Array], Tree], point: Array) -> Tree:
     try:
         return jax.jacfwd(fn)(point)
     except TypeError:  # A model with a custom reverse rule, such as an ODE's adjoint.
@@ -50,22 +53,61 @@ def _prior_precision(prior: Prior, values: Array, widths: Array) -> Array:
     return projection @ curvature @ projection / units
 
 
+def _information_terms(exact: Experiment, values: Array) -> Callable[[Array], tuple[Array, Array]]:
+    """Functions of nearby values, whose slopes give the Fisher information at these `values`.
+
+    The first is the measurements' mean, yet to be whitened. The second is standardised already, and
+    holds what the spread of each measurement says.
+    """
+    problem, weights = exact.problem, exact.weights
+    weights = jnp.ones(problem.size(exact.x)) if weights is None else weights
+    roots = jnp.where(weights > 0, jnp.sqrt(jnp.where(weights > 0, weights, 1.0)), 0.0)
+    here = exact.expected(values)
+
+    def terms(nearby: Array) -> tuple[Array, Array]:
+        there = exact.expected(nearby)
+        location, spread = there.mean, jnp.zeros((0, len(roots)))
+        if not problem.constant_covariance:
+            spread = here.variance_terms(there)
+        if not problem.plain(exact.given):
+            families = (exact.measurements(at).distributions for at in (values, nearby))
+            first, others = Distributions.information_terms(*families)
+            location, spread = location + roots * first, jnp.concatenate([spread, others])
+        return location, spread * roots[None]
+
+    return terms
+
+
 def information(experiment: Experiment, values: Float[Array, " values"]) -> Float[Array, "p p"]:
-    """`JᵀV⁻¹J + M₀` over the free parameters, for the planned and the given measurements."""
-    prior = experiment.problem.prior
-    theta, nuisance = jnp.split(values, [len(prior.free)])
-    plug_in = eqx.tree_at(lambda e: e.problem, experiment, experiment.problem.plug_in())
-    jacobian = _jacobian(lambda theta: plug_in.joint(jnp.append(theta, nuisance)).mean, theta)
-    white, widths = experiment.joint(values).whiten(jacobian), prior.widths()
-    matrix = white.T @ white + _prior_precision(prior, theta, widths)
-    return matrix + jnp.diag(_RIDGE * len(theta) * jnp.diag(matrix) + _NO_INFORMATION / widths**2)
+    """`JᵀV⁻¹J + M₀` over the free parameters, for the planned and the given measurements.
+
+    What the errors' spread says of them is added, with the likelihood's unknowns integrated out.
+    """
+    problem, prior = experiment.problem, experiment.problem.prior
+    p, noise = len(prior.free), problem.noise.prior if problem.noise else Prior({})
+    varied = values[: p + len(noise.free)]
+    exact = replace(experiment, problem=problem.plug_in().unbiased())
+    slopes, spread = _jacobian(_information_terms(exact, varied), varied)
+    full = experiment.expected(values)
+    if not problem.independent:
+        # The spread is seen only in the noise's share of the variance.
+        spread *= (exact.expected(varied).variance / full.variance)[None, :, None]
+    white = jnp.concatenate([full.whiten(slopes), spread.reshape(-1, len(varied))])
+    matrix, widths = white.T @ white, prior.widths()
+    if noise.free:
+        nuisance = cholesky(matrix[p:, p:] + jnp.diag(noise.widths() ** -2))
+        shared = solve_triangular(nuisance, matrix[p:, :p], lower=True)
+        matrix = matrix[:p, :p] - shared.T @ shared
+    matrix += _prior_precision(prior, values[:p], widths)
+    return matrix + jnp.diag(_RIDGE * p * jnp.diag(matrix) + _NO_INFORMATION / widths**2)
 
 
 class Fisher(ParameterCriterion):
     """`psi` of the whole design's information matrix `JᵀV⁻¹J + M₀`.
 
-    `J` is the model's Jacobian and `M₀` the prior's precision. Parameters that are not of interest
-    are integrated out.
+    `J` is the model's Jacobian and `M₀` the prior's precision. The matrix is that of the problem's
+    likelihood, so it also counts what the errors' size says about a parameter. Parameters that are
+    not of interest, and the likelihood's unknowns, are integrated out.
 
     Args:
         psi: `"logdet"` (D-optimal), `"trace_inverse"` (A-optimal), `"min_eigenvalue"` (E-optimal),
@@ -161,7 +203,7 @@ class Fisher(ParameterCriterion):
             values = _with_typical_nuisance(problem, self._local_values(problem.prior))[None]
         else:
             values = _worst_points(*jax.lax.stop_gradient((self, experiment)), samples)
-        footprint = experiment.footprint * len(problem.names)
+        footprint = experiment.draw_footprint * len(problem.names)
         each, singular = blocked(lambda v: self._at(experiment, v, temperature), values, footprint)
         if self.over != "worst":
             return CriterionValue(each.mean(), degeneracy=singular.mean(dtype=float))

@@ -63,26 +63,31 @@ def _linearise(fitted: FittedProcess, draws: np.ndarray, probes: np.ndarray) -> 
     outputs = fitted.outputs(draws)
 
     def differences(step: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The change in both kinds of residual and in the log likelihood, over this step."""
+        """The change in both kinds of residual, the log likelihood and the log sds, over a step."""
         change = fitted.outputs(draws + step) - outputs
         moved, rise = likelihood.evaluate(outputs + change, draws), here.gradient * change
-        return here.residuals - moved.residuals, here.widened - moved.widened, rise.sum(axis=1)
+        spread = np.zeros(here.sd.shape)
+        if not likelihood.problem.constant_covariance:
+            spread = np.log(likelihood.evaluate(outputs + change, draws + step).sd / here.sd)
+        residuals = here.residuals - moved.residuals, here.widened - moved.widened
+        return *residuals, rise.sum(axis=1), spread
 
     by_kind = zip(*map(differences, steps), strict=True)
-    exact, widened, score = (np.stack(each, axis=-1) / probes for each in by_kind)
-    data, seen = likelihood.data, fitted.setting.seen.ravel()
+    exact, widened, score, spread = (np.stack(each, axis=-1) / probes for each in by_kind)
+    seen = fitted.setting.seen.ravel()
     growth = 1 + np.exp(2 * (likelihood.log_sd - here.log_sd))[:, None] * (
         likelihood.variances @ likelihood.axes**2
     )
-    missed = np.where(seen, np.asarray(data.y).ravel() - outputs, 0.0)
     return Linearised(
-        missed / here.sd / np.sqrt(growth),
+        here.standardised / np.sqrt(growth),
         here.widened,
         here.log_likelihood,
         widened,
         score,
         exact.swapaxes(1, 2) @ exact,
         (1 - 1 / growth[:, seen]).mean(axis=1),
+        outputs,
+        spread,
     )
 
 
