@@ -16,6 +16,7 @@ from jaxcalib._util.mapping import blocked
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.forecast import Forecast
 from jaxcalib.gaussian import Diagonal, Gaussian, standard_log_prob
+from jaxcalib.problem.families.counts import CountFamily
 
 # Beyond this many measured numbers the quadratic features cost more than direct solves.
 _MAX_FEATURED = 128
@@ -82,6 +83,27 @@ class _NodeCovariances(NodeLikelihoods):
         return jnp.concatenate([pairs, y, jnp.ones(1)]) @ self.coefficients[:, :count]
 
 
+class _Counts(NodeLikelihoods):
+    """Counts whose numbers are known: the log of a ratio to one `reference` node is linear in y."""
+
+    reference: Forecast
+    coefficients: Float[Array, "features K"]
+
+    @classmethod
+    def of(cls, forecasts: Forecast, log_given: Array) -> "_Counts":
+        def column(forecast: Forecast) -> Array:
+            measurements = forecast.measurements
+            natural = measurements.distributions.map(lambda family: family.natural)
+            natural = jnp.where(measurements.weight > 0, natural, 0.0)
+            return jnp.append(natural, forecast.log_prob(jnp.zeros(len(natural))))
+
+        columns, reference = jax.vmap(column)(forecasts), jax.tree.map(lambda a: a[0], forecasts)
+        return cls(jnp.zeros(()), log_given, reference, (columns - columns[:1]).T)
+
+    def __call__(self, y: Array, count: int | None = None) -> Array:
+        return jnp.append(y, 1.0) @ self.coefficients[:, :count] + self.reference.log_prob(y)
+
+
 class _Direct(NodeLikelihoods):
     """No features: a log density for each node and data set."""
 
@@ -102,6 +124,11 @@ def node_likelihoods(experiment: Experiment, nodes: Float[Array, "K latent"]) ->
     """Evaluate and factorise the model once at each node."""
     log_given, gaussians = blocked(experiment.forecast, nodes, experiment.footprint)
     if isinstance(gaussians, Forecast):
+        families = gaussians.measurements.distributions.families
+        if experiment.problem.constant_covariance and all(
+            isinstance(f, CountFamily) for f in families
+        ):
+            return _Counts.of(gaussians, log_given)
         ceiling = jax.vmap(lambda forecast: forecast.ceiling)(gaussians).max()
         return _Direct(ceiling, log_given, gaussians, experiment.size)
     means, m = gaussians.mean, experiment.size

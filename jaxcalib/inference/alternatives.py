@@ -75,6 +75,11 @@ class _Sample(NamedTuple):
     rows: np.ndarray
 
     @property
+    def fitted(self) -> "_Sample":
+        """The `rows` alone."""
+        return _Sample._make([*(part[self.rows] for part in self[:3]), np.arange(len(self.rows))])
+
+    @property
     def counts(self) -> bool:
         y = self.y[self.rows]
         return bool(((y >= 0) & (y % 1 == 0)).all())
@@ -101,8 +106,7 @@ class _Sample(NamedTuple):
         return result
 
 
-def _independent(whole: _Sample) -> Iterator[_Candidate]:
-    s = _Sample(*(part[whole.rows] for part in whole[:3]), np.arange(len(whole.rows)))
+def _independent(s: _Sample) -> Iterator[_Candidate]:
     normal, share = partial(s.under, stats.norm, s.mean), s.sd / (np.abs(s.mean).mean() + 1e-300)
     yield _Candidate("normal", "Normal({})", [s.sd], lambda sd: normal(s.total_sd(sd)))
     yield _Candidate(
@@ -205,16 +209,15 @@ def _candidates(problem: Problem, x: np.ndarray, s: _Sample, seen: np.ndarray) -
     serial = (
         each for links, where in _series(problem, x, seen) for each in _serial(s, links, where)
     )
-    found = [*_independent(s), *serial]
+    found = [*_independent(s.fitted), *serial]
     return [each._replace(template=f"jc.likelihoods.{each.template}") for each in found]
 
 
 def _overdispersed(s: _Sample, binomial: Binomial) -> list[_Candidate]:
     """The beta-binomial, if the number of trials is known and the same throughout."""
-    trials = np.unique(binomial.stored()["trials"]) if binomial.constant else []
+    trials: Any = np.unique(binomial.stored()["trials"]) if binomial.constant else []
     if len(trials) != 1:
         return []
-    s = _Sample(*(part[s.rows] for part in s[:3]), s.rows)
     n, p = int(trials[0]), np.clip(s.mean, 1e-6, 1 - 1e-6)
     template = f"lambda x, p, theta: dist.BetaBinomial({{1}} * p, {{1}} * (1 - p), {n})"
     return [
@@ -248,10 +251,10 @@ def better_likelihood(
     for columns in np.arange(q)[:, None] if apart else [np.arange(q)]:
         rows = np.flatnonzero(seen[:, columns])
         some = np.random.default_rng(0).permutation(rows)[:_MOST]
-        sample = _Sample(*(table[:, columns].ravel() for table in tables), some)  # type: ignore[call-arg]
+        sample = _Sample._make([*(table[:, columns].ravel() for table in tables), some])
         with np.errstate(all="ignore"):
             found = (
-                _overdispersed(sample, binomial[0])
+                _overdispersed(sample.fitted, binomial[0])
                 if binomial
                 else _candidates(problem, x, sample, seen[:, columns])
             )

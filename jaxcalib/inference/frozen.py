@@ -115,7 +115,8 @@ class LikelihoodTerms(NamedTuple):
 
     Attributes:
         residuals: Measured minus predicted, whitened by the measurement errors alone.
-        widened: The same, whitened by the measurement errors and the surrogate's error together.
+        linear: The same on a scale on which the surrogate's error adds to them.
+        widened: The residuals, whitened by the measurement errors and the surrogate's error together.
         sd: The sd of each measurement's error, in the units of the outputs.
         standardised: Each residual over its own sd.
         log_sd: The mean log scale of the measurement errors.
@@ -124,6 +125,7 @@ class LikelihoodTerms(NamedTuple):
 
     log_likelihood: Float[Any, "*B"]
     residuals: Float[Any, "*B m"]
+    linear: Float[Any, "*B m"]
     widened: Float[Any, "*B m"]
     sd: Float[Any, "*B m"]
     standardised: Float[Any, "*B m"]
@@ -166,28 +168,33 @@ class FrozenLikelihood(eqx.Module):
 
     def _terms(self, outputs: Array, values: Array) -> tuple[Array, ...]:
         """The fields of `LikelihoodTerms` from `residuals` to `log_sd`, and `½ log det V`."""
-        problem = with_outputs(self.problem, self.data, outputs)
-        exact = problem.observed(self.data, values)
-        residuals = exact.whiten(self.data.flat - exact.mean)
-        log_sd = exact.half_log_det / self.data.seen.sum()
+        problem, data = with_outputs(self.problem, self.data, outputs), self.data
+        exact = problem.observed(data, values)
+        residuals, sd = exact.whiten(data.flat - exact.mean), jnp.sqrt(exact.variance)
+        standardised, log_sd = (data.flat - exact.mean) / sd, exact.half_log_det / data.seen.sum()
         inflation = 1 + self.variances * jnp.exp(2 * (self.log_sd - log_sd))
-        widened = residuals + (self.axes @ residuals * (jax.lax.rsqrt(inflation) - 1)) @ self.axes
         half_log_det = exact.half_log_det + 0.5 * jnp.log(inflation).sum()
-        sd = jnp.sqrt(exact.variance)
-        standardised = (self.data.flat - exact.mean) / sd
-        if not problem.plain(self.data):
-            sd = problem.measurements(self.data.x, values, self.data.seen, self.data).resolution
-        return residuals, widened, sd, standardised, log_sd, half_log_det
+
+        def widen(linear: Array) -> Array:
+            return linear + (self.axes @ linear * (jax.lax.rsqrt(inflation) - 1)) @ self.axes
+
+        if problem.plain(data):
+            return residuals, residuals, widen(residuals), sd, standardised, log_sd, half_log_det
+        measurements = problem.measurements(data.x, values, data.seen, data)
+        each, sd = measurements.distributions, measurements.resolution
+        linear = each.map(lambda family, residual: family.to_linear(residual), residuals)
+        widened = each.map(lambda family, linear: family.from_linear(linear), widen(linear))
+        return residuals, linear, widened, sd, standardised, log_sd, half_log_det
 
     def log_prob(self, outputs: Float[Array, " m"], values: Array) -> Float[Array, ""]:
         """The log density of the data, given the outputs and the `values` of the unknowns."""
-        _, widened, *_, half_log_det = self._terms(outputs, values)
+        _, _, widened, *_, half_log_det = self._terms(outputs, values)
         constant = self.data.log_likelihood(Diagonal(self.data.flat, jnp.ones(len(widened))))
         return constant - 0.5 * widened @ widened - half_log_det
 
     def residual_gaussian(self, outputs: Float[Array, " m"], values: Array) -> Diagonal:
         """A Gaussian whose log density at zero is `log_prob`, up to a constant."""
-        _, widened, *_, half_log_det = self._terms(outputs, values)
+        _, _, widened, *_, half_log_det = self._terms(outputs, values)
         sd = jnp.exp(half_log_det / len(widened))
         return Diagonal(sd * widened, jnp.full(len(widened), sd**2))
 
@@ -212,7 +219,7 @@ class FrozenLikelihood(eqx.Module):
         centre = self.evaluate(outputs[None], values)
         steps = _WHITENING_STEP / (np.abs(errors / centre.sd).max(axis=1, keepdims=True) + 1e-100)
         moved = self.evaluate(outputs + steps * errors, values)
-        return (centre.residuals - moved.residuals) / steps, np.asarray(centre.log_sd[0])
+        return (centre.linear - moved.linear) / steps, np.asarray(centre.log_sd[0])
 
 
 @host_jit
@@ -220,7 +227,6 @@ def _evaluate(likelihood: FrozenLikelihood, outputs: Array, values: Array) -> Li
     def terms(outputs: Array, values: Array) -> LikelihoodTerms:
         log_prob, gradient = jax.value_and_grad(likelihood.log_prob)(outputs, values)
         log_prob = jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
-        fields: Any = likelihood._terms(outputs, values)[:-1]
-        return LikelihoodTerms(log_prob, *fields, gradient)
+        return LikelihoodTerms._make([log_prob, *likelihood._terms(outputs, values)[:-1], gradient])
 
     return jax.vmap(terms)(outputs, values)

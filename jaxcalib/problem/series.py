@@ -4,6 +4,7 @@ Such errors form a Markov chain: given the one before, each is independent of al
 a likelihood needs only each measurement's predecessor, and no solver or scan.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -118,10 +119,8 @@ class Markov(Gaussian):
     def split(self, head: Array) -> tuple[Gaussian, Gaussian]:
         h, size = len(head), len(self.mean)
         if self.separate:
-            rest: Any = (
-                part[h:] for part in (self.mean, self.scale, self.correlation, self.previous - h)
-            )
-            return self._head(h), Markov(*rest, True)
+            rest = jax.tree.map(lambda part: part[h:], self)
+            return self._head(h), replace(rest, previous=rest.previous - h)
         # The rest's precision is a block of the sparse one, so the time is linear in the head.
         known = jnp.pad(head - self.mean[:h], (0, size - h))
         white = self.whiten(jnp.column_stack([known, jnp.eye(size, size - h, -h)]))

@@ -100,6 +100,14 @@ class Family(eqx.Module):
         """The distance of the outputs from the nearest bound of their range, if it has one."""
         return jnp.abs(self.mean)
 
+    def to_linear(self, residual: Array) -> Array:
+        """The `residual` on a scale on which an error in the output adds to it, however far out."""
+        return residual
+
+    def from_linear(self, linear: Array) -> Array:
+        """The inverse of `to_linear`."""
+        return linear
+
     def widened(self, factor: Array) -> tuple[Self, Array]:
         """The family that replaces this one if a surrogate's error widens it by `factor`.
 
@@ -153,8 +161,7 @@ class Family(eqx.Module):
         scores = quadrature.normal_scores(fixed.in_cells(edges)[1])
         y = quadrature.interpolated(normal, scores, edges)
         y = jnp.minimum(jnp.floor(y), edges[-1] - 1) if self.discrete else y
-        change = (self.spread - fixed.spread) / (fixed.spread + 1e-300)
-        return y + (self.centre - fixed.centre) + (y - fixed.centre) * change
+        return _with_slope_of(y, self.centre + (y - fixed.centre) / fixed.spread * self.spread)
 
     def information_terms(self, nearby: Self) -> tuple[Array, Array]:
         """Functions of `nearby` whose squared slopes sum to the Fisher information at this family.
@@ -207,6 +214,15 @@ class DevianceFamily(Family):
         root = jnp.where(error > 0, 1, -1) * jnp.sqrt(jnp.where(small, 1.0, deviance))
         residual = jnp.where(small, error / jnp.where(small, self.curvature_sd, 1.0), root)
         return residual, jnp.exp(-self.log_peak(y) - offset / 2 - HALF_LOG_2PI)
+
+
+@jax.custom_jvp
+def _with_slope_of(value: Array, other: Array) -> Array:
+    """Exactly `value`, with the derivative of `other`."""
+    return value
+
+
+_with_slope_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 @jax.custom_jvp

@@ -84,6 +84,12 @@ class CensoredFamily(Family):
     def room(self) -> Array:
         return self.inner.room
 
+    def to_linear(self, residual: Array) -> Array:
+        return self.inner.to_linear(residual)
+
+    def from_linear(self, linear: Array) -> Array:
+        return self.inner.from_linear(linear)
+
     def widened(self, factor: Array) -> tuple[Self, Array]:
         if isinstance(self.inner, NormalFamily):
             factor = jnp.where(self._limited, factor, 1.0)

@@ -114,6 +114,14 @@ class StudentFamily(DevianceFamily):
     def with_sd(self, sd: Array) -> Self:
         return replace(self, scale=jnp.where(jnp.isnan(sd), self.scale, sd))
 
+    def to_linear(self, residual: Array) -> Array:
+        share = residual**2 / (self.df + 1) + 1e-30
+        return residual * jnp.sqrt(jnp.expm1(share) / share)
+
+    def from_linear(self, linear: Array) -> Array:
+        share = linear**2 / (self.df + 1) + 1e-30
+        return linear * jnp.sqrt(jnp.log1p(share) / share)
+
     def widened(self, factor: Array) -> tuple[Self, Array]:
         return replace(self, scale=self.scale * factor), factor
 

@@ -39,6 +39,11 @@ class CountFamily(DevianceFamily):
         """The probability of fewer than `count`, which is 1 or more; or if `upper`, of the rest."""
 
     @property
+    @abstractmethod
+    def natural(self) -> Array:
+        """The natural parameter: the output enters `log_prob(y) − log_prob(0)` as `y` times it."""
+
+    @property
     def discrete(self) -> bool:
         return True
 
@@ -54,10 +59,11 @@ class CountFamily(DevianceFamily):
 
     def log_tail(self, limit: Array, upper: bool) -> Array:
         count = jnp.floor(limit) + 1 if upper else jnp.ceil(limit)
-        tail = jnp.where(count < 1, float(upper), self._cumulative(jnp.maximum(count, 1), upper))
+        tail = self._cumulative(jnp.maximum(count, 1), upper)
         # Where the tail underflows, its nearest count holds most of it.
         nearest = self.log_prob(jnp.maximum(count - (not upper), 0))
-        return jnp.where(tail > 1e-280, jnp.log(jnp.maximum(tail, 1e-280)), nearest)
+        log_tail = jnp.where(tail > 1e-280, jnp.log(jnp.maximum(tail, 1e-280)), nearest)
+        return jnp.where(count < 1, 0.0 if upper else -1e100, jnp.maximum(log_tail, -1e100))
 
     def information_terms(self, nearby: Self) -> tuple[Array, Array]:
         return nearby.centre / self.spread, jnp.zeros((0, *self.mean.shape))
@@ -69,6 +75,10 @@ class PoissonFamily(CountFamily):
     @property
     def spread(self) -> Array:
         return jnp.sqrt(self.mean + _TINY)
+
+    @property
+    def natural(self) -> Array:
+        return jnp.log(self.mean + _TINY)
 
     def deviance(self, y: Array) -> Array:
         return 2 * (_y_log_ratio(y, self.mean) - (y - self.mean))
@@ -91,6 +101,10 @@ class NegativeBinomialFamily(CountFamily):
     @property
     def spread(self) -> Array:
         return jnp.sqrt(self.mean + self.mean**2 / self.concentration + _TINY)
+
+    @property
+    def natural(self) -> Array:
+        return jnp.log(self.mean + _TINY) - jnp.log(self.mean + self.concentration)
 
     def deviance(self, y: Array) -> Array:
         k = self.concentration
@@ -128,6 +142,10 @@ class BinomialFamily(CountFamily):
     @property
     def spread(self) -> Array:
         return jnp.sqrt(self.centre * (1 - self.mean) + _TINY)
+
+    @property
+    def natural(self) -> Array:
+        return jnp.log(self.mean + _TINY) - jnp.log(1 - self.mean + _TINY)
 
     @property
     def support(self) -> Support:

@@ -62,7 +62,7 @@ def whole_edges(centre: Array, spread: Array, support: Support) -> Float[Array, 
 
 def gauss_rule(edges: Float[Array, "edges ..."], whole: bool) -> tuple[Array, Array]:
     """The lower nodes of all cells and then the upper ones, and the width that each stands for."""
-    width = jnp.diff(edges, axis=0)
+    width = jnp.maximum(jnp.diff(edges, axis=0), 0.0)
     middle = edges[:-1] + width / 2
     if whole:
         middle = jnp.where(width > 0, middle - 0.5, jnp.minimum(middle, edges[-1:] - 1))
