@@ -6,7 +6,7 @@ is then half the variance of `ℓ` over the posterior. Since `ℓ` is linear in 
 and the effect of a run on it have closed forms.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -64,14 +64,17 @@ class LikelihoodError(NamedTuple):
         return max(float(np.diag(covariance).mean() - covariance.mean()) / 2, 0.0)
 
     def choose(
-        self, candidates: Float[np.ndarray, "C D"], made: np.ndarray, count: int
+        self, candidates: Float[np.ndarray, "C D"], made: np.ndarray, count: int, favour: Any = 1.0
     ) -> tuple[list[int], list[float]]:
         """The `count` candidates that lower the divergence most, in turn, and by how much.
 
         Rows are in units of their ranges. Those in `made` count as known, as do earlier choices.
+        Each candidate's gain is multiplied by its `favour` when they are ranked.
         """
         process, kernel, known = self.process, self.process.kernel, len(made)
-        x, theta = np.split(np.concatenate([made, candidates]), [self.points.shape[1]], axis=1)
+        unit = np.concatenate([made, candidates])
+        x, theta = np.split(unit, [self.points.shape[1]], axis=1)
+        favour = np.append(np.zeros(known), np.broadcast_to(favour, len(candidates)))
         z = kernel.whitened(theta)
         explained = process.explained(x, z)
         # The covariance of the centred `ℓ` with each run, scaled so that its squares sum to nats.
@@ -80,13 +83,13 @@ class LikelihoodError(NamedTuple):
         cross -= _times(self.explained, explained.T)
         cross = (cross - cross.mean(axis=0)).reshape(-1, len(x)) / np.sqrt(2 * len(self.z))
         variance = np.maximum(kernel.diagonal(z) - (explained**2).sum(axis=1), 0.0)
-        nugget, available = kernel.roughness(z), np.arange(len(x)) >= known
+        nugget, available = kernel.roughness(z) + kernel.scatter(unit), np.arange(len(x)) >= known
         chosen, gains = [], []
         for turn in range(known + min(count, len(candidates))):
             row = turn
             if turn >= known:
                 merit = np.einsum("ij,ij->j", cross, cross) / (variance + nugget)
-                row = int(np.where(available, np.nan_to_num(merit), -1.0).argmax())
+                row = int(np.where(available, np.nan_to_num(favour * merit), -1.0).argmax())
                 chosen.append(row - known)
                 gains.append(float(merit[row]))
             # Condition on this row, by one more step of a Cholesky factorisation.

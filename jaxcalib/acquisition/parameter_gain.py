@@ -113,7 +113,7 @@ def parameter_gain(
     x, z = unit[:, : points.shape[1]], kernel.whitened(unit[:, points.shape[1] :])
     cross = kernel.in_x(points, x) * kernel.in_theta(nodes.z, z)[:, None]
     cross -= nodes.explained @ process.explained(x, z).T
-    white = nodes.sensitivity @ (cross / np.sqrt(process.variance(x, z)))
+    white = nodes.sensitivity @ (cross / np.sqrt(process.variance(x, z) + kernel.scatter(unit)))
     a = np.minimum(np.einsum("tmc,tmc->tc", white, white), 1 - 1e-12)
     t = np.einsum("tm,tmc->tc", nodes.residuals, white)
     variance = weights @ (1 - a + (t - weights @ t) ** 2)

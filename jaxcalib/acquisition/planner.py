@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from jaxcalib._util.keys import numpy_generator
+from jaxcalib.acquisition.base import Inputs
 from jaxcalib.acquisition.likelihood_error import NODES, LikelihoodError
 from jaxcalib.acquisition.parameter_gain import parameter_gain, resampled_nodes
 from jaxcalib.acquisition.rules import INFLATION, INFLATION_PERIOD
@@ -31,6 +32,8 @@ _MOST_ASSIGNED = 1024
 _RUNS_BEFORE_POOR, _POOR_SHARE = 5, 0.5
 # A poor surrogate gets runs this share of the way from the best run to a draw, to learn the slope.
 _SLOPE_STEP = 0.2
+# A repeated run also measures the scatter itself, so its gain counts this many times.
+_REPEAT_FAVOUR = 1.1
 
 
 class Planned(NamedTuple):
@@ -76,10 +79,18 @@ def at_field_points(setting: Setting, x: np.ndarray) -> np.ndarray:
 class Planner:
     """Chooses runs among `draws` of the tempered posterior.
 
-    It is a kriging believer: each run that it chooses joins `made`, and then counts as known.
+    It is a kriging believer: each run that it chooses joins `made`, and then counts as known. For a
+    random simulator it may also repeat one of the `finished` runs' inputs.
     """
 
-    def __init__(self, key: PRNGKeyArray, fitted: FittedProcess, obstacles: Obstacles) -> None:
+    def __init__(
+        self,
+        key: PRNGKeyArray,
+        fitted: FittedProcess,
+        obstacles: Obstacles,
+        finished: Inputs | None = None,
+    ) -> None:
+        self.finished = finished
         self.fitted, self.setting, self.obstacles = fitted, fitted.setting, obstacles
         self.made, self.rng = obstacles.made, numpy_generator(key)
         particles, draws = fitted.draw(key, obstacles.failing, _POWER, ROUGH)
@@ -125,7 +136,13 @@ class Planner:
     def lowering_divergence(self, count: int) -> list[Planned]:
         """The runs that most lower the divergence from the simulator's own posterior."""
         candidates = self._candidates(self.draws, count)
-        rows, gains = self.error.choose(candidates.unit, self.made, count)
+        favour, runs = np.ones(len(candidates.x)), self.fitted.runs
+        if runs.random and self.finished is not None:
+            x, theta = (np.asarray(part)[self.fitted.rows[: runs.core]] for part in self.finished)
+            both = zip(candidates, (x, theta, runs.unit[: runs.core]), strict=True)
+            candidates = _Candidates(*map(np.concatenate, both))
+            favour = np.append(favour, np.full(len(x), _REPEAT_FAVOUR))
+        rows, gains = self.error.choose(candidates.unit, self.made, count, favour)
         return [self._take(candidates, row, gain) for row, gain in zip(rows, gains, strict=True)]
 
     def targeted(self, count: int) -> list[Planned]:
@@ -135,7 +152,7 @@ class Planner:
         the surrogate is poor, runs beside the best run show its slope, as finite differences would.
         """
         fitted, setting, planned = self.fitted, self.setting, []
-        if not setting.controls and count > 0:
+        if not (setting.controls or fitted.runs.random) and count > 0:
             predicted = fitted.outputs(fitted.best[None])[0]
             best_run = np.tile(fitted.runs.y[0], len(setting.data))
             fits = setting.exact.evaluate(np.array([predicted, best_run]), fitted.best)

@@ -116,7 +116,7 @@ class LikelihoodTerms(NamedTuple):
     Attributes:
         residuals: Measured minus predicted, whitened by the measurement errors alone.
         linear: The same on a scale on which the surrogate's error adds to them.
-        widened: The residuals, whitened by the measurement errors and the surrogate's error together.
+        widened: The residuals, whitened by those errors and the surrogate's together.
         sd: The sd of each measurement's error, in the units of the outputs.
         standardised: Each residual over its own sd.
         log_sd: The mean log scale of the measurement errors.

@@ -105,10 +105,11 @@ def of_local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
         yield Finding(
             Cause.NOTE,
             f"The simulator {kinds[check.random]}: near the posterior its runs stray from any "
-            f"smooth surrogate by {check.roughness:.2g} times the noise.",
+            f"smooth surrogate by {check.roughness:.2g} times the noise."
+            + (" The estimates are for its mean." if check.random else ""),
         )
         if check.random:
-            cause, mend = Cause.SCATTER, "Fix the simulator's seed, or average inside it."
+            cause, mend = Cause.SCATTER, "Make more runs, or average inside the simulator."
     if check.unexplored:
         yield Finding(
             Cause.RUNS,

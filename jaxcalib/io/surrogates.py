@@ -23,7 +23,10 @@ from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.training import TrainingSet
 
 _PROCESS = "kernel", "transform", "unit", "remoteness", "offset", "errors", "rest"
-_KERNEL = "centre", "whitener", "warp", "rates", "metric", "level", "slope", "nugget", "growth"
+_KERNEL = (
+    *("centre", "whitener", "warp", "rates", "metric", "level", "slope", "nugget", "growth"),
+    *("random", "tilt"),
+)
 _FAILURES = "offset", "slope", "inverse_lengths", "centres", "weights"
 
 

@@ -37,6 +37,8 @@ _TOLERANCE_DURING_CHECKS = 4.0
 _RIVAL_RUNS, _SIGN_CHANGE_RUNS = 2, 8
 # After this many runs for each input, errors that persist may be the simulator's own scatter.
 _RUNS_BEFORE_REPEAT = 8
+# Repeats that differ by less than this many noise sds are fitted as a rough simulator's runs.
+_NEGLIGIBLE_SCATTER = 0.03
 # Runs that extend the local surrogate's range are chosen among this many outermost draws.
 _OUTERMOST_DRAWS = 64
 # The final covariance is inflated at most this much, so that one wild error cannot flatten it.
@@ -86,7 +88,8 @@ class LocalStrategy(PosteriorStrategy):
         globally = self._fits is None or self._fits.refits % 2 == 1
         fits = self._refit(state, globally)
         local = fits.local
-        planner = Planner(state.key("planner"), local, self._obstacles(state))
+        finished = log.inputs(log.finished)
+        planner = Planner(state.key("planner"), local, self._obstacles(state), finished)
 
         checks_wanted = min(_CHECKS, state.budget // _BUDGET_PER_CHECK)
         checks_made = len(errors.last_checks(log.runs))
@@ -127,11 +130,16 @@ class LocalStrategy(PosteriorStrategy):
             refuse_constant(TrainingSet.of(log.training_set()), names, self.template.prior.free)
             # A store holds no predictions, so resumed checks are predicted from the earlier runs.
             checks = errors.last_checks(finished)
-            earlier = HostRuns(*(part[: len(finished) - len(checks)] for part in sample))
+            earlier = HostRuns._make(
+                [*(a[: len(finished) - len(checks)] for a in sample[:3]), False]
+            )
             self._fits = from_scratch(self.setting, earlier, capacity)
-            if not checks:
+            if not (checks or errors.scatter_of_repeats(self._fits.local, finished)):
                 return self._fits
             errors.record_predictions(self._fits.local, checks)
+        local = self._fits.local
+        if local.runs.random or errors.scatter_of_repeats(local, finished) > _NEGLIGIBLE_SCATTER:
+            sample, globally = sample._replace(random=True), globally or not local.runs.random
         self._fits = refitted(self._fits, sample, capacity, globally, final)
         return self._fits
 
@@ -225,7 +233,7 @@ class LocalStrategy(PosteriorStrategy):
         check = SurrogateCheck(
             divergence,
             *errors.check_error(local, errors.last_checks(finished)),
-            roughness=errors.leave_one_out_error(local, finished) if scatters else 0.0,
+            roughness=errors.scatter_size(local, finished) if scatters else 0.0,
             random=stochastic,
             failing=posterior_share,
             unexplored=rivals.promising or cut_off or errors.has_too_few_runs(local),

@@ -1,8 +1,6 @@
 """How large the local surrogate's errors really are, judged by runs that it had not seen."""
 
-from collections import defaultdict
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +10,8 @@ from jaxcalib.loop.store import Run
 
 # Older runs tested older fits, so only the latest count: this many, or one for each input if more.
 _LATEST = 4
+# A random simulator's errors are mostly its scatter, whose size takes this many to judge.
+_LATEST_IF_RANDOM = 24
 # Errors below this share of the noise sd cannot matter, however they compare with the error bars.
 _NEGLIGIBLE = 1e-4
 # Repeated runs agree if they differ by less than this share, which parallel sums can cause.
@@ -26,9 +26,11 @@ def record_predictions(fitted: FittedProcess, runs: list[Run]) -> None:
         return
     setting, process = fitted.setting, fitted.process
     x = setting.domain.to_unit(np.array([run.x for run in runs]))
-    z = process.kernel.whitened(setting.parameters.to_unit(np.array([run.theta for run in runs])))
+    unit = setting.parameters.to_unit(np.array([run.theta for run in runs]))
+    z = process.kernel.whitened(unit)
     means = process.mean(x, z)
-    sds = np.sqrt(np.outer(process.variance(x, z), process.output_variance))
+    scatter = process.kernel.scatter(np.column_stack([x, unit]))
+    sds = np.sqrt(np.outer(process.variance(x, z) + scatter, process.output_variance))
     for run, mean, sd in zip(runs, means, sds * process.transform.slope(means), strict=True):
         run.predicted = np.array([mean, sd])
 
@@ -56,7 +58,9 @@ def _errors_and_variances(fitted: FittedProcess, runs: list[Run]) -> Float[np.nd
 def variance_inflation(fitted: FittedProcess, finished: list[Run]) -> float:
     """The mean ratio of the latest runs' squared errors to their predicted variance; at least 1."""
     near_posterior = [run for run in finished if run.kind in ("targeted", "check")]
-    latest = near_posterior[-max(_LATEST, fitted.setting.inputs) :]
+    latest = near_posterior[
+        -max(_LATEST_IF_RANDOM if fitted.runs.random else _LATEST, fitted.setting.inputs) :
+    ]
     errors, variances = _errors_and_variances(fitted, latest)
     return max(float((errors / (variances + _NEGLIGIBLE**2)).sum() / max(len(errors), 1)), 1.0)
 
@@ -92,12 +96,38 @@ def nugget_dominates(fitted: FittedProcess) -> bool:
     return bool(np.median(nugget / process.leave_one_out()[1][judged]) > 0.5)
 
 
+def scatter_size(fitted: FittedProcess, finished: list[Run]) -> float:
+    """How far runs near the posterior stray from any smooth surrogate, in noise sds."""
+    if not fitted.runs.random:
+        return leave_one_out_error(fitted, finished)
+    process, core = fitted.process, slice(fitted.runs.core)
+    sds = np.sqrt(np.outer(process.kernel.scatter(process.unit[core]), process.output_variance))
+    return float(
+        np.sqrt(_mean_squares(fitted, [finished[i] for i in fitted.rows[core]], sds).mean())
+    )
+
+
+def _repeats(finished: list[Run]) -> list[tuple[Run, np.ndarray]]:
+    """Each run whose inputs had been run before, and the first outputs there."""
+    firsts: dict[bytes, Run] = {}
+    pairs = [
+        (firsts.setdefault(run.x.tobytes() + run.theta.tobytes(), run), run) for run in finished
+    ]
+    return [(run, np.asarray(first.y)) for first, run in pairs if first is not run]
+
+
 def is_stochastic(finished: list[Run]) -> bool | None:
     """Whether runs with the same inputs gave different outputs; `None` if none was repeated."""
-    outputs_at: dict[tuple[bytes, bytes], list[Any]] = defaultdict(list)
-    for run in finished:
-        outputs_at[run.x.tobytes(), run.theta.tobytes()].append(run.y)
-    repeated = [ys for ys in outputs_at.values() if len(ys) > 1]
-    if not repeated:
+    if not (repeats := _repeats(finished)):
         return None
-    return not all(np.allclose(ys, ys[0], rtol=_ROUNDING, atol=0) for ys in repeated)
+    return not all(np.allclose(np.asarray(run.y), y, _ROUNDING, atol=0) for run, y in repeats)
+
+
+def scatter_of_repeats(fitted: FittedProcess, finished: list[Run]) -> float:
+    """The sd of repeated runs, in noise sds; 0 if none was repeated."""
+    if not (repeats := _repeats(finished)):
+        return 0.0
+    differences = np.array([np.ravel(run.y - y) for run, y in repeats])
+    return float(
+        np.sqrt(_mean_squares(fitted, [run for run, _ in repeats], differences).mean() / 2)
+    )

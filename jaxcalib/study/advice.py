@@ -1,13 +1,15 @@
 """A study's verdict in one line, and what to do next."""
 
+import json
 from typing import Any, NamedTuple
 
 from jaxcalib.inference.verdict import Cause, Finding, leading
 from jaxcalib.study.study import RETRY, Study
+lazy from jaxcalib.study.problem import measured_outputs
 
 _STEPS = {
     Cause.FAILING: f"Mend the simulator where it fails; jaxcalib status says why. {RETRY}",
-    Cause.SCATTER: "Fix the simulator's seed, or average inside it, and run again with --fresh.",
+    Cause.SCATTER: "Raise [runs] budget; or average inside the simulator, and run with --fresh.",
     Cause.UNCONVERGED: "Narrow [parameters], or fix those that the data do not inform.",
     Cause.PRIOR: "Check the units, and widen the ranges in [parameters] that the verdict names.",
     Cause.MODES: "Narrow [parameters] to one mode, or read the draws in posterior.csv.",
@@ -45,7 +47,23 @@ def headline(results: dict[str, Any]) -> Headline:
     return Headline("caution", "There are no results yet.")
 
 
-def _remedies(study: Study) -> dict[Cause, str]:
+def _better_errors(study: Study, calibration: Any) -> str:
+    """The keys that state the likelihood which fits the residuals, if the checks found one."""
+    better = calibration and calibration.posterior.examination.alternative
+    if not (better and better.names):
+        return ""
+    errors = json.dumps(better.names[0])
+    if len(set(better.names)) > 1:
+        pairs = zip(measured_outputs(study), better.names, strict=True)
+        errors = ", ".join(
+            f'{json.dumps(output, ensure_ascii=False)} = "{name}"' for output, name in pairs
+        )
+        errors = f"{{ {errors} }}"
+    stated = " in place of noise_sd" if study.spec.field.noise_sd not in (None, "unknown") else ""
+    return f" These errors fit better: errors = {errors} in [field]{stated}."
+
+
+def _remedies(study: Study, results: dict[str, Any]) -> dict[Cause, str]:
     """What a user of this study can do about each cause."""
     field, steps = study.spec.field, dict(_STEPS)
     if study.spec.simulator.runnable:
@@ -57,14 +75,21 @@ def _remedies(study: Study) -> dict[Cause, str]:
     if not study.varying("controls") and not field.output_coordinates:
         keys.append("output_coordinates")
     bias = f" If the model is biased, set {' and '.join(keys)} in [field]." if keys else ""
-    steps[Cause.MISFIT] = f"Check the units, the model and [field] noise_sd.{bias}"
-    steps[Cause.CORRELATED] = f"Look at the residuals for what the model leaves out.{bias}"
+    better = _better_errors(study, results.get("calibration"))
+    steps[Cause.MISFIT] = f"Check the units, the model and [field] noise_sd.{bias}{better}"
+    steps[Cause.CORRELATED] = f"Look at the residuals for what the model leaves out.{bias}{better}"
+    steps[Cause.ERRORS] = f"State the errors as they are.{better}"
     return steps
 
 
 def next_steps(study: Study, results: dict[str, Any]) -> list[str]:
     """What would help most, first."""
-    counts, all_findings, remedies, steps = study.counts(), findings(results), _remedies(study), []
+    counts, all_findings, remedies, steps = (
+        study.counts(),
+        findings(results),
+        _remedies(study, results),
+        [],
+    )
     if counts["asked"]:
         steps.append(f"Tell the results of the {counts['asked']} runs that are out.")
     causes = {finding.cause for finding in all_findings}

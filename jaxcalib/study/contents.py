@@ -15,7 +15,7 @@ from jaxcalib._util.limits import (
 )
 from jaxcalib.loop.store import Run
 from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
-from jaxcalib.study.measurements import check_fixed, read_measurements
+from jaxcalib.study.measurements import check_fixed, companions, read_measurements
 from jaxcalib.study.sections import TableOptions
 from jaxcalib.study.spec import read_spec
 from jaxcalib.tables.files import read_table
@@ -51,7 +51,7 @@ class Contents:
         self, role: str, options: TableOptions, inputs: Sequence[str], outputs: Sequence[str] = ()
     ) -> Request:
         """What to look for in a table that has these inputs and outputs."""
-        sds = [f"{name}_sd" for name in outputs if role == "field"]
+        sds = companions(outputs) if role == "field" else []
         names = list(dict.fromkeys([*inputs, *self.spec.inputs, *outputs, *sds]))
         section = {"tell": "runs", "candidates": "design"}.get(role, role)
         ranges = {name: v.range for name, v in self.spec.inputs.items() if not v.file}
@@ -173,7 +173,7 @@ class Contents:
         tables, cost = self._field_tables, self.spec.robust.cost
         names = [*self._simulated, *self.outputs]
         for table in tables:
-            table.look_for([*self.spec.inputs, *names, *(f"{name}_sd" for name in names)])
+            table.look_for([*self.spec.inputs, *names, *companions(names)])
         outputs = [name for name in self.outputs if name != cost or self._is_measured(name)]
         if not outputs:
             raise tables[-1].lacks(self.outputs[0])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcalib.loop.store import Run
+from jaxcalib.study.measurements import companions
 from jaxcalib.study.spec import Spec
 from jaxcalib.tables.headings import heading, match
 from jaxcalib.tables.joins import Join, are_labels, differs, keys
@@ -23,7 +24,7 @@ _LEAST_COUNT = 5
 
 
 def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
-    """The headings of the columns of numbers that are not inputs, labels, or another's sd."""
+    """The headings of the columns of numbers that are not inputs, labels, or about another."""
     headings: list[str] = []
     for table in tables:
         known = match(table.header, [*inputs, *headings, "run_seconds"])
@@ -36,7 +37,7 @@ def other_columns(tables: Sequence[Table], inputs: Sequence[str]) -> list[str]:
             and not heading(cell).is_unnamed
             and not are_labels(table, index)
         )
-    sds = {heading(f"{name}_sd").loose for name in [*inputs, *headings]}
+    sds = {heading(name).loose for name in companions([*inputs, *headings])}
     return [name for name in headings if heading(name).loose not in sds]
 
 

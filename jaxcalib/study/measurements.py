@@ -10,6 +10,16 @@ from jaxcalib.tables.joins import Columns, Join, differs, join
 from jaxcalib.tables.table import Table
 
 
+def companions(outputs: Sequence[str]) -> list[str]:
+    """The names of the columns that may say more about each output's measurements."""
+    return [f"{name}_{end}" for end in ("sd", "trials") for name in outputs]
+
+
+def sides(output: str) -> str:
+    """The key under which the measurements hold the output's `Table.sides`."""
+    return f"<{output}>"
+
+
 def check_fixed(part: Join, fixed: dict[str, float]) -> None:
     """Refuse a column that gives a fixed input another value than the study does."""
     for name in filter(part.has, fixed):
@@ -61,20 +71,30 @@ def _sd(part: Join, output: str) -> np.ndarray:
 
 
 def _measurements(part: Join, spec: Spec, outputs: Sequence[str]) -> Columns:
-    part.check_results(outputs, y := part.matrix(outputs))
+    y = part.matrix(outputs, limits=True)
+    side = np.column_stack([part.holder(name).sides(name) for name in outputs])
+    # A detection limit repeats, as a code for a missing value would.
+    part.check_results(outputs, np.where(side == 0, y, np.nan))
     controls = spec.varying("controls")
     part.matrix(controls)  # Text in place of a control is refused in unmeasured rows too.
     part.leave_out(empty := np.isnan(y).all(axis=1), "nothing measured")
-    y = y[~empty]
+    y, side = y[~empty], np.where(np.isnan(y), 0, side)[~empty]
+    if censored := np.count_nonzero(side):
+        part.tables[-1].notes.append(f"{censored:,} value(s) are detection limits")
     if gaps := np.isnan(y).sum():
         part.tables[-1].notes.append(f"{gaps:,} value(s) in the rows used are missing")
     _check_unused_inputs(part, spec)
     columns = dict(zip([*controls, *outputs], [*part.inputs(controls).T, *y.T], strict=True))
-    return columns | {f"{name}_sd": _sd(part, name) for name in outputs}
+    for name, own_side in zip(outputs, side.T, strict=True):
+        trials, absent = f"{name}_trials", np.full(len(part), np.nan)
+        wanted = "binomial" in str(spec.field.errors) and part.has(trials)
+        columns |= {f"{name}_sd": _sd(part, name), sides(name): own_side}
+        columns.setdefault(trials, part.numbers(trials) if wanted else absent)
+    return columns
 
 
 def read_measurements(tables: Sequence[Table], spec: Spec, outputs: Sequence[str]) -> Columns:
-    """The controls, the `outputs` and each one's `_sd`, in the rows where any was measured."""
+    """The controls, the `outputs` with their `companions` and `sides`, where any was measured."""
     if clashes := {f"{name}_sd" for name in outputs} & {*outputs, *spec.inputs}:
         raise ValueError(
             f"In a field file, {min(clashes)!r} is the error of another column. Give the input or "

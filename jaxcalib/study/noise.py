@@ -1,15 +1,14 @@
 """A study's measurement errors: which outputs share an unknown sd, and what its prior is."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib._util.text import suggestion
-from jaxcalib.problem.positive import Grouped
 from jaxcalib.study.spec import Spec
 
 # Up to this many outputs that are measured more than once each have an sd of their own.
@@ -27,16 +26,41 @@ _LEAST_SD, _MOST_SD = 1e-4, 3.0
 Measured = Float[np.ndarray, "rows outputs"]
 
 
-def _entries(spec: Spec, outputs: list[str]) -> list[Any]:
-    given = spec.field.noise_sd
+def _stem(name: str) -> str:
+    """The name without its numbers."""
+    return re.sub(r"[\d.+-]+(e[+-]?\d+)?", "", name)
+
+
+def _by_output(key: str, given: Any, outputs: list[str]) -> list[Any]:
+    """A setting for each output. In a table, `level` stands for `level_1`, `level_2` and so on."""
     if not isinstance(given, dict):
         return [given] * len(outputs)
-    if others := sorted(set(given) - set(outputs)):
-        mend = suggestion(others[0], outputs)
-        raise ValueError(f"[field] noise_sd: {others[0]!r} is no output; {mend}")
-    if missing := [name for name in outputs if name not in given]:
-        raise ValueError(f"[field] noise_sd needs an entry for {missing[0]!r} too.")
-    return [given[name] for name in outputs]
+    series = [_stem(name).strip("_ ") for name in outputs]
+    if others := sorted(set(given) - {*outputs, *series}):
+        raise ValueError(
+            f"[field] {key}: {others[0]!r} is no output; {suggestion(others[0], outputs)}"
+        )
+    return [given.get(name, given.get(stem)) for name, stem in zip(outputs, series, strict=True)]
+
+
+def kinds(spec: Spec, outputs: list[str]) -> list[str | None]:
+    """What `errors` says of each output."""
+    return _by_output("errors", spec.field.errors, outputs)
+
+
+def limits(spec: Spec, outputs: list[str]) -> list[list[float | None]]:
+    """What `below` and `above` say of each output."""
+    return [_by_output(key, getattr(spec.field, key), outputs) for key in ("below", "above")]
+
+
+def entries(spec: Spec, outputs: list[str]) -> list[Any]:
+    """What `noise_sd` says of each output."""
+    given = _by_output("noise_sd", spec.field.noise_sd, outputs)
+    if isinstance(spec.field.noise_sd, dict):
+        for name, entry, kind in zip(outputs, given, kinds(spec, outputs), strict=True):
+            if entry is None and kind is None:
+                raise ValueError(f"[field] noise_sd needs an entry for {name!r} too.")
+    return given
 
 
 def _spread(y: Measured) -> float:
@@ -46,10 +70,12 @@ def _spread(y: Measured) -> float:
 
 def _series(spec: Spec, outputs: list[str], rows: int) -> list[np.ndarray]:
     """The columns of each series: outputs whose names differ only in their numbers."""
-    stems: dict[str, list[int]] = {}
-    for column, name in enumerate(outputs):
-        stem = "" if spec.field.output_coordinates else re.sub(r"[\d.+-]+(e[+-]?\d+)?", "", name)
-        stems.setdefault(name if isinstance(spec.field.noise_sd, dict) else stem, []).append(column)
+    stems: dict[Any, list[int]] = {}
+    table = spec.field.noise_sd if isinstance(spec.field.noise_sd, dict) else {}
+    settings = entries(spec, outputs), kinds(spec, outputs), *limits(spec, outputs)
+    for column, (name, *setting) in enumerate(zip(outputs, *settings, strict=True)):
+        stem = "" if spec.field.output_coordinates and not table else _stem(name)
+        stems.setdefault((name if name in table else stem, *setting), []).append(column)
     parts = ([cs] if rows == 1 or len(cs) > _FEW else [[c] for c in cs] for cs in stems.values())
     return [np.array(columns) for part in parts for columns in part]
 
@@ -74,25 +100,11 @@ def _groups(spec: Spec, outputs: list[str], y: Measured) -> list[tuple[np.ndarra
     return sorted(groups, key=lambda group: group[0][0])
 
 
-def noise_sd(spec: Spec, outputs: list[str], y: Measured) -> Any:
-    """The `noise_sd` of a problem that measures `y`."""
-    entries = _entries(spec, outputs)
-    if "unknown" not in entries:
-        return entries if isinstance(spec.field.noise_sd, dict) else entries[0]
-    parts, places = [], np.zeros(len(outputs), int)
-    for place, (columns, widest) in enumerate(_groups(spec, outputs, y)):
-        spread, entry = _spread(y[:, columns]), entries[columns[0]]
-        unknown = dist.LogUniform(_LEAST_SD * spread, _MOST_SD * max(spread, widest))
-        parts.append(unknown if entry == "unknown" else entry)
-        places[columns] = place
-    if (count := sum(isinstance(part, dist.Distribution) for part in parts)) > MAX_VARIABLES:
-        raise ValueError(
-            f"[field] noise_sd leaves {count} sds unknown, above the limit of {MAX_VARIABLES}. If "
-            "the outputs are one series, give output_coordinates; else give their sds."
-        )
-    if len(parts) == 1:
-        return parts[0]
-    return parts if len(parts) == len(outputs) else Grouped(parts, places.tolist())
+def unknown_sds(spec: Spec, outputs: list[str], y: Measured) -> Iterator[tuple[np.ndarray, Any]]:
+    """The columns of each group of outputs that share an sd, and its prior if it is unknown."""
+    for columns, widest in _groups(spec, outputs, y):
+        spread = _spread(y[:, columns])
+        yield columns, dist.LogUniform(_LEAST_SD * spread, _MOST_SD * max(spread, widest))
 
 
 def misfit_sd(spec: Spec, outputs: list[str], y: Measured, given: Measured) -> Measured:
@@ -100,8 +112,13 @@ def misfit_sd(spec: Spec, outputs: list[str], y: Measured, given: Measured) -> M
 
     If no sd is known, quantities of different kinds count in units of their spread.
     """
-    entries = [np.nan if entry in (None, "unknown") else entry for entry in _entries(spec, outputs)]
-    sd, measured = np.where(np.isnan(given), entries, given), np.isfinite(y)
+    if others := set(kinds(spec, outputs)) - {None, "normal", "autocorrelated"}:
+        raise ValueError(
+            f"A robust cost is a sum of squares, which does not suit {min(others)} errors. Have "  # type: ignore[type-var]
+            "the simulator compute the cost and name it in [robust] cost, or leave out errors."
+        )
+    stated = [np.nan if entry in (None, "unknown") else entry for entry in entries(spec, outputs)]
+    sd, measured = np.where(np.isnan(given), stated, given), np.isfinite(y)
     unknown = np.isnan(sd) & measured
     if not unknown.any():
         return np.where(measured, sd, 1.0)

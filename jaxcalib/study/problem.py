@@ -8,11 +8,14 @@ from scipy.special import ndtr, ndtri
 
 from jaxcalib.data import Observations
 from jaxcalib.problem.discrepancy import Discrepancy
+from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
-from jaxcalib.study import noise
-from jaxcalib.study.sections import Variable
+from jaxcalib.study import errors, noise
+from jaxcalib.study.measurements import sides
+from jaxcalib.study.sections import COUNTS, Variable
 from jaxcalib.study.study import Study
+from jaxcalib.tables.numerals import INCLUSIVE
 
 
 def _entry(variable: Any) -> Any:
@@ -80,25 +83,37 @@ def measured_outputs(study: Study) -> list[str]:
     return [name for name in study.outputs if name != study.spec.robust.cost] or study.outputs
 
 
+def _table(study: Study, names: list[str]) -> np.ndarray:
+    """These columns of the field file, in the rows in which anything was measured."""
+    field = study.field
+    y = np.column_stack([field[name] for name in measured_outputs(study)])
+    rows: Any = np.isfinite(y).any(axis=1)
+    return np.array([field[name] for name in names]).reshape(len(names), len(rows)).T[rows]
+
+
 def observations(study: Study) -> Observations:
     """The field file, without rows in which nothing was measured."""
-    field, outputs = study.field, measured_outputs(study)
-    x, y, sd = (
-        np.array([field[name] for name in names]).reshape(len(names), len(field[outputs[0]])).T
-        for names in (study.varying("controls"), outputs, [f"{name}_sd" for name in outputs])
-    )
-    rows = np.isfinite(y).any(axis=1)
-    if study.spec.field.noise_sd is None and np.isnan(sd)[np.isfinite(y)].any():
+    outputs, field = measured_outputs(study), study.spec.field
+    x, y = _table(study, study.varying("controls")), _table(study, outputs)
+    sd, side = (_table(study, [column(n) for n in outputs]) for column in ("{}_sd".format, sides))
+    kinds = noise.kinds(study.spec, outputs)
+    unstated = np.isnan(sd) & np.isfinite(y) & np.array([kind is None for kind in kinds])
+    if field.noise_sd is None and unstated.any():
         raise ValueError(
             f'{study.path}: [field] needs noise_sd, a number or "unknown", unless a column such as '
             f"{outputs[0]}_sd gives every measurement's own error."
         )
-    return Observations(x[rows], y[rows], sd=sd[rows] if np.isfinite(sd).any() else None)
+    # For counts, "≤ 9" is "< 10".
+    y = y - np.sign(side) * (np.abs(side) == INCLUSIVE) * np.isin(np.array(kinds, str), COUNTS)
+    own = sd if np.isfinite(sd).any() else None
+    return Observations(x, y, sd=own, below=side < 0, above=side > 0)
 
 
-def noise_sd(study: Study, y: Any) -> Any:
-    """The noise. Where it is unknown, its prior follows the spread of `y`."""
-    return noise.noise_sd(study.spec, measured_outputs(study), np.reshape(y, (len(y), -1)))
+def noise_model(study: Study, data: Observations, measured: bool = True) -> NoiseModel | None:
+    """The errors of the `data`. Where they are unknown, their priors follow the data's spread."""
+    outputs = measured_outputs(study)
+    trials = _table(study, [f"{name}_trials" for name in outputs]) if measured else np.nan
+    return errors.noise_model(study.spec, outputs, data, trials, measured)
 
 
 def discrepancy(study: Study) -> Discrepancy | None:

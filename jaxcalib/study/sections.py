@@ -193,11 +193,34 @@ def _noise(given: Any) -> Any:
     return given
 
 
+COUNTS = "poisson", "negative_binomial", "binomial"
+ERRORS = (
+    *("normal", "relative", "lognormal", "student"),
+    *COUNTS,
+    *("autocorrelated", "autocorrelated_relative", "autocorrelated_log"),
+)
+
+
+def _errors(given: Any) -> Any:
+    """The names as in `ERRORS`, whatever their case and punctuation; `StudentT` is `student`."""
+    if isinstance(given, dict):
+        return {output: _errors(str(name)) for output, name in given.items()}
+    spelt = {name.replace("_", ""): name for name in ERRORS} | {"studentt": "student"}
+    if (word := "".join(filter(str.isalnum, str(given).lower()))) not in spelt:
+        raise ValueError(f"{given!r} is not known; {suggestion(str(given), ERRORS)}")
+    return spelt[word]
+
+
 class FieldSection(TableOptions):
     """The measurements of the real thing."""
 
     file: Texts = []
     noise_sd: Annotated[Any, BeforeValidator(_noise)] = None
+    errors: Annotated[Any, BeforeValidator(_errors)] = None
+    trials: int | None = Field(default=None, ge=1)
+    along: str | None = None
+    below: float | dict[str, float] | None = None
+    above: float | dict[str, float] | None = None
     discrepancy: bool = False
     output_coordinates: list[float] | None = None
 

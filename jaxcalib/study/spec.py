@@ -77,6 +77,9 @@ class Spec(Section):
         for name, variable in (self.controls | self.parameters).items():
             if variable.file or (name in self.controls and "uniform" not in variable.prior):
                 raise ValueError(f"{name!r} needs a range; only an environment can be a file.")
+        along, controls = self.field.along, self.varying("controls")
+        if along is not None and along not in controls:
+            raise ValueError(f"[field] along names no control; {suggestion(along, controls)}")
         files = [self.environment[name].file for name in self.varying("environment")]
         if self.environment_file and not all(files):
             raise ValueError("[environment] is either all distributions or all from one file.")

@@ -13,12 +13,12 @@ from jaxcalib.loop.posterior import TOLERANCE
 from jaxcalib.loop.robust import RobustStrategy
 from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import GlobalStrategy, LoopState, Strategy
-from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.robust import objectives
 from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.study import noise, problem
+from jaxcalib.study.measurements import sides
 from jaxcalib.study.study import Study
 from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -110,7 +110,7 @@ def surrogate_task(study: Study) -> Task:
 def posterior_task(study: Study) -> Task:
     """The runs for `calibrate`."""
     data, spaces = problem.observations(study), (problem.domain(study), problem.prior(study))
-    errors = NoiseModel.of(problem.noise_sd(study, data.y), None), problem.discrepancy(study)
+    errors = problem.noise_model(study, data), problem.discrepancy(study)
     tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
     return _one_call_a_run(study, LocalStrategy(*spaces, data, *errors, tolerance))
 
@@ -148,6 +148,11 @@ def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], A
     points, rows = np.unique(x, axis=0, return_inverse=True)
     if name:
         return points, [name], np.sum
+    if any(field[sides(name)].any() for name in outputs):
+        raise ValueError(
+            "A robust cost is a sum of squares, which cannot use values such as <0.01. Have the "
+            "simulator compute the cost and name it in [robust] cost, or leave those cells empty."
+        )
     given_sd = np.column_stack([field[f"{name}_sd"] for name in outputs])
     sd = noise.misfit_sd(study.spec, outputs, y, given_sd)
     cost = misfit(lambda table, _: table[rows.ravel()], y, sd)

@@ -45,13 +45,13 @@ class Join:
                 return table
         raise self.tables[-1].lacks(name)
 
-    def numbers(self, name: str, failures: bool = False) -> np.ndarray:
+    def numbers(self, name: str, failures: bool = False, limits: bool = False) -> np.ndarray:
         """The column's values, which must be the same in every table that has it."""
         first = self.holder(name)
-        values = first.numbers(name, failures)
+        values = first.numbers(name, failures, limits)
         for table in self.tables:
             if table is not first and table.has(name):
-                copy = table.numbers(name, failures)
+                copy = table.numbers(name, failures, limits)
                 same = np.isclose(values, copy, rtol=SAME_VALUE, atol=0, equal_nan=True)
                 if len(rows := np.flatnonzero(~same)):
                     raise ValueError(
@@ -60,9 +60,11 @@ class Join:
                     )
         return values
 
-    def matrix(self, names: Sequence[str], failures: bool = False) -> np.ndarray:
+    def matrix(
+        self, names: Sequence[str], failures: bool = False, limits: bool = False
+    ) -> np.ndarray:
         """The values of several columns, `[rows, names]`."""
-        columns = [self.numbers(name, failures) for name in names]
+        columns = [self.numbers(name, failures, limits) for name in names]
         return np.array(columns).reshape(len(names), len(self)).T
 
     def inputs(self, names: Sequence[str]) -> np.ndarray:

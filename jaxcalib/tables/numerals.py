@@ -37,6 +37,11 @@ _QUANTITY = re.compile(
       | [+-]?\d+ ( [.,]\d+[ ]? | [ ] ) [^\d\s.,]\S*   # a number and a unit""",
     re.VERBOSE,
 )
+# The sign before a detection limit, and its side: negative if the value lies below the limit.
+_LIMIT = re.compile(r"'?([<>]=?|[≤≥]) *(?=[-+−.,\d])")
+INCLUSIVE = 2
+_SIDES = {"<": -1, ">": 1, "<=": -INCLUSIVE, "≤": -INCLUSIVE, ">=": INCLUSIVE, "≥": INCLUSIVE}
+_UNDETECTED = re.compile(r"[<>≤≥].*|n\.?d\.?|b\.?d\.?l\.?|b?lo[dq]|blq|not detected")
 _FLOAT_CHARACTERS = re.compile(r"[0-9eE+.\-]*")
 # Ambiguous cells are not thousands if that would make them this many times the column's others.
 _IMPLAUSIBLE_RATIO = 100
@@ -82,7 +87,18 @@ def is_failure(cell: str) -> bool:
 
 def is_quantity(cell: str) -> bool:
     """Whether the cell is meant as a number, though it may be a bound, a formula or have a unit."""
-    return is_number(cell) or bool(_QUANTITY.fullmatch(cell))
+    return is_number(split_limit(cell)[1]) or bool(_QUANTITY.fullmatch(cell))
+
+
+def split_limit(cell: str) -> tuple[int, str]:
+    """The side of a cell such as `<0.01` and its number; or 0 and the cell."""
+    sign = _LIMIT.match(cell)
+    return (_SIDES[sign[1]], cell[sign.end() :]) if sign else (0, cell)
+
+
+def is_undetected(cell: str) -> bool:
+    """Whether the cell says in words that a value lay beyond a detection limit."""
+    return bool(_UNDETECTED.fullmatch(_normalise(cell)))
 
 
 def spell(value: float) -> str:

@@ -8,7 +8,14 @@ import numpy as np
 
 from jaxcalib._util.text import suggestion
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
-from jaxcalib.tables.numerals import DecimalMarks, is_failure, parse, parse_floats
+from jaxcalib.tables.numerals import (
+    DecimalMarks,
+    is_failure,
+    is_undetected,
+    parse,
+    parse_floats,
+    split_limit,
+)
 from jaxcalib.tables.rows import Body
 from jaxcalib.tables.screening import find_summary_row, suspected_codes
 
@@ -168,9 +175,19 @@ class Table:
         column = self.columns[index]
         return [column[row] for row in self.rows.tolist()]
 
-    def numbers(self, name: str, failures: bool = False) -> np.ndarray:
-        """The column's values, NaN where missing. With `failures`, words like `failed` are NaN."""
+    def sides(self, name: str) -> np.ndarray:
+        """For each cell, 0; or for a limit such as `<0.01`, the side on which the value lies."""
+        return np.array([split_limit(cell)[0] for cell in self.cells(name)], int)
+
+    def numbers(self, name: str, failures: bool = False, limits: bool = False) -> np.ndarray:
+        """The column's values, NaN where missing. With `failures`, words like `failed` are NaN.
+
+        With `limits`, a cell such as `<0.01` gives its limit.
+        """
         cells = self.cells(name)
+        if limits and not set("<>≤≥").isdisjoint("".join(cells)):
+            declared = self.request.missing or ()
+            cells = [cell if cell in declared else split_limit(cell)[1] for cell in cells]
         if units_differ(heading(name).unit, self.unit(name)):
             raise ValueError(
                 f"{self.label} has {name!r} in {self.unit(name)!r}. Units are not converted: "
@@ -186,6 +203,11 @@ class Table:
                     if cell.casefold() not in word_codes:
                         values[row] = parse(cell, decimal)
                 except ValueError as error:
+                    if limits and is_undetected(cell):
+                        raise ValueError(
+                            f"{self.where(row, name)}: {cell!r:.40} does not say what the "
+                            "detection limit is. Write it as a number, as in <0.01."
+                        ) from None
                     if not (failures and is_failure(cell)):
                         raise ValueError(f"{self.where(row, name)}: {error}.") from None
         coded = _is_among(values, [code for code in codes if not isinstance(code, str)])

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 import jaxcalib as jc
-from jaxcalib.study.noise import misfit_sd, noise_sd
+from jaxcalib.study.errors import noise_model
+from jaxcalib.study.noise import misfit_sd
 from jaxcalib.study.spec import Spec
 from tests.study import kit
 
@@ -21,8 +22,8 @@ def spec(**field):
 
 def problem(measured, rows=1, **field):
     y = np.tile(list(measured.values()), (rows, 1))
-    noise = noise_sd(spec(**field), list(measured), y)
-    return jc.Problem(lambda x, theta: theta[0] * y[0], jc.Prior({"a": (0, 2)}), noise)
+    noise = noise_model(spec(**field), list(measured), jc.Observations(None, y))
+    return jc.Problem(lambda x, theta: theta[0] * y[0], jc.Prior({"a": (0, 2)}), likelihood=noise)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +39,11 @@ def problem(measured, rows=1, **field):
     ],
 )
 def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tmp_path):
-    own = problem(measured, rows)
+    own = problem(measured, rows, errors="normal")
     jc.save(tmp_path / "problem", own)
-    for noise in own.noise, jc.load(tmp_path / "problem").noise:
+    for each in own, jc.load(tmp_path / "problem"):
         sds, mean = 1 + np.arange(max(shared) + 1.0), np.ones((1, len(measured)))
-        assert_allclose(noise.sd(np.zeros((1, 0)), mean, np.ones(1), sds), [sds[shared]])
+        assert_allclose(each.noise_sd(np.zeros((1, 0)), mean, np.append(1, sds)), [sds[shared]])
     least = np.asarray(own.noise.prior.box().low)[shared]
     sizes = np.array(list(measured.values()))
     assert ((least < sizes / 100) | (sizes < 1e-15)).all()

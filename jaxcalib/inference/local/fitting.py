@@ -32,10 +32,10 @@ def misfits(
     """Minus the log likelihood at each run's theta, with the nuisances of `like`.
 
     Without controls it comes from the run's outputs. With them a run gives only one field point, so
-    it comes from the `fitted` process.
+    it comes from the `fitted` process; as it does for a random run, which may fit well by luck.
     """
     values = setting.values(sample.theta, like)
-    if setting.controls:
+    if setting.controls or sample.random:
         return fitted.target.likelihood.misfits(lambda rows: fitted.outputs(values[rows]), values)
     return setting.exact.misfits(lambda rows: np.tile(sample.y[rows], len(setting.data)), values)
 
@@ -54,6 +54,8 @@ def fit_globally(
     spread = min(len(rows), max(3 * setting.inputs, len(rows) // 3))
     unit, y, alike = sample.unit[rows], sample.y[rows], np.zeros(len(rows))
     runs = WeightedRuns(unit, y, alike, spread, np.arange(spread), noise_sd, setting.controls)
+    if sample.random:
+        runs, transforms = runs._replace(random=True, judged=np.arange(len(rows))), ("none",)
     fit = fit_separable(runs, transforms, previous.fit.positions if previous else {}, capacity)
 
     draws = setting.values(setting.theta(setting.prior_draws), like)
@@ -83,6 +85,9 @@ def fit_locally(
     remoteness = (excess / max(np.median(excess[:core]), 2 * p)) ** 2
     judged = np.arange(min(core, max(2 * inputs, core // 2)))
     runs = WeightedRuns(sample.unit[rows], sample.y[rows], remoteness, core, judged, noise_sd, d)
+    if sample.random:
+        # The mean of transformed runs would not be the transform of their mean.
+        runs, transforms = runs._replace(random=True, judged=np.arange(core)), ("none",)
     fit = fit_separable(runs, transforms, previous.fit.positions, capacity)
 
     kernel, theta, near = fit.process.kernel, runs.unit[:core, d:], runs.unit[judged, d:]
@@ -122,7 +127,7 @@ def _refit_locally(
 ) -> FittedProcess:
     setting, like = local.setting, local.best
     misfit = misfits(setting, sample, like, local)
-    if setting.controls and local is not whole:
+    if (setting.controls or sample.random) and local is not whole:
         # Far from its core the local process may have missed a good fit.
         beyond = ~local.holds(sample.unit[:, setting.controls :])
         values = setting.values(sample.theta, like)

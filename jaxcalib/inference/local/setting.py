@@ -24,11 +24,15 @@ _BINS = 1024
 
 
 class HostRuns(NamedTuple):
-    """Finished runs on the host: inputs as given and in units of their ranges, and outputs."""
+    """Finished runs on the host: inputs as given and in units of their ranges, and outputs.
+
+    They are `random` if repeated runs differ by enough to matter.
+    """
 
     theta: Float[np.ndarray, "M p"]
     unit: Float[np.ndarray, "M D"]
     y: Float[np.ndarray, "M q"]
+    random: bool = False
 
 
 class Setting:

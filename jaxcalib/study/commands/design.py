@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcalib._util.arrays import warn
 from jaxcalib.data import Observations
 from jaxcalib.design import criteria
 from jaxcalib.design.optimize import optimize_design
@@ -47,31 +48,44 @@ def _check_candidates(study: Study, domain: Box) -> None:
 
 def _design(study: Study, points: int) -> dict[str, Any]:
     section, key = study.spec.design, jax.random.key(study.seed)
-    if not study.varying("controls") or study.spec.field.noise_sd is None:
-        raise ValueError("A design needs [controls] with a range, and [field] noise_sd.")
+    field = study.spec.field
+    if not study.varying("controls") or (field.noise_sd is None and field.errors is None):
+        raise ValueError("A design needs [controls] with a range, and [field] noise_sd or errors.")
     task, criterion = surrogate_task(study), _CRITERIA[section.criterion]
     domain, prior = problem.domain(study), problem.prior(study)
     given = problem.observations(study) if study.measured else None
     limits: dict[str, Any] = {"candidates": study.candidates, "min_distance": section.min_distance}
 
-    def problem_for(model: Any, y: Any) -> Problem:
-        noise_sd = problem.noise_sd(study, y if given is None else given.y)
+    if given is not None and given.censored and field.below is None and field.above is None:
+        warn(
+            "The design takes new measurements to have no detection limit. If they will have one, "
+            "give it in [field], as in below = 0.01."
+        )
+
+    def stand_in(y: Any) -> Observations:
+        """Simulated outputs, which show the errors' size, spread along the controls' one series."""
+        unit = np.zeros((len(y), len(domain)))
+        unit[:, domain.names.index(field.along) if field.along else 0] = np.linspace(0, 1, len(y))
+        return Observations(domain.from_unit(unit), y)
+
+    def problem_for(model: Any, simulated: Observations) -> Problem:
+        noise = problem.noise_model(study, given or simulated, measured=given is not None)
         discrepancy = problem.discrepancy(study)
-        return Problem(model, prior, noise_sd, domain=domain, discrepancy=discrepancy)
+        return Problem(model, prior, likelihood=noise, domain=domain, discrepancy=discrepancy)
 
     # An impossible design is refused before any run is made.
     measured = 0 if given is None else len(np.unique(np.asarray(given.x), axis=0))
-    biased = study.spec.field.discrepancy
+    biased = field.discrepancy
     size = DesignSize(points, len(task.outputs), measured, surrogate=True, discrepancy=biased)
     size.check_search(criterion)
     _check_candidates(study, domain)
     region_for(key, domain, **limits).feasible_design(key, points)
-    trial = Observations(np.asarray(domain.low)[None], np.ones((1, len(task.outputs))))
-    modelless = problem_for(placeholder_model(trial), np.asarray(trial.y))
+    trial = given or stand_in(np.ones((2, len(task.outputs))))
+    modelless = problem_for(placeholder_model(trial), trial)
     jax.eval_shape(partial(log_posterior, modelless, trial), np.zeros(len(modelless.names)))
 
     surrogate = solve(study, task)
-    fitted = problem_for(surrogate, surrogate.runs.y)
+    fitted = problem_for(surrogate, stand_in(surrogate.runs.y))
     best = optimize_design(key, fitted, domain, points, criterion, given=given, **limits)
     return {"design": best, "surrogate": surrogate}
 

@@ -20,6 +20,8 @@ from jaxcalib.surrogate.local.transform import OutputTransform
 # The kernel is fitted to the leading directions of what a linear fit leaves: at most this many, and
 # none smaller than this share of the first.
 _DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
+# A random simulator's directions count if their variance is this many times the last one's.
+_ABOVE_SCATTER = 2.0
 # The search for hyperparameters sees at most this many runs, since its cost is cubic in them.
 SEARCHED_RUNS = 256
 # Evaluations of a search that starts afresh, and of one that goes on from an earlier fit.
@@ -31,6 +33,8 @@ ERROR_RANK = 32
 # Errors in new directions are given this multiple of their leave-one-out variance, which is too
 # small for a kernel fitted to the same runs. With less, intervals from tables of runs undercover.
 _UNSEEN = 4.0
+# The prior sd of the change in the log of the scatter's variance, over one sd of the core's inputs.
+_TILT = 0.7
 
 
 class WeightedRuns(NamedTuple):
@@ -43,6 +47,7 @@ class WeightedRuns(NamedTuple):
         judged: The rows whose leave-one-out errors choose the transform and set the error bars.
         noise_sd: Each output's measurement error; infinite if it is not measured.
         controls: How many of the inputs are controls.
+        random: Whether repeated runs differ.
     """
 
     unit: Float[np.ndarray, "M D"]
@@ -52,6 +57,7 @@ class WeightedRuns(NamedTuple):
     judged: np.ndarray
     noise_sd: Float[np.ndarray, " q"]
     controls: int
+    random: bool = False
 
 
 class Fit(NamedTuple):
@@ -67,6 +73,7 @@ def _search(
     start: Array,
     centre: Array,
     whitener: Array,
+    tilt_unit: Array,
     unit: Float[Array, "M D"],
     remoteness: Float[Array, " M"],
     mask: Float[Array, " M"],
@@ -78,7 +85,7 @@ def _search(
     share = used / jnp.maximum(used.sum(), 1)
 
     def loss(position: Array) -> Array:
-        matrix = Kernel.at(position, centre, whitener).gram(unit, remoteness)
+        matrix = Kernel.at(position, centre, whitener, tilt_unit).gram(unit, remoteness)
         matrix = jnp.where(jnp.outer(mask, mask) > 0, matrix, np.eye(len(mask)))
         lower = cholesky(jax.lax.stop_gradient(matrix))
         inverse = solve_triangular(lower, np.eye(len(mask)), lower=True)
@@ -117,7 +124,13 @@ def _directions(runs: WeightedRuns, scaled: np.ndarray, z: np.ndarray) -> Float[
     basis, values = np.linalg.qr(terms * weight)[0], scaled[: runs.core] * weight
     left = values - basis @ (basis.T @ values)
     squares, mixes = principal(left, min(_DIRECTIONS, max(runs.core - terms.shape[1] - 1, 1)))
-    return mixes[squares >= _SMALLEST_DIRECTION**2 * squares[0]] @ left
+    kept = squares >= _SMALLEST_DIRECTION**2 * squares[0]
+    if runs.random:
+        # What a linear fit leaves is then mostly scatter, so the kernel follows the outputs.
+        left = values - weight * (weight.T @ values) / (weight**2).sum()
+        squares, mixes = principal(left, _DIRECTIONS)
+        kept = squares >= min(_ABOVE_SCATTER * squares[-1], squares[0])
+    return mixes[kept] @ left
 
 
 def _unseen_errors(
@@ -150,23 +163,30 @@ def _fit_with(
     leading = scaled @ _directions(runs, scaled, (runs.unit - centre)[:, d:] @ whitener).T
     leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
 
+    widths = runs.unit[: runs.core].std(axis=0)
+    tilt_unit = runs.random * _TILT / np.where(widths > 0, widths, np.inf)
     size = min(capacity, SEARCHED_RUNS)
     searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
     position = _search(
         search_space(d, len(whitener))[1] if start is None else restarted(start),
         centre,
         whitener,
+        tilt_unit,
         *(padded(part[:size], size) for part in searched),
         np.int64(_COLD_EVALUATIONS if start is None else _WARM_EVALUATIONS),
     )
-    kernel, nothing = Kernel.at(position := np.asarray(position), centre, whitener), 0 * offset
+    position, nothing = np.asarray(position), 0 * offset
+    kernel = Kernel.at(position, centre, whitener, tilt_unit)
     process = SeparableProcess.condition(
         kernel, transform, runs.unit, runs.remoteness, runs.y, offset, nothing[None], nothing
     )
     missed, variance = (part[judged] for part in process.leave_one_out())
     standard = missed / np.sqrt(len(judged) * variance[:, None])
     core = t[: runs.core] - t[: runs.core].mean(axis=0)
-    standard = np.concatenate([standard, _unseen_errors(standard, core, scale, len(whitener) + 1)])
+    # Scatter shows itself in every direction that it has.
+    if not runs.random:
+        unseen = _unseen_errors(standard, core, scale, len(whitener) + 1)
+        standard = np.concatenate([standard, unseen])
     errors = principal(standard * scale, ERROR_RANK)[1] @ standard
     rest = np.maximum((standard**2).sum(axis=0) - (errors**2).sum(axis=0), 0.0)
     error = (transform.inverse(t[judged] - missed) - runs.y[judged]) / runs.noise_sd

@@ -23,6 +23,8 @@ _SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -
 _LEAST_RESTART = -8.0, -7.0
 # The warps, and the logs of the inverse length scales and the metric's shape, stay within this.
 _LIMIT = 4.0
+# The scatter's variance stays within this many e-folds of that at the centre.
+_MOST_TILT = 8.0
 # The share of each run's own variance that keeps the Gram matrix positive definite.
 _JITTER = 3e-14
 
@@ -45,7 +47,8 @@ class Kernel(NamedTuple):
     """The hyperparameters of a process. The controls come first in `centre` and `warp`.
 
     A run has the independent variance `nugget + growth · remoteness`, so that runs far from the
-    posterior guide the fit without bending it.
+    posterior guide the fit without bending it. If the simulator is `random`, the nugget is its
+    scatter and no error of the process, and its log has the slope `tilt` in the inputs.
     """
 
     centre: Float[Any, " D"]
@@ -57,12 +60,15 @@ class Kernel(NamedTuple):
     slope: Float[Any, ""]
     nugget: Float[Any, ""]
     growth: Float[Any, ""]
+    random: Float[Any, ""]
+    tilt: Float[Any, " D"]
 
     @classmethod
-    def at(cls, position: Any, centre: Any, whitener: Any) -> "Kernel":
-        """The kernel at a `position` of the search."""
+    def at(cls, position: Any, centre: Any, whitener: Any, tilt_unit: Any) -> "Kernel":
+        """The kernel at a `position` of the search. `tilt_unit` is 0 unless it is `random`."""
         xp, dimension, p = namespace(position), len(centre), len(whitener)
-        warp, log_inverse, log_shape = xp.split(position[5:], [dimension, 2 * dimension - p])
+        ends = [dimension, 2 * dimension, 3 * dimension - p]
+        tilt, warp, log_inverse, log_shape = xp.split(position[5:], ends)
         log_shape = log_shape.reshape(p, p)
         # The matrix exponential, roughly, by four squarings.
         metric = np.eye(p) + (log_shape + log_shape.T) / 32
@@ -71,7 +77,10 @@ class Kernel(NamedTuple):
         size = xp.exp(position[0])
         metric = metric * size / (2 * np.sqrt(p))
         variances = xp.exp(_STRIDE * position[1:5])
-        return cls(centre, whitener, warp, 2 * size * xp.exp(log_inverse), metric, *variances)
+        lengths, random = 2 * size * xp.exp(log_inverse), xp.sign(tilt_unit.max())
+        return cls._make(
+            [centre, whitener, warp, lengths, metric, *variances, random, tilt * tilt_unit]
+        )
 
     def whitened(self, theta: Float[Any, "n p"]) -> Float[Any, "n p"]:
         """The coordinates `z` of rows of theta."""
@@ -100,25 +109,31 @@ class Kernel(NamedTuple):
         return self.level + self.slope * (z * z).sum(axis=1) + 1
 
     def roughness(self, z: Float[Any, "n p"]) -> Float[Any, " n"]:
-        """The independent variance of a run at each whitened row, if it is near the posterior."""
-        return self.nugget + _JITTER * self.diagonal(z)
+        """The independent part of the process's own variance at each whitened row."""
+        return (1 - self.random) * self.nugget + _JITTER * self.diagonal(z)
+
+    def scatter(self, unit: Float[Any, "n D"]) -> Float[Any, " n"]:
+        """The variance of a random simulator's runs about the process, at each row."""
+        xp = namespace(self, unit)
+        log_factor = xp.clip((unit - self.centre[None]) @ self.tilt, -_MOST_TILT, _MOST_TILT)
+        return self.random * self.nugget * xp.exp(log_factor)
 
     def gram(self, unit: Float[Any, "M D"], remoteness: Float[Any, " M"]) -> Float[Any, "M M"]:
         """The covariance of runs at the rows `unit`."""
         d = len(self.inverse_lengths)
         x, z = unit[:, :d], self.whitened(unit[:, d:])
-        independent = self.roughness(z) + self.growth * remoteness
+        independent = self.roughness(z) + self.scatter(unit) + self.growth * remoteness
         return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * independent[None]
 
 
 def search_space(controls: int, parameters: int) -> Float[np.ndarray, "3 H"]:
     """The lowest position of a search, the one to start from, and the highest."""
-    others = np.ones(2 * controls + parameters + parameters**2)
+    others = np.ones(3 * controls + 2 * parameters + parameters**2)
     return np.concatenate([_SCALARS, np.outer([-_LIMIT, 0, _LIMIT], others)], axis=1)
 
 
 def log_prior(position: Any) -> Any:
-    """A standard normal prior on the warps, the log length scales and the metric's log shape."""
+    """A standard normal prior on the tilt, the warps, and the logs of the lengths and the shape."""
     return -0.5 * position[5:] @ position[5:]
 
 

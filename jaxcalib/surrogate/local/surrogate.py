@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcalib._util.arrays import padded
+from jaxcalib._util.arrays import one_or_many, padded
 from jaxcalib._util.limits import MAX_DENSE
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
@@ -106,6 +106,23 @@ class LocalSurrogate(Surrogate):
     def nugget_sd(self) -> np.ndarray:
         process = self.local.trimmed()[0]
         return _moments(process, process.offset[None], process.kernel.nugget[None])[1][0]
+
+    def scatter_sd(self, x: Any, theta: Any) -> np.ndarray:
+        """The sd of a random simulator's runs about their mean, in the shape of `predict`.
+
+        It is zero unless repeated runs differed, and is no part of the predicted variance.
+        """
+        shape = self.predict(x, theta).mean.shape
+        x = one_or_many(np.zeros(0) if x is None else x, self.domain.names, "x")[0]
+        theta = one_or_many(theta, self.parameters.names)[0]
+        parts = self.domain.to_unit(self.domain.rows(x)), self.parameters.to_unit(theta)
+        rows = max(map(len, parts))
+        unit = np.column_stack([np.broadcast_to(a, (rows, a.shape[1])) for a in parts])
+        local, whole = self.local.trimmed()[0], self.whole.trimmed()[0]
+        x, theta = np.split(unit, [len(self.domain)], axis=1)
+        near = local.variance(x, local.kernel.whitened(theta)) < _FADE * self.trusted
+        variances = (np.outer(p.kernel.scatter(unit), p.output_variance) for p in (local, whole))
+        return np.sqrt(np.where(near[:, None], *variances)).reshape(shape)
 
     @property
     def cost(self) -> int:
