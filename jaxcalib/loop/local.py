@@ -37,6 +37,8 @@ _TOLERANCE_DURING_CHECKS = 4.0
 _RIVAL_RUNS, _SIGN_CHANGE_RUNS = 2, 8
 # After this many runs for each input, errors that persist may be the simulator's own scatter.
 _RUNS_BEFORE_REPEAT = 8
+# A random simulator gets at least this many repeated runs.
+_FEWEST_REPEATS = 6
 # Repeats that differ by less than this many noise sds are fitted as a rough simulator's runs.
 _NEGLIGIBLE_SCATTER = 0.03
 # Runs that extend the local surrogate's range are chosen among this many outermost draws.
@@ -173,14 +175,19 @@ class LocalStrategy(PosteriorStrategy):
         return runs
 
     def _repeat_best(self, local: FittedProcess, log: RunLog) -> list[Run]:
-        """If errors persist, repeat the best run once, to see whether the simulator is random."""
+        """If errors persist, repeat the best run to see whether the simulator is random.
+
+        If it is, do so until there are enough repeats to tell its scatter from its detail.
+        """
         finished, inputs = log.finished, np.hstack(log.inputs(log.runs))
-        has_repeat = len(np.unique(inputs, axis=0)) < len(inputs)
-        due = len(finished) > _RUNS_BEFORE_REPEAT * self.dimension and not has_repeat
-        if not (due and errors.leave_one_out_error(local, finished) > NOTABLE_SCATTER):
-            return []
+        repeats = len(inputs) - len(np.unique(inputs, axis=0))
+        if local.runs.random:
+            due = repeats < _FEWEST_REPEATS
+        else:
+            due = len(finished) > _RUNS_BEFORE_REPEAT * self.dimension and not repeats
+            due = due and errors.leave_one_out_error(local, finished) > NOTABLE_SCATTER
         best = finished[local.rows[0]]
-        return [Run(best.x, best.theta, "targeted")]
+        return [Run(best.x, best.theta, "targeted")] if due else []
 
     def _runs_for_verdict(self, state: LoopState, count: int) -> list[Run]:
         """More runs if the final verdict would ask for them, so as not to stop early."""

@@ -17,6 +17,8 @@ from jaxcalib.surrogate.local.transform import TRANSFORMS
 # The core runs, which get full weight, are those within this many nats a parameter of the best
 # run, and at least this many runs an input.
 _CORE_NATS, _CORE_RUNS = 30, 5
+# For a random simulator they are at least this share of all the runs.
+_RANDOM_CORE_SHARE = 0.7
 # A local process is used up to this multiple of its core's radius.
 _RADIUS_FACTOR = 1.5
 # The surrogate's covariance is averaged over this many thetas.
@@ -82,6 +84,8 @@ def fit_locally(
     rows = np.argsort(misfit, stable=True)[: setting.most_runs]
     excess = np.minimum(np.nan_to_num(misfit[rows] - misfit[rows[0]]), 1e50)
     core = min(len(rows), max(_CORE_RUNS * inputs + 1, int((excess <= _CORE_NATS * p).sum())))
+    # A random simulator's mean is found by averaging, which takes many runs.
+    core = max(core, int(_RANDOM_CORE_SHARE * len(rows) * sample.random))
     remoteness = (excess / max(np.median(excess[:core]), 2 * p)) ** 2
     judged = np.arange(min(core, max(2 * inputs, core // 2)))
     runs = WeightedRuns(sample.unit[rows], sample.y[rows], remoteness, core, judged, noise_sd, d)

@@ -168,7 +168,7 @@ def _fit_with(
     size = min(capacity, SEARCHED_RUNS)
     searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
     position = _search(
-        search_space(d, len(whitener))[1] if start is None else restarted(start),
+        search_space(d, len(whitener), runs.random)[1] if start is None else restarted(start),
         centre,
         whitener,
         tilt_unit,
@@ -206,6 +206,8 @@ def fit_separable(
     A search goes on from its transform's entry in `positions`, if it has one. Fits with the same
     `capacity`, which is no less than the number of runs, share their compiled search.
     """
-    fits = {name: _fit_with(runs, name, positions.get(name), capacity) for name in transforms}
+    # A fit that took scatter for detail would hold on to that, so each of these starts afresh.
+    starts = {} if runs.random else positions
+    fits = {name: _fit_with(runs, name, starts.get(name), capacity) for name in transforms}
     best = min(fits, key=lambda name: np.nan_to_num(fits[name][0], nan=np.inf))
     return Fit(fits[best][1], best, {**positions} | {name: fit[2] for name, fit in fits.items()})

@@ -19,6 +19,8 @@ _STRIDE = 2.0
 # logs of `level`, `slope`, `nugget` and `growth`. A larger `growth` would treat all runs but the
 # best as noise.
 _SCALARS = np.array([[-7, 0, 2], [-4, 1, 16], [-6, 0, 10], [-12, -7, 0], [-12, -3, -2]], float).T
+# For a random simulator the search starts from a smoother process with more scatter.
+_RANDOM_START = -1.0, 0.0, -1.0, -2.0, -6.0
 # A search that goes on from an earlier one starts `nugget` and `growth` no lower than this.
 _LEAST_RESTART = -8.0, -7.0
 # The warps, and the logs of the inverse length scales and the metric's shape, stay within this.
@@ -126,10 +128,11 @@ class Kernel(NamedTuple):
         return self.in_x(x, x) * self.in_theta(z, z) + np.eye(len(z)) * independent[None]
 
 
-def search_space(controls: int, parameters: int) -> Float[np.ndarray, "3 H"]:
+def search_space(controls: int, parameters: int, random: bool = False) -> Float[np.ndarray, "3 H"]:
     """The lowest position of a search, the one to start from, and the highest."""
     others = np.ones(3 * controls + 2 * parameters + parameters**2)
-    return np.concatenate([_SCALARS, np.outer([-_LIMIT, 0, _LIMIT], others)], axis=1)
+    scalars = np.array([_SCALARS[0], _RANDOM_START if random else _SCALARS[1], _SCALARS[2]])
+    return np.concatenate([scalars, np.outer([-_LIMIT, 0, _LIMIT], others)], axis=1)
 
 
 def log_prior(position: Any) -> Any:
