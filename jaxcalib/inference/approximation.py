@@ -147,4 +147,6 @@ def sample_cheaply(
     else:
         check_likelihood(accurate.problem, data)
         posterior = sample(accurate)
+    if posterior.problem is problem and posterior.data is target.data:
+        return posterior
     return replace(posterior, problem=problem, data=target.data)

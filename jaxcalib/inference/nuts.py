@@ -10,6 +10,7 @@ from typing import Any
 import blackjax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from blackjax.adaptation.base import get_filter_adapt_info_fn
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -29,15 +30,19 @@ _CANDIDATE_STARTS = 256
 
 
 class Nuts(eqx.Module):
-    """A NUTS sampler, whose warm-up aims at this mean `acceptance` probability."""
+    """A NUTS sampler, whose warm-up aims at this mean `acceptance` probability.
+
+    It takes `thinning` steps for each draw that it keeps.
+    """
 
     warmup: int = eqx.field(static=True)
     draws: int = eqx.field(static=True)
     acceptance: float
+    thinning: int = 1
 
     @abstractmethod
     def chain(self, key: PRNGKeyArray, log_density: Callable, start: Array) -> tuple[Array, Array]:
-        """One chain's draws after its warm-up, and whether each step diverged."""
+        """One chain's draws after its warm-up, and how many steps to each diverged."""
 
     def sample(
         self, key: PRNGKeyArray, target: Target, earlier: Float[np.ndarray, "K r"], chains: int
@@ -80,8 +85,12 @@ class BlackjaxNuts(Nuts):
         kernel = blackjax.nuts(log_density, **parameters)
 
         def step(state: Any, key: PRNGKeyArray) -> tuple[Any, tuple[Array, Array]]:
-            state, info = kernel.step(key, state)
-            return state, (state.position, info.is_divergent)
+            def one(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+                state, info = kernel.step(jax.random.fold_in(key, index), carry[0])
+                return state, carry[1] + info.is_divergent
+
+            state, diverged = jax.lax.fori_loop(0, self.thinning, one, (state, 0))
+            return state, (state.position, diverged)
 
         return jax.lax.scan(step, first, keys[1:])[1]
 
@@ -100,9 +109,14 @@ class NumpyroNuts(Nuts):
             rng_key=key,
         )
 
+        def one(_: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+            state = kernel(carry[0])
+            return state, carry[1] + state.diverging
+
         def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
-            state = kernel(state)
-            return state, (state.z, state.diverging)
+            steps = jnp.where(state.i < self.warmup, 1, self.thinning)
+            state, diverged = jax.lax.fori_loop(0, steps, one, (state, 0))
+            return state, (state.z, diverged)
 
         draws, diverged = jax.lax.scan(step, first, length=self.warmup + self.draws)[1]
         return draws[self.warmup :], diverged[self.warmup :]

@@ -25,8 +25,9 @@ _LOW_EFFORT, _HIGH_EFFORT = 0.4, 6.0
 _EXPENSIVE = 8000
 # One population's autocorrelation is noisy, so more are drawn unless it is above this.
 _HOPELESS = 1.25 * INDEPENDENT
-# NUTS's target acceptance; and on a second attempt, when smaller steps should avoid divergences.
-_ACCEPTANCES = 0.85, 0.98
+# NUTS's target acceptance. Then that of a second attempt, and its steps for each draw: after slow
+# mixing, and after divergences, which smaller steps should avoid.
+_ACCEPTANCE, _RETRY, _RETRY_AFTER_DIVERGENCE = 0.85, (0.95, 4), (0.98, 2)
 # Two samples agree if their distribution functions are this many Bernoulli sds apart at these
 # levels. That is several times their sampling error, and still shows a missing mode.
 _AGREEMENT, _LEVELS = 0.25, np.array([0.02, *np.arange(1, 10) / 10, 0.98])
@@ -91,17 +92,22 @@ def _smc(stream: Iterator[Particles], target: Target, size: SampleSize) -> tuple
 def _nuts(
     key: PRNGKeyArray, target: Target, particles: Particles, library: str, size: SampleSize
 ) -> Posterior:
-    """NUTS from SMC's `particles`; if it mixes poorly, again with smaller steps, whitened anew."""
+    """NUTS from SMC's `particles`. If it mixes poorly it runs again, whitened anew.
+
+    The second attempt takes smaller steps if any diverged, and more of them for each draw.
+    """
     earlier, problem = np.asarray(particles.z), target.problem
     evidence_and_undefined = float(particles.log_evidence), float(particles.undefined)
-    for acceptance, subkey in zip(_ACCEPTANCES, host_keys(key), strict=False):
-        nuts = NUTS[library](size.warmup, size.draws, acceptance)
+    acceptance, thinning = _ACCEPTANCE, 1
+    for subkey in islice(host_keys(key), 2):
+        nuts = NUTS[library](size.warmup, size.draws, acceptance, thinning)
         z, divergences = nuts.sample(subkey, target, earlier, size.chains)
         posterior = Posterior(
             problem, target.data, _values(problem, z), library, divergences, *evidence_and_undefined
         )
         if posterior.diagnostics.well_mixed:
             break
+        acceptance, thinning = _RETRY_AFTER_DIVERGENCE if divergences else _RETRY
         earlier = np.concatenate([earlier, thinned(z.reshape(-1, z.shape[2]), PARTICLES)])
     return posterior
 
