@@ -80,7 +80,7 @@ def _censored_density(y, mean, t, sigma):
 class Errors(NamedTuple):
     """A likelihood of its numbers, their ranges and true values, and two independent accounts.
 
-    `simulate(rng, mean, t, *numbers)` gives data, and `density(y, mean, t, *numbers)` log densities.
+    `simulate(rng, mean, t, *numbers)` gives data; `density(y, mean, t, *numbers)`, log densities.
     """
 
     likelihood: Callable

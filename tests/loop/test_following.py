@@ -223,6 +223,10 @@ def test_random_scatter_is_named(calibrate):
     rng, code = np.random.default_rng(0), series if calibrate is of_series else decay
     result = calibrate(lambda x, theta: rng.normal(code(x, theta), 0.04))
     assert "has random scatter" in str(result) and 0.4 < result.posterior.check.roughness < 2
+    runs, x = result.runs, None if calibrate is of_series else [[1.0]]
+    assert len(np.unique(np.hstack([runs.x, runs.theta]), axis=0)) < len(runs) - 2
+    assert 0.02 < np.median(result.surrogate.scatter_sd(x, [2, 0.7])) < 0.07
+    assert np.median(result.surrogate.predict(x, [2, 0.7]).variance) < 0.03**2
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def ditto_marks(own):
 
 
 def bound(own):
-    own.truth.insert(own.insert(own.row("1.5", "<0.01")), "cannot be read")
+    own.truth.insert(own.insert(own.row("1.5", "~0.01")), "cannot be read")
 
 
 def code(own):

@@ -116,8 +116,8 @@ def test_spellings_of_numbers(tmp_path, text, options, y):
         ("y_unit,t,y\nmg/L,1,0.5\nug/L,2,250\n", "in both 'mg/L' and 'ug/L'"),
         # Rows that hold numbers
         ("# t y\n1 0.5\n\n# t z\n2 7\n", "starts a second table"),
-        ("t,y\n1,<0.01\n2,0.5\n", "row 2, column 'y'"),
-        ("t,y\n<0.1,<0.01\n2,0.5\n", "row 2, column 'y'"),
+        ("t,y\n1,<LOD\n2,0.5\n", "row 2, column 'y'"),
+        ("t,y\n<0.1,<0.01\n2,0.5\n", "row 2, column 't'"),
         ("t,y\n1 s,5 g\n2,0.5\n", "row 2, column 'y'"),
         ("t,y\n2,0.5\n,ca. 0.4\n", "row 3, column 'y'"),
         ("id,t,y\nA,2,0.5\nB;3;0.4\n", "row 3 has another separator"),
@@ -161,7 +161,7 @@ def test_a_doubtful_table_is_refused(tmp_path, text, message):
     assert message in refusal(with_field(tmp_path, text))
 
 
-@pytest.mark.parametrize("first", ["<0.01", "n.d.", "5 mg", "0.5*"])
+@pytest.mark.parametrize("first", ["~0.01", "n.d.", "5 mg", "0.5*"])
 def test_a_first_row_of_values_is_not_taken_for_units(tmp_path, first):
     assert "row 2" in refusal(with_field(tmp_path, f"id,y\nA,{first}\nB,0.5\n", controls=""))
 
