@@ -57,7 +57,8 @@ def test_every_doctest_shows_a_result():
 
 
 def public_names():
-    for module in jc, jc.criteria, jc.rules, jc.robust, jc.robust.rules, jc.plot, jc.examples:
+    modules = jc, jc.likelihoods, jc.criteria, jc.rules, jc.robust, jc.robust.rules, jc.plot
+    for module in *modules, jc.examples:
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 yield name, value

@@ -27,7 +27,7 @@ def as_in_a_study(data, errors=None, controls=()):
     field = {"noise_sd": "unknown"} | ({"errors": errors} if errors else {})
     spec = {
         "parameters": {"a": [0, 1]},
-        "controls": dict.fromkeys(controls, [0, 1]),
+        "controls": {name: [0, 1] for name in controls},
         "field": field,
     }
     names = [f"y_{index}" for index in range(data.y[0].size)]

@@ -32,6 +32,6 @@ if __name__ == "__main__":
         p = min(1, len(bins) * min(stats.chisquare(each).pvalue for each in bins))
         covered = (np.abs(np.subtract(ranks, 0.5)) < 0.475).mean()
         print(
-            f"{name}: p = {p:.2f}; 95% intervals cover {covered:.1%}; {flagged} rejected by the verdict",
+            f"{name}: p = {p:.2f}; {covered:.1%} covered; {flagged} false alarms",
             flush=True,
         )

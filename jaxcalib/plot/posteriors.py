@@ -28,6 +28,8 @@ _MOST_CONDITIONING = 4e9
 _SURROGATE_RANK = 128
 _DOTS = {"color": MAIN, "markersize": 2, "alpha": 0.25, "rasterized": True}
 
+_MARKERS = (0, "o", "measured"), (-1, "v", "below this limit"), (1, "^", "above this limit")
+
 
 def pairs(
     posterior: Posterior,
@@ -109,20 +111,31 @@ def _band(
     return np.concatenate(ends, axis=1).reshape(2, -1)
 
 
+def _trials(posterior: Posterior) -> np.ndarray:
+    """For each measurement, its binomial trials, so that it is drawn as a share; or else 1."""
+    problem, data = posterior.problem, posterior.data
+    if problem.plain():
+        return np.ones(data.y.shape)
+    each = problem.distributions(data.x, np.full(data.y.shape, 0.5), posterior.pooled[0])
+    return np.asarray(each.map(lambda family: getattr(family, "trials", 1 + 0 * family.mean)))
+
+
 def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figure:
     """Measurements of one `output` against the 95% bands, and their standardised residuals.
 
     With one control the bands are curves along it. Otherwise the measurements are numbered, and
-    at most 300 of them, evenly spaced, get a band.
+    at most 300 of them, evenly spaced, get a band. Binomial counts are drawn as shares.
     """
     x, domain = np.asarray(posterior.data.x), posterior.problem.domain
-    curve = x.shape[1] == 1 and np.ptp(x) > 0
+    curve, outputs = x.shape[1] == 1 and np.ptp(x) > 0, posterior.data.y[0].size
 
     def chosen(values: ArrayLike) -> np.ndarray:
         values = np.asarray(values).reshape(len(x), -1)
         return values[:, output] if x.shape[1] else values[0]
 
     y, residuals = chosen(posterior.data.y), chosen(posterior.examination.residuals)
+    trials = chosen(_trials(posterior))
+    y, side = y / trials, chosen(posterior.data.side)
     at = x[:, 0] if curve else np.arange(1, len(y) + 1)
     shown, columns = np.arange(0, len(y), -(-len(y) // _BARS)), np.array([output])
     if curve:
@@ -130,14 +143,20 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
     else:
         points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
     bands = {"the model, 95%": (False, 0.45)}
-    if posterior.problem.noise is not None:
+    errors = posterior.problem.noise
+    # Trials that were given row by row say nothing of other points.
+    if (
+        errors is not None
+        and np.ptp(trials) == 0
+        and not any(n.of_rows(outputs) for n in errors.numbers)
+    ):
         bands = {"a new measurement, 95%": (True, 0.15)} | bands
     bias = _conditioning(posterior, len(points)) <= _MOST_CONDITIONING
     if not bias:
         bands = {f"{label}, without the discrepancy": style for label, style in bands.items()}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
         for label, (noise, alpha) in bands.items():
-            low, high = _band(key, posterior, points, columns, noise, bias)
+            low, high = _band(key, posterior, points, columns, noise, bias) / trials[0] ** noise
             if curve:
                 top.fill_between(
                     points[:, 0], low, high, color=MAIN, alpha=alpha, linewidth=0, label=label
@@ -145,7 +164,11 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
             else:
                 width = 0.5 * len(y) / len(shown)
                 top.bar(at[shown], high - low, width, low, color=MAIN, alpha=alpha, label=label)
-        top.plot(at, y, "o", color=ACCENT, markersize=4, label="measured")
+        for which, marker, label in _MARKERS:
+            if (own := side == which).any():
+                top.plot(at[own], y[own], marker, color=ACCENT, markersize=4, label=label)
+        if errors is not None and chosen(np.tile(errors.logs(outputs), (len(x), 1))).all():
+            top.set_yscale("log")
         top.use_sticky_edges = False
         top.set_ylabel("output")
         top.legend()

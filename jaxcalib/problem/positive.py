@@ -115,6 +115,10 @@ class Positive(eqx.Module):
         sd: Any = self.entries[0]
         return self.constant and sd.size > 1 and (is_traced(sd) or bool(np.ptp(np.asarray(sd))))
 
+    def of_rows(self, outputs: int) -> bool:
+        """Whether it has an entry for each point, where a point has this many `outputs`."""
+        return self.by_row and any(getattr(entry, "size", 1) > outputs for entry in self.entries)
+
     def known(self, shape: tuple[int, ...]) -> np.ndarray:
         """On the host: a `constant` number's values, for outputs of this `shape`."""
         with jax.ensure_compile_time_eval():

@@ -88,6 +88,8 @@ def fit(result: Calibration, outputs: list[str]) -> ReportSection:
     )
     if checks.correlated:
         text += f"Their errors are correlated along {checks.pattern.along}, as noise would not be."
+    elif checks.misshapen:
+        text += "They do not scatter as the stated errors would."
     elif noise is not None and noise.prior.free:
         text += "The sd was estimated from them, so this figure does not test the model."
     else:
