@@ -228,6 +228,10 @@ class Blocks(Gaussian):
     def operations(self) -> int:
         return self.matrices.size * self.matrices.shape[1]
 
+    @property
+    def precisions(self) -> Array:
+        return self._map(lambda block: block.precisions).T.ravel()
+
     def whiten(self, residual: Array) -> Array:
         return self._map(Dense.whiten, residual).swapaxes(0, 1).reshape(residual.shape)
 
@@ -435,6 +439,8 @@ def as_low_rank(gaussian: Gaussian) -> tuple[Array, Array] | None:
     """The diagonal `D` and the root `U` of a covariance that is held as `D + U Uᵀ`."""
     if isinstance(gaussian, _DiagonalPlusLowRank):
         return gaussian.diagonal, gaussian.low_rank_root
+    if isinstance(gaussian, Blocks) and gaussian.matrices.shape[1] == 1:
+        return gaussian.variance, jnp.zeros((len(gaussian.mean), 1))
     return None
 
 

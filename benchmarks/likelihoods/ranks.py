@@ -1,6 +1,6 @@
 """Simulation-based calibration: the truth's rank among the draws must be uniform.
 
-python -m benchmarks.likelihoods.ranks [data sets]
+python -m benchmarks.likelihoods.ranks [errors ...]
 
 Each data set has its parameters and the likelihood's numbers drawn from their priors. The p-value
 is that of a chi-square test on ten bins, for the worst unknown, times the number of unknowns.
@@ -18,8 +18,9 @@ from benchmarks.likelihoods.cases import ERRORS, MODELS, measure, problem
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jc.CalibrationWarning)
-    model, count = MODELS["decay"], int(sys.argv[1]) if sys.argv[1:] else 200
-    for name, errors in ERRORS.items():
+    model, count = MODELS["decay"], 200
+    for name in sys.argv[1:] or ERRORS:
+        errors = ERRORS[name]
         stated, rng, ranks, flagged = problem(model, name), np.random.default_rng(1), [], 0
         for seed in range(count):
             truth = [rng.uniform(*ends) for ends in model.ranges.values()]

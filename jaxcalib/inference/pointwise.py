@@ -2,12 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcalib._util.mapping import blocked
 from jaxcalib.data import Observations
-from jaxcalib.gaussian import standard_log_prob
+from jaxcalib.gaussian import Gaussian, standard_log_prob
 from jaxcalib.problem.problem import Problem
+
+
+def pointwise_cost(problem: Problem, data: Observations) -> int:
+    """About how many numbers one draw's terms take: a whole inverse, unless it has structure."""
+    gaussian = jax.eval_shape(Problem.observed, problem, data, np.zeros(len(problem.names)))
+    dense = type(gaussian).precisions is Gaussian.precisions
+    return problem.cost(data.x) + dense * data.y.size**2
 
 
 @jax.jit
@@ -26,4 +34,4 @@ def pointwise_log_likelihood(
         sd = jax.lax.rsqrt(gaussian.precisions)
         return standard_log_prob(slope * sd) - jnp.log(sd)
 
-    return blocked(at, draws, problem.cost(data.x))
+    return blocked(at, draws, pointwise_cost(problem, data))

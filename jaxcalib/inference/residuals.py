@@ -4,6 +4,8 @@ Deviance residuals are not, for small counts, heavy tails or censored values. Ra
 residuals are (Dunn and Smyth 1996).
 """
 
+import zlib
+
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import ndtri
@@ -36,8 +38,8 @@ def to_quantile_residuals(
     if (problem.noise is None or problem.noise.gaussian) and not data.censored:
         return np.zeros(len(outputs))
     residual, low, high = map(np.asarray, _ranges(problem, data, outputs, values))
-    # A fixed seed, so that the same posterior always gets the same verdict.
-    share = np.random.default_rng(0).random(len(low))
+    # The data are the seed, so that a posterior always gets the same verdict.
+    share = np.random.default_rng(zlib.crc32(np.asarray(data.y).tobytes())).random(len(low))
     shift = ndtri(np.clip(low + share * (high - low), 1e-15, 1 - 1e-15)) - residual
     measured = ~np.isnan(np.asarray(data.y)).ravel()
     return np.where(measured & (np.abs(residual) < _FAR) & np.isfinite(shift), shift, 0.0)

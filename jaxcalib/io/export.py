@@ -9,10 +9,13 @@ from jaxtyping import PRNGKeyArray
 from jaxcalib._util.arrays import warn
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_PREDICTED
-from jaxcalib.inference.pointwise import pointwise_log_likelihood
+from jaxcalib.inference.pointwise import pointwise_cost, pointwise_log_likelihood
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.prediction import replicated
 from jaxcalib.io.archive import CodeNeeded
+
+# With correlated errors, a draw may take the inverse of a covariance of about 1,000 numbers.
+_MAX_NUMBERS_A_DRAW = 2**20
 
 
 def _by_measurement(key: PRNGKeyArray, posterior: Posterior) -> dict[str, Any]:
@@ -27,6 +30,12 @@ def _by_measurement(key: PRNGKeyArray, posterior: Posterior) -> dict[str, Any]:
     # A surrogate that followed the posterior had a frozen covariance, so its mean is used alone.
     scored = problem.plug_in() if posterior.check else problem
     try:
+        if pointwise_cost(scored, data) > _MAX_NUMBERS_A_DRAW and not scored.independent:
+            warn(
+                "The log likelihood and the predictive draws are left out: with a discrepancy or a "
+                f"surrogate's error, {data.y.size:,} measurements would take too long."
+            )
+            return {}
         return {
             "log_likelihood": pointwise_log_likelihood(scored, scored.check(data), draws),
             "posterior_predictive": replicated(key, problem, data, draws),

@@ -116,7 +116,7 @@ def _trials(posterior: Posterior) -> np.ndarray:
     problem, data = posterior.problem, posterior.data
     if problem.plain():
         return np.ones(data.y.shape)
-    each = problem.distributions(data.x, np.full(data.y.shape, 0.5), posterior.pooled[0])
+    each = problem.distributions(data.x, leaf(np.full(data.y.shape, 0.5)), posterior.pooled[0])
     return np.asarray(each.map(lambda family: getattr(family, "trials", 1 + 0 * family.mean)))
 
 
@@ -135,6 +135,8 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
 
     y, residuals = chosen(posterior.data.y), chosen(posterior.examination.residuals)
     trials = chosen(_trials(posterior))
+    # New measurements at the same points have the same trials, and at others their median.
+    typical = np.quantile(trials, 0.5, method="lower") if curve else trials[:: -(-len(y) // _BARS)]
     y, side = y / trials, chosen(posterior.data.side)
     at = x[:, 0] if curve else np.arange(1, len(y) + 1)
     shown, columns = np.arange(0, len(y), -(-len(y) // _BARS)), np.array([output])
@@ -144,19 +146,14 @@ def predictive(key: PRNGKeyArray, posterior: Posterior, output: int = 0) -> Figu
         points, columns = (x[shown], columns) if x.shape[1] else (x[:1], shown)
     bands = {"the model, 95%": (False, 0.45)}
     errors = posterior.problem.noise
-    # Trials that were given row by row say nothing of other points.
-    if (
-        errors is not None
-        and np.ptp(trials) == 0
-        and not any(n.of_rows(outputs) for n in errors.numbers)
-    ):
+    if errors is not None:
         bands = {"a new measurement, 95%": (True, 0.15)} | bands
     bias = _conditioning(posterior, len(points)) <= _MOST_CONDITIONING
     if not bias:
         bands = {f"{label}, without the discrepancy": style for label, style in bands.items()}
     with canvas(2, 1, (6.5, 2.5), sharex=True, height_ratios=[3, 1]) as (figure, [[top], [bottom]]):
         for label, (noise, alpha) in bands.items():
-            low, high = _band(key, posterior, points, columns, noise, bias) / trials[0] ** noise
+            low, high = _band(key, posterior, points, columns, noise, bias) / typical**noise
             if curve:
                 top.fill_between(
                     points[:, 0], low, high, color=MAIN, alpha=alpha, linewidth=0, label=label

@@ -137,8 +137,12 @@ class NoiseModel(eqx.Module):
         mean: Float[Array, "n *q"],
         theta: Float[Array, " p"],
         unknown: Float[Array, " unknown"],
+        measured: int = 0,
     ) -> Distributions:
-        """The distribution of a measurement of each output at each point."""
+        """The distribution of a measurement of each output at each point.
+
+        The first points may be `measured` ones.
+        """
         columns, families, start = self.columns(mean[0].size), [], 0
         for part, own in zip(self.parts, columns, strict=True):
             outputs = mean
@@ -147,7 +151,9 @@ class NoiseModel(eqx.Module):
             numbers = []
             for number in part.numbers:
                 end = start + (len(number.prior.free) if number else 0)
-                numbers.append(number and number.at(x, outputs, theta, unknown[start:end]))
+                numbers.append(
+                    number and number.at(x, outputs, theta, unknown[start:end], measured)
+                )
                 start = end
             families.append(part.family(x, outputs, theta, *numbers))
         return Distributions(tuple(families), tuple(tuple(own.tolist()) for own in columns))

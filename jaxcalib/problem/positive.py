@@ -38,7 +38,8 @@ class Positive(eqx.Module):
 
     An entry is an array, a function, or `None` for the next unknown in `prior`. `outputs` holds the
     entries' names if they came in a dict, and `places` each output's entry if they are grouped.
-    If `by_row` is allowed, an array may also have an entry for each point.
+    If `by_row` is allowed, an array may also have an entry for each measured point. Other points
+    then take its median.
     """
 
     entries: tuple[Array | Carried | None, ...]
@@ -130,16 +131,23 @@ class Positive(eqx.Module):
         mean: Float[Array, "n *q"],
         theta: Float[Array, " p"],
         unknown: Float[Array, " unknown"],
+        measured: int = 0,
     ) -> Float[Array, "n *q"]:
-        """Its value for each output at each point."""
+        """Its value for each output at each point, of which the first may be `measured`."""
         values = iter(jnp.clip(unknown, 1 / _MAX_SD, _MAX_SD))
         shaped = partial(_broadcast, self.name)
 
         def sd_of(entry: Array | Carried | None, mean: Array) -> Array:
             if isinstance(entry, Carried):
                 return jax.vmap(lambda x, row: shaped(entry(x, row, theta), row.shape))(x, mean)
-            if self.by_row and entry is not None and entry.size == mean.size > mean[0].size:
-                return entry.reshape(mean.shape)
+            if entry is not None and self.of_rows(mean[0].size) and not entry.size % mean[0].size:
+                rows = entry.reshape(-1, *mean.shape[1:])
+                median = jnp.broadcast_to(jnp.quantile(rows, 0.5, 0, method="lower"), mean.shape)
+                return (
+                    median.at[: len(rows)].set(rows)
+                    if len(rows) == (measured or len(x))
+                    else median
+                )
             sd = shaped(next(values) if entry is None else entry, mean.shape[1:])
             return jnp.broadcast_to(sd, mean.shape)
 

@@ -197,8 +197,8 @@ class Problem(eqx.Module):
             family = NormalFamily(mean, jnp.zeros(mean.shape))
             result = Distributions((family,), (tuple(range(mean[0].size)),))
         else:
-            unknown = values[len(self.prior.free) :]
-            result = self.noise.distributions(x, mean, self.theta(values), unknown)
+            unknown, measured = values[len(self.prior.free) :], len(data or ())
+            result = self.noise.distributions(x, mean, self.theta(values), unknown, measured)
         return result if data is None else result.of_data(data)
 
     def noise_sd(self, x: Array, mean: Float[Array, "n *q"], values: Array) -> Float[Array, "n *q"]:

@@ -110,6 +110,9 @@ def test_a_joint_distribution_and_trials_by_row():
     problem = jc.Problem(lambda x, theta: theta[0] / 3, PRIOR, likelihood=L.Binomial(trials))
     found = jc.log_posterior(problem, jc.Observations(X, trials - 4), [1.0])
     assert_allclose(found, stats.binom.logpmf(trials - 4, trials, 1 / 3).sum())
+    assert_allclose(problem.noise_sd(X[:2, None], np.full(2, 0.5), np.ones(1)), np.sqrt(10) / 2)
+    with pytest.raises(ValueError, match="12 trials"):
+        problem.check(jc.Observations(X[:6], trials[:6]))
 
 
 @jax.jit

@@ -57,7 +57,7 @@ class NegativeBinomial(_OfCounts):
 class Binomial(_OfCounts):
     """The successes among `trials`. The model gives the probability of one.
 
-    `trials` may also be shaped as `y`, and then serves only those measurements.
+    `trials` may also be shaped as `y`, and other points then take their median.
 
     >>> jc.likelihoods.Binomial(20)
     Binomial(trials)
@@ -75,6 +75,8 @@ class Binomial(_OfCounts):
         super().check(y, limit)
         (trials,) = self.numbers
         if trials is not None and trials.constant and not is_traced(trials):
+            if (size := np.size(trials.given)) not in (1, y.shape[1], y.size):
+                raise ValueError(f"There are {size:,} trials, but y has shape {y.squeeze().shape}.")
             most = trials.known(y[:, 0].shape if y.shape[1] == 1 else y.shape).reshape(y.shape)
             if (most % 1 != 0).any():
                 raise ValueError(f"trials must be whole numbers; got {most[most % 1 != 0][0]:g}.")
