@@ -100,7 +100,7 @@ def records():
 
 
 def growth():
-    """A whole posterior of a line through many drifting measurements, at uneven times."""
+    """The density, and 256 posterior draws, of a line through many drifting measurements, at uneven times."""
     prior, key = jc.Prior({"level": (-1, 1), "slope": (-1, 1)}), jax.random.key(0)
     errors = jc.likelihoods.Autocorrelated(dist.LogUniform(0.01, 1), dist.LogUniform(1e-6, 1e-2))
     problem = jc.Problem(lambda x, theta: theta[0] + theta[1] * x[0], prior, likelihood=errors)
@@ -113,7 +113,7 @@ def growth():
         checked, at = problem.check(data), jnp.array([0, 0.3, 0.1, 10 / count])
         one = timed(lambda: jc.log_posterior(problem, data, at)).warm  # noqa: B023
         gradient = timed(lambda: slope(problem, checked, at)[0]).warm  # noqa: B023
-        whole = timed(lambda: jc.sample_posterior(key, problem, data).pooled[:, 1].mean(), 1)  # noqa: B023
+        whole = timed(lambda: jc.posterior_particles(key, problem, data, 256)[0][:, 1].mean(), 1)  # noqa: B023
         times = map(seconds, (one, gradient, whole.first, whole.warm))
         print(
             count, "density, gradient, first and warm posterior:", *times, whole.value, flush=True

@@ -28,6 +28,8 @@ _DRAWS, _FEWEST_DRAWS, _MOST_SLOPES = 32, 8, 2**23
 # Residuals are too large if their p-value is below the first number and their size, in noise sds,
 # is above the second. A stated noise sd is seldom more accurate than that.
 MISFIT_P, _NOISE_SLACK = 1e-3, 1.1
+# Residuals of less than this many noise sds leave the intervals wide enough, whatever their shape.
+_SMALL = 0.5
 # A combination of parameters is unidentified if its information is below this share of the prior's.
 _WEAK = 0.5
 # It must be so at this share of the draws, since a nonlinear model is flat in places.
@@ -267,7 +269,10 @@ def check_posterior(
         float(np.nanmean(linear.surrogate_variance)),
         _divergence(information, exact),
     )
-    if not (checks.misfit or is_suspect(white[best, measured], outputs[measured])):
-        return checks
-    alternative = better_likelihood(problem, data, outputs, linear.log_likelihood[best])
-    return checks._replace(alternative=alternative)
+    stated, size = linear.log_likelihood[best], checks.misfit_size
+    if not checks.misfit:
+        if size < _SMALL or not is_suspect(white[best, measured], outputs[measured]):
+            return checks
+        # Their size has passed, so only their shape may count against the stated errors.
+        stated += observed.sum() * ((size**2 - 1) / 2 - np.log(size))
+    return checks._replace(alternative=better_likelihood(problem, data, outputs, stated))

@@ -78,7 +78,7 @@ def predict_model(
             )
         each = problem.distributions(x, mean + jnp.sqrt(variance) * normal, values, data)
         if problem.model.approximate:
-            each = each.inside(jnp.zeros(mean.size), jnp.zeros(mean.size, bool))
+            each = each.for_surrogate(None, None)
         return (each.draw(key) if noise else each.mean).reshape(mean.shape)
 
     normal = jax.random.normal(key, (len(draws), *problem.output_shape(x)))

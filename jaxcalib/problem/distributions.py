@@ -12,8 +12,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import namespace
 from jaxcalib.data import Observations
-from jaxcalib.problem.families.base import Family
+from jaxcalib.gaussian import Gaussian
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.censored import CensoredFamily
+
+# A likelihood is linearised at least this many of a surrogate's sds inside its range, and above the
+# second number times a positive measurement.
+_MARGIN, _LEAST_SHARE = 0.5, 1e-8
 
 
 def joined(blocks: Sequence[Any], columns: Sequence[Any]) -> Any:
@@ -30,13 +35,13 @@ class Distributions(eqx.Module):
     Arrays that go in and come out cover all outputs, and are flattened row by row.
     """
 
-    families: tuple[Family, ...]
+    families: tuple[ErrorFamily, ...]
     columns: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
     def apply(self, fn: Callable[..., Any], *arrays: Float[Array, " m"]) -> list[Any]:
         """`fn(family, *parts)` for each family, with its parts of the `arrays`."""
 
-        def part(array: Array, family: Family, own: tuple[int, ...]) -> Array:
+        def part(array: Array, family: ErrorFamily, own: tuple[int, ...]) -> Array:
             if len(self.families) > 1:
                 array = array.reshape(len(family.mean), -1)[:, np.array(own)]
             return array.reshape(family.mean.shape)
@@ -52,7 +57,9 @@ class Distributions(eqx.Module):
         """The array or arrays that `fn` gives, over all outputs."""
         return self.join(self.apply(fn, *arrays))
 
-    def changed(self, fn: Callable[..., Family], *arrays: Float[Array, " m"]) -> "Distributions":
+    def changed(
+        self, fn: Callable[..., ErrorFamily], *arrays: Float[Array, " m"]
+    ) -> "Distributions":
         """With each family replaced by what `fn` gives."""
         return Distributions(tuple(self.apply(fn, *arrays)), self.columns)
 
@@ -67,7 +74,7 @@ class Distributions(eqx.Module):
         return self.join([family.draw(keys[j]) for j, family in enumerate(self.families)])
 
     def information_terms(self, nearby: "Distributions") -> tuple[Array, Float[Array, "k m"]]:
-        """`Family.information_terms`, over all outputs."""
+        """`ErrorFamily.information_terms`, over all outputs."""
         pairs = zip(self.families, nearby.families, strict=True)
         first, others = zip(*(here.information_terms(there) for here, there in pairs), strict=True)
         most = max(map(len, others))
@@ -92,11 +99,21 @@ class Distributions(eqx.Module):
     def inside(self, margin: Float[Array, " m"], kept: Bool[Array, " m"]) -> "Distributions":
         """With the outputs `margin` inside their ranges, except those that are `kept`."""
 
-        def moved(family: Family, margin: Array, kept: Array) -> Family:
+        def moved(family: ErrorFamily, margin: Array, kept: Array) -> ErrorFamily:
             return family.with_mean(jnp.where(kept, family.mean, family.inside(margin)))
 
         return self.changed(moved, margin, kept)
 
+    def for_surrogate(self, outputs: Gaussian | None, data: Observations | None) -> "Distributions":
+        """With a surrogate's mean, which may stray, moved into each family's range."""
+        margin = jnp.zeros(len(self.mean))
+        if outputs is not None:
+            margin += _MARGIN * jnp.sqrt(outputs.variance + 1e-300)
+        if data is not None:
+            y = jnp.pad(jnp.abs(jnp.nan_to_num(data.y.ravel())), (0, len(margin) - data.y.size))
+            margin += self.map(lambda family, y: _LEAST_SHARE * y * (not family.discrete), y)
+        return self.inside(margin, kept=jnp.zeros(len(margin), bool))
 
-def _censored(family: Family, limit: Array, upper: bool) -> Family:
+
+def _censored(family: ErrorFamily, limit: Array, upper: bool) -> ErrorFamily:
     return CensoredFamily.of(family, None if upper else limit, limit if upper else None)

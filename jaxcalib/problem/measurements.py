@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib.gaussian import Diagonal, Gaussian, independent_sum
 from jaxcalib.problem.distributions import Distributions
-from jaxcalib.problem.families.base import Family
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.series import Links, Markov
 
 # The least sd that a count is taken to have when a surrogate's error is weighed against it.
@@ -52,7 +52,7 @@ class Measurements(eqx.Module):
     def at(self, fn: Callable[..., Any], y: Float[Array, " h"], among: Any = None) -> Any:
         """`fn(family, y)` for all outputs. Where `y` is absent, a harmless value stands in."""
 
-        def filled(family: Family, y: Array, present: Array) -> Any:
+        def filled(family: ErrorFamily, y: Array, present: Array) -> Any:
             return fn(family, jnp.where(present, y, 1.0 if family.discrete else 0.5))
 
         size = len(self.weight)
@@ -63,7 +63,7 @@ class Measurements(eqx.Module):
     def resolution(self) -> Float[Array, " m"]:
         """The change in each output that one measurement can just detect; 1 if it is left out."""
 
-        def resolution(family: Family) -> Array:
+        def resolution(family: ErrorFamily) -> Array:
             # Where counts are nearly certain, it takes a good part of one count.
             least = _LEAST_COUNT * family.discrete / jnp.maximum(family.spread, 1e-150)
             return jnp.maximum(least, 1.0) / jnp.abs(family.slope())

@@ -1,6 +1,5 @@
 """A model, a prior and the noise, which together give the Gaussian of the observations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -20,7 +19,7 @@ from jaxcalib.problem.matching import NEEDS_NORMAL_ERRORS, check_controls, check
 from jaxcalib.problem.measurements import Measurements
 from jaxcalib.problem.model import AbstractModel, Model, output_structure
 from jaxcalib.problem.noise import NoiseModel
-from jaxcalib.problem.replicates import Pooled
+from jaxcalib.problem.replicates import Pooled, Rows, once_a_point
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior, as_prior
 from jaxcalib.space.sobol import fixed_points
@@ -28,11 +27,6 @@ from jaxcalib.space.sobol import fixed_points
 # Without data, the outputs' spread is judged at this many points and prior draws. It only sets the
 # scale of a wide prior, so few suffice.
 _REFERENCE_POINTS, _REFERENCE_DRAWS = 16, 8
-# A surrogate's mean may stray out of a likelihood's range, so the likelihood is linearised at least
-# this many of its sds inside. It is also kept above the second number times a positive measurement.
-_MARGIN, _LEAST_SHARE = 0.5, 1e-8
-
-Rows = slice | np.ndarray
 
 
 class Problem(eqx.Module):
@@ -239,36 +233,30 @@ class Problem(eqx.Module):
         """
         theta, shape = self.theta(values), self.output_shape(x)
         weight = jnp.ones(self.size(x)) if weight is None else weight
-        outputs, bias, links = None, None, None
+        outputs, bias = None, None
         if self.model.exact:
             mean = self.model.gaussian(x, theta).mean
         else:
-            outputs = _once_a_point(lambda rows: self.model.gaussian(x[rows], theta), len(x), data)
+            outputs = once_a_point(lambda rows: self.model.gaussian(x[rows], theta), len(x), data)
             mean = outputs.mean
         used = weight > 0
         mean = jnp.where(used | jnp.isfinite(mean), mean, 1.0)
         distributions = self.distributions(x, mean.reshape(shape), values, data)
-        margin = (
-            jnp.zeros(len(mean))
-            if outputs is None
-            else _MARGIN * jnp.sqrt(outputs.variance + 1e-300)
-        )
-        if self.model.approximate and data is not None:
-            measured = jnp.pad(
-                jnp.abs(jnp.nan_to_num(data.y.ravel())), (0, len(mean) - data.y.size)
-            )
-            margin += distributions.map(lambda f, y: _LEAST_SHARE * y * (not f.discrete), measured)
-        distributions = distributions.inside(margin, used & (not self.model.approximate))
+        if self.model.approximate:
+            distributions = distributions.for_surrogate(outputs, data)
+        else:
+            distributions = distributions.inside(jnp.zeros(len(mean)), kept=used)
         if self.discrepancy is not None:
             by_row = mean.reshape(shape)
-            bias = _once_a_point(lambda r: self._bias(x[r], by_row[r], values, data), len(x), data)
+            bias = once_a_point(lambda r: self._bias(x[r], by_row[r], values, data), len(x), data)
+        if self.noise is None or not self.noise.serial:
+            return Measurements(distributions, weight, outputs, bias, None)
         if data is not None and data.links is not None and len(x) == len(data):
             links = data.links
-        elif self.noise is not None:
+        else:
             linked = used & (np.arange(len(used)) < data.y.size) if apart and data else used
             links = self.noise.links(x, linked.reshape(len(x), -1))
-        separate = self.noise is None or self.noise.separate
-        return Measurements(distributions, weight, outputs, bias, links, separate)
+        return Measurements(distributions, weight, outputs, bias, links, self.noise.separate)
 
     def gaussian(
         self,
@@ -318,7 +306,7 @@ class Problem(eqx.Module):
             mean = outputs.mean.reshape(self.output_shape(x[rows]))
             return independent_sum(outputs, self._bias(x[rows], mean, values, data))
 
-        return _once_a_point(biased_model, len(x), None if self.independent else data)
+        return once_a_point(biased_model, len(x), None if self.independent else data)
 
     def _bias(self, x: Array, mean: Array, values: Array, data: Observations | None) -> Gaussian:
         assert self.discrepancy is not None
@@ -344,19 +332,6 @@ class Problem(eqx.Module):
         theta = jax.vmap(self.prior.theta)(self.prior.fixed_latent_sample(_REFERENCE_DRAWS))
         outputs = jax.vmap(self.model.mean, (None, 0))(x, theta).reshape(len(theta) * len(x), -1)
         return jax.lax.stop_gradient(ReferenceScales(self.domain, x, outputs))
-
-
-def _once_a_point(
-    at: Callable[[Rows], Gaussian], count: int, data: Observations | None
-) -> Gaussian:
-    """The Gaussian `at` all of `count` rows, with the `data`'s replicates computed once."""
-    if data is None or not data.originals:
-        return at(slice(None))
-    originals = np.append(data.originals, np.arange(len(data), count)).astype(int)
-    distinct, index = np.unique(originals, return_inverse=True)
-    gaussian = at(distinct)
-    rows_by_point = np.arange(len(gaussian.mean)).reshape(len(distinct), -1)
-    return gaussian.repeated(rows_by_point[index].ravel())
 
 
 def _joint_prior(prior: Prior, *nuisances: NoiseModel | Discrepancy | None) -> Prior:

@@ -6,6 +6,7 @@ the deviance residual `r = ±√(k (s²/σ² − 1 − log s²/σ²))`. So `r` s
 measurement, and every method that works on a Gaussian works on pooled data too.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ from jaxcalib.problem.noise import NoiseModel
 _MAX_UNPOOLED = 256
 # The sd given to replicates that agree exactly, so that its log is finite.
 _MIN_SCATTER = 1e-100
+
+Rows = slice | np.ndarray
 
 
 class _Groups(NamedTuple):
@@ -134,3 +137,14 @@ def pooled(data: Observations, noise: NoiseModel | None) -> Observations:
         sd = np.where(np.isnan(sd), noise_sd, sd)
     fewer = Pooled(data, x, index.ravel(), sd.reshape(len(data), -1))
     return fewer if 2 * len(fewer) <= len(data) else data
+
+
+def once_a_point(at: Callable[[Rows], Gaussian], count: int, data: Observations | None) -> Gaussian:
+    """The Gaussian `at` all of `count` rows, with the `data`'s replicates computed once."""
+    if data is None or not data.originals:
+        return at(slice(None))
+    originals = np.append(data.originals, np.arange(len(data), count)).astype(int)
+    distinct, index = np.unique(originals, return_inverse=True)
+    gaussian = at(distinct)
+    rows_by_point = np.arange(len(gaussian.mean)).reshape(len(distinct), -1)
+    return gaussian.repeated(rows_by_point[index].ravel())

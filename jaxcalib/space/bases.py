@@ -107,7 +107,7 @@ class Uniform(Base):
         return dist.Uniform(self.low, self.high)
 
 
-class Normal(Base):
+class NormalBase(Base):
     """Jointly normal values; `scale` is a vector of sds or a lower Cholesky factor."""
 
     loc: Array

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 
 from jaxcalib._util.arrays import is_traced, leaf
-from jaxcalib.space.bases import Base, Normal, Uniform, all_or_none, sampled_base
+from jaxcalib.space.bases import Base, NormalBase, Uniform, all_or_none, sampled_base
 from jaxcalib.space.box import check_range
 from jaxcalib.space.scalar import scalar_base, without_far_ends
 
@@ -134,9 +134,9 @@ def _base_of(source: Any, size: int, label: str) -> Base:
         return Uniform(low, high)
     base: Base
     if type(source) is dist.Normal:
-        base = Normal(vector(source.loc), vector(source.scale))
+        base = NormalBase(vector(source.loc), vector(source.scale))
     elif isinstance(source, dist.MultivariateNormal | dist.LowRankMultivariateNormal):
-        base = Normal(vector(source.loc), leaf(source.scale_tril))
+        base = NormalBase(vector(source.loc), leaf(source.scale_tril))
     elif source.event_shape or hasattr(source, "mixing_distribution"):
         base = sampled_base(jax.tree.map(leaf, source), size)
     else:
@@ -144,7 +144,7 @@ def _base_of(source: Any, size: int, label: str) -> Base:
         if is_traced(log_mass) or (np.abs(np.asarray(log_mass)) < _MASS_ERROR).all():
             return base
         raise _unusable(label, "its density does not integrate to 1")
-    moments = (base.loc, base.scale) if isinstance(base, Normal) else (base.centre, base.scale)
+    moments = (base.loc, base.scale) if isinstance(base, NormalBase) else (base.centre, base.scale)
     if not is_traced(moments) and not all(np.isfinite(np.asarray(m)).all() for m in moments):
         raise _unusable(label, "its draws are not finite")
     return base

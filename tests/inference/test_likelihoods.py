@@ -37,7 +37,7 @@ def assert_near_quadrature(posterior, log_density, shift, spread):
     assert_allclose(posterior.pooled.std(axis=0), sd, rtol=spread)
 
 
-def test_counts_from_the_posterior_to_arviz(tmp_path):
+def test_counts_from_the_posterior_to_arviz():
     y = np.random.default_rng(0).poisson(MEAN).astype(float)
     y[5] = np.nan
     problem = jc.Problem(decay, PRIOR, likelihood=L.Poisson())
@@ -53,9 +53,6 @@ def test_counts_from_the_posterior_to_arviz(tmp_path):
     counts = tree.posterior_predictive["y"].values
     assert counts.min() == 0 and not (counts % 1).any() and 1 < az.loo(tree).p < 3
     assert_allclose(counts[..., 10].var(), counts[..., 10].mean(), rtol=0.15)
-    jc.save(tmp_path / "posterior", posterior)
-    with pytest.warns(jc.CalibrationWarning, match="left out.*model="):
-        assert "log_likelihood" not in jc.to_arviz(jc.load(tmp_path / "posterior"))
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_a_posterior_needs_its_model_only_to_predict(round_trip):
     posterior = jc.sample_posterior(KEY, problem, jc.Observations(FIVE, np.sin(FIVE)))
     loaded = round_trip(posterior)
     assert str(loaded) == str(posterior)
-    assert_array_equal(jc.to_arviz(loaded).posterior["noise_sd"], posterior.samples["noise_sd"])
+    with pytest.warns(jc.CalibrationWarning, match="left out.*model="):
+        assert_array_equal(jc.to_arviz(loaded).posterior["noise_sd"], posterior.samples["noise_sd"])
     with pytest.raises(TypeError, match="model="):
         loaded.predict(KEY, FIVE)
     assert_array_equal(

@@ -129,8 +129,8 @@ def test_an_executor_runs_several_at_once(wave):
         return simulator(x, theta)
 
     with ThreadPoolExecutor(3) as pool:
-        result = calibrate(wave, code, executor=pool, tolerance=0)
-    assert len(result.runs) == 32
+        result = calibrate(wave, code, budget=44, executor=pool, tolerance=0)
+    assert len(result.runs) == 44
     assert_exact(wave, result)
 
 

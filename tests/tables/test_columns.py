@@ -89,7 +89,7 @@ def test_outputs_that_look_like_labels_and_labels_that_look_like_outputs(tmp_pat
     assert own.outputs == ["index", "y[2]"]
     runs = "X,t,k,y\n" + "".join(f"{row},1,1,2\n" for row in range(1, 7))
     assert "counts the rows" in refusal(with_both(tmp_path, runs, "X,t,y\n1,1,2\n"))
-    assert "'<2' is not" in refusal(with_both(tmp_path, "t,k,y,z\n1,1,2,3\n", "t,y,z\n1,2,<2\n"))
+    assert "'~2' is not" in refusal(with_both(tmp_path, "t,k,y,z\n1,1,2,3\n", "t,y,z\n1,2,~2\n"))
 
 
 @pytest.mark.parametrize(

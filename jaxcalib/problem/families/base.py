@@ -25,7 +25,7 @@ _SMALL_DEVIANCE = 1e-4
 _DIFFERENCE = 1e-5
 
 
-class Family(eqx.Module):
+class ErrorFamily(eqx.Module):
     """Independent measurements, one for each of the model's outputs in `mean`.
 
     Arrays are shaped as `mean`, and methods work element by element.
@@ -184,7 +184,7 @@ class Family(eqx.Module):
         return jnp.round(self.centre) if self.discrete else self.centre
 
 
-class DevianceFamily(Family):
+class DevianceFamily(ErrorFamily):
     """A family given by its deviance: twice the fall of the log density from its best output."""
 
     @abstractmethod

@@ -9,23 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.problem.families.base import HALF_LOG_2PI, ONE_SIDED, Family
+from jaxcalib.problem.families.base import HALF_LOG_2PI, ONE_SIDED, ErrorFamily
 from jaxcalib.problem.families.continuous import NormalFamily
 from jaxcalib.problem.families.quadrature import Support
 
 
-class CensoredFamily(Family):
+class CensoredFamily(ErrorFamily):
     """Of a value beyond `low` or `high`, only the side is known. An absent limit is infinite.
 
     A continuous value at a limit counts as beyond it, and a count does not.
     """
 
-    inner: Family
+    inner: ErrorFamily
     low: Array | None
     high: Array | None
 
     @classmethod
-    def of(cls, inner: Family, low: Array | None, high: Array | None) -> Family:
+    def of(cls, inner: ErrorFamily, low: Array | None, high: Array | None) -> ErrorFamily:
         """`inner` behind these limits, which replace its own wherever they are finite."""
         if isinstance(inner, CensoredFamily):
             low, high = _replaced(inner.low, low), _replaced(inner.high, high)

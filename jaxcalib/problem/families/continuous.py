@@ -10,14 +10,14 @@ import numpy as np
 from jax.scipy.special import gammaln, log_ndtr
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxcalib.problem.families.base import HALF_LOG_2PI, DevianceFamily, Family, beta_cdf
+from jaxcalib.problem.families.base import HALF_LOG_2PI, DevianceFamily, ErrorFamily, beta_cdf
 from jaxcalib.problem.families.quadrature import Support
 
 # The least output on the log scale: far below any measurement, and its square is still a number.
 _LEAST_OUTPUT = 1e-100
 
 
-class NormalFamily(Family):
+class NormalFamily(ErrorFamily):
     """`y` is normal about `mean`; or if `log`, their logs are. A series has a `length`."""
 
     sd: Array

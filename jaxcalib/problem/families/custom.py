@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.callables import Carried
 from jaxcalib.problem.families import quadrature
-from jaxcalib.problem.families.base import HALF_LOG_2PI, Family
+from jaxcalib.problem.families.base import HALF_LOG_2PI, ErrorFamily
 from jaxcalib.problem.families.quadrature import Support
 
 # Pearson's residual is used, but its square is kept this near to the deviance from the centre.
@@ -24,7 +24,7 @@ _LEAST_TAIL = 1e-12
 _LEAST_OUTPUT = 1e-30
 
 
-class CustomFamily(Family):
+class CustomFamily(ErrorFamily):
     """`fn(x[d], mean, theta)` gives the distribution of the measurements at one point."""
 
     fn: Carried

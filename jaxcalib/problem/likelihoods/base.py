@@ -9,7 +9,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcalib.problem.families.base import Family
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.positive import Positive
 from jaxcalib.space.box import Box
 
@@ -26,7 +26,7 @@ class Likelihood(eqx.Module):
     arguments: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         """The distribution of the measurements, given the `numbers`, each shaped as `mean`."""
 
     def _checked(self, *given: Any) -> tuple[Positive | None, ...]:

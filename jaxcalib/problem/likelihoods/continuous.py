@@ -11,7 +11,7 @@ from jaxcalib._util.arrays import floats, labelled, table
 from jaxcalib._util.names import Names
 from jaxcalib._util.result import saved
 from jaxcalib._util.text import suggestion
-from jaxcalib.problem.families.base import Family
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.continuous import NormalFamily, StudentFamily
 from jaxcalib.problem.likelihoods.base import Likelihood, refuse
 from jaxcalib.problem.series import Links, link
@@ -58,7 +58,7 @@ class Normal(Likelihood):
     def __init__(self, sd: Any = 0, relative: Any = 0) -> None:
         self.numbers = self._checked(*_sd_parts(sd, relative))
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return NormalFamily(mean, _total_sd(mean, *numbers))
 
     @property
@@ -81,7 +81,7 @@ class LogNormal(Likelihood):
     def __init__(self, sigma: Any) -> None:
         self.numbers = self._checked(sigma)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return NormalFamily(mean, numbers[0], log=True)
 
     def check(self, y: np.ndarray, limit: np.ndarray) -> None:
@@ -104,7 +104,7 @@ class StudentT(Likelihood):
     def __init__(self, sd: Any, df: Any) -> None:
         self.numbers = self._checked(sd, df)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return StudentFamily(mean, *numbers)
 
 
@@ -156,7 +156,7 @@ class Autocorrelated(Likelihood):
         settings = {"coordinates": self.coordinates, "along": self.along, "log": self.log or None}
         return {"sd": 0} | super().stored() | {k: v for k, v in settings.items() if v is not None}
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return NormalFamily(mean, _total_sd(mean, *numbers[:2]), self.log, numbers[2])
 
     def for_domain(self, domain: Box | None) -> Self:

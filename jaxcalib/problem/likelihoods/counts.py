@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxcalib._util.arrays import is_traced
 from jaxcalib._util.result import saved
-from jaxcalib.problem.families.base import Family
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.counts import BinomialFamily, NegativeBinomialFamily, PoissonFamily
 from jaxcalib.problem.likelihoods.base import Likelihood, refuse
 from jaxcalib.problem.positive import Positive
@@ -31,7 +31,7 @@ class Poisson(_OfCounts):
     def __init__(self) -> None:
         self.numbers = ()
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return PoissonFamily(mean)
 
 
@@ -49,7 +49,7 @@ class NegativeBinomial(_OfCounts):
     def __init__(self, concentration: Any) -> None:
         self.numbers = self._checked(concentration)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return NegativeBinomialFamily(mean, *numbers)
 
 
@@ -68,7 +68,7 @@ class Binomial(_OfCounts):
     def __init__(self, trials: Any) -> None:
         self.numbers = (Positive(trials, "noise_trials", by_row=True),)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return BinomialFamily(mean, *numbers)
 
     def check(self, y: np.ndarray, limit: np.ndarray) -> None:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib._util.callables import Carried, check_order
 from jaxcalib._util.result import saved
-from jaxcalib.problem.families.base import Family
+from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.censored import CensoredFamily
 from jaxcalib.problem.families.custom import CustomFamily
 from jaxcalib.problem.likelihoods.base import Likelihood
@@ -27,7 +27,7 @@ class Custom(Likelihood):
         check_order(fn, "x", "mean", "theta")
         self.numbers, self.fn = (), Carried(fn)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         return CustomFamily(mean, self.fn, x, theta)
 
 
@@ -71,7 +71,7 @@ class Censored(Likelihood):
         inner = self.inner.with_numbers(change)
         return self.replaced(inner=inner, numbers=inner.numbers)
 
-    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> Family:
+    def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         def shaped(limit: Array | None) -> Array | None:
             if limit is not None and limit.size > 1 and limit.shape != mean.shape[1:]:
                 raise ValueError(
