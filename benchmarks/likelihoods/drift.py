@@ -99,25 +99,27 @@ def records():
         print("hymod_record", errors, _bands(result.posterior, None, y, ~early), flush=True)
 
 
+def _times_at(count, problem, key):
+    rng = np.random.default_rng(0)
+    t = (np.arange(count) + rng.uniform(-0.1, 0.1, count)) / count
+    y = 0.3 * t + lfilter([0.1 * np.sqrt(0.19)], [1, -0.9], rng.normal(size=count))
+    data = jc.Observations(*rng.permutation(np.stack([t, y]), axis=1))
+    slope, at = jax.jit(jax.grad(jc.log_posterior, 2)), jnp.array([0, 0.3, 0.1, 10 / count])
+    return (
+        timed(lambda: jc.log_posterior(problem, data, at)).warm,
+        timed(lambda: slope(problem, data, at)[0]).warm,
+        timed(lambda: jc.posterior_particles(key, problem, data, 256)[1], 1).warm,
+    )
+
+
 def growth():
-    """The density, and 256 posterior draws, of a line through many drifting measurements, at uneven times."""
+    """The warm time for a line through many drifting measurements, at uneven, shuffled times."""
     prior, key = jc.Prior({"level": (-1, 1), "slope": (-1, 1)}), jax.random.key(0)
     errors = jc.likelihoods.Autocorrelated(dist.LogUniform(0.01, 1), dist.LogUniform(1e-6, 1e-2))
     problem = jc.Problem(lambda x, theta: theta[0] + theta[1] * x[0], prior, likelihood=errors)
     for count in 10_000, 100_000:
-        rng = np.random.default_rng(0)
-        t = (np.arange(count) + rng.uniform(-0.1, 0.1, count)) / count
-        y = 0.3 * t + lfilter([0.1 * np.sqrt(0.19)], [1, -0.9], rng.normal(size=count))
-        data = jc.Observations(*rng.permutation(np.stack([t, y]), axis=1))
-        slope = jax.jit(jax.grad(jc.log_posterior, 2))
-        checked, at = problem.check(data), jnp.array([0, 0.3, 0.1, 10 / count])
-        one = timed(lambda: jc.log_posterior(problem, data, at)).warm  # noqa: B023
-        gradient = timed(lambda: slope(problem, checked, at)[0]).warm  # noqa: B023
-        whole = timed(lambda: jc.posterior_particles(key, problem, data, 256)[0][:, 1].mean(), 1)  # noqa: B023
-        times = map(seconds, (one, gradient, whole.first, whole.warm))
-        print(
-            count, "density, gradient, first and warm posterior:", *times, whole.value, flush=True
-        )
+        times = map(seconds, _times_at(count, problem, key))
+        print(count, "density, gradient, 256 draws:", *times, flush=True)
 
 
 if __name__ == "__main__":
