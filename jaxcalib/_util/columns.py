@@ -1,9 +1,9 @@
 """The names that runs and observations came with, kept until the declared ones are known."""
 
-import copy
 from typing import Any, NamedTuple
 
 from jaxcalib._util.arrays import labelled, leaf, reordered
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.names import Names, check_row_labels, is_series, positions
 
 
@@ -50,10 +50,7 @@ def _has_labels(part: Any) -> bool:
 
 def with_columns[Data](data: Data, columns: Columns, **parts: Any) -> Data:
     """`data` with these names for its columns, and some of its `parts` replaced."""
-    changed = copy.copy(data)
-    for name, part in (parts | {"columns": columns}).items():
-        object.__setattr__(changed, name, part)
-    return changed
+    return with_fields(data, columns=columns, **parts)
 
 
 def arranged(data: Any, what: str, wanted: Columns) -> Any:

@@ -18,7 +18,7 @@ from jaxcalib.data import Observations
 from jaxcalib.problem.likelihoods import Autocorrelated, Binomial, Censored
 from jaxcalib.problem.likelihoods.wrappers import Custom
 from jaxcalib.problem.problem import Problem
-from jaxcalib.problem.series import Links, link
+from jaxcalib.problem.series import Links, along_outputs, along_points
 
 # Fewer measurements cannot tell likelihoods apart, and the numbers are fitted to at most these.
 _FEWEST, _MOST = 8, 2000
@@ -175,12 +175,13 @@ def _series(problem: Problem, x: np.ndarray, seen: np.ndarray) -> Iterator[tuple
     (n, q), d = seen.shape, x.shape[1]
     names = problem.domain.names if problem.domain else range(d)
     for along in range(d if n >= _FEWEST else 0):
-        rows, distance = link(x, along, seen)
-        yield Links(rows * q + np.arange(q), distance), f", along={names[along]!r}" * (d > 1)
+        yield along_points(x, along, seen), f", along={names[along]!r}" * (d > 1)
     parts = problem.noise.parts if problem.noise else ()
     if q >= _FEWEST and not any(isinstance(p, Autocorrelated) and p.by_position for p in parts):
-        columns, distance = link(np.arange(q, dtype=float)[:, None], 0, seen.T)
-        yield Links(columns.T + q * np.arange(n)[:, None], distance.T), f", coordinates=range({q})"
+        yield (
+            along_outputs(np.arange(q, dtype=float)[:, None], 0, seen),
+            f", coordinates=range({q})",
+        )
 
 
 def _fitted(candidate: _Candidate, count: int) -> tuple[float, str, str]:

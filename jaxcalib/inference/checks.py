@@ -155,16 +155,14 @@ def _linearise(
         )
         slopes, residual = (means - exact.mean[None]).T / probes[None], data.flat - full.mean
         white, exact_white = full.whiten(jnp.column_stack([residual, slopes])), exact.whiten(slopes)
-        log_likelihood, score = full.log_prob_of_sample(white[:, 0]), white[:, 0] @ white[:, 1:]
+        log_likelihood, score = data.log_likelihood(full), white[:, 0] @ white[:, 1:]
         if not (problem.noise is None or problem.noise.constant or problem.plain(data)):
-            nearby = jax.vmap(lambda point: problem.observed(data, point).log_prob(data.flat))(
-                points
-            )
+            nearby = jax.vmap(lambda v: data.log_likelihood(problem.observed(data, v)))(points)
             score = (nearby - log_likelihood) / probes
         return Linearised(
             residual / jnp.sqrt(full.variance),
             white[:, 0],
-            log_likelihood + (1 - data.seen).sum() * 0.5 * np.log(2 * np.pi),
+            log_likelihood,
             white[:, 1:],
             score,
             exact_white.T @ exact_white,

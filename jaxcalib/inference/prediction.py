@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcalib._util.columns import with_columns
 from jaxcalib._util.mapping import blocked
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.result import Result
 from jaxcalib.data import Observations
 from jaxcalib.inference.diagnostics import thinned
@@ -134,7 +134,7 @@ def replicated(
         )
     else:
         # New measurements are not censored where these happened to be.
-        uncensored = with_columns(data, data.columns, below=None, above=None)
+        uncensored = with_fields(data, below=None, above=None)
         result = predict_model(key, problem, data.x, draws, not own_errors, uncensored)
     samples = np.asarray(result.samples).reshape(len(draws), -1)
     if not own_errors:

@@ -167,5 +167,12 @@ def load(
             f"{path} has format version {version}, and this jaxcalib reads up to "
             f"{FORMAT_VERSION}. Upgrade jaxcalib."
         )
-    code = {"model": model, "prior": prior, "noise_sd": noise_sd, "kernel": kernel, "trend": trend}
-    return _decode(manifest["value"], arrays, code | {"likelihood": likelihood}, version)
+    code = {
+        "model": model,
+        "prior": prior,
+        "noise_sd": noise_sd,
+        "likelihood": likelihood,
+        "kernel": kernel,
+        "trend": trend,
+    }
+    return _decode(manifest["value"], arrays, code, version)

@@ -1,6 +1,5 @@
 """The bias between the model and reality, as a Gaussian process (Kennedy and O'Hagan 2001)."""
 
-import copy
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import floats, is_traced, table
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.result import saved
 from jaxcalib.gaussian import Blocks, Dense, Gaussian, LowRank, cholesky
 from jaxcalib.problem.matern import ProductMatern52, Quasiseparable
@@ -99,9 +99,7 @@ class Discrepancy(eqx.Module):
         columns = 0 if self.coordinates is None else self.coordinates.shape[1]
         labels += [f"[outputs{'' if columns == 1 else j}]" for j in range(columns)]
         lengths = Prior({f"discrepancy_length{label}": self.stored()["length"] for label in labels})
-        changed = copy.copy(self)
-        object.__setattr__(changed, "lengths", lengths)
-        return changed
+        return with_fields(self, lengths=lengths)
 
     def stored(self) -> dict[str, Any]:
         """The arguments from which this discrepancy would be built again."""

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxcalib._util.arrays import floats, is_traced, namespace
 from jaxcalib._util.columns import with_columns
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.names import Names, listed, positions
 from jaxcalib.data import Observations, Runs
 from jaxcalib.problem.discrepancy import Discrepancy
@@ -66,7 +67,7 @@ def _suited(data: Observations, noise: NoiseModel) -> Observations:
     y = floats(data.y).reshape(len(data), -1)
     links = noise.links(floats(data.x), ~namespace(y).isnan(y))
     if is_traced((data, links)):
-        return with_columns(data, data.columns, links=links)
+        return with_fields(data, links=links)
     sd = np.full(y.shape, np.nan) if data.sd is None else floats(data.sd).reshape(y.shape)
     for part, own in zip(noise.parts, noise.columns(y.shape[1]), strict=True):
         part.check(y[:, own], data.side.reshape(y.shape)[:, own] != 0)
@@ -87,7 +88,7 @@ def _suited(data: Observations, noise: NoiseModel) -> Observations:
             )
         with jax.ensure_compile_time_eval():
             links = jax.device_put(links)
-    return with_columns(data, data.columns, links=links)
+    return with_fields(data, links=links)
 
 
 def lined_up(

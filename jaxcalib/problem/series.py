@@ -48,6 +48,18 @@ def link(points: Float[Any, "n k"], along: int, used: Bool[Any, "n c"]) -> Links
     return Links(previous, position[:, None] - position[previous])
 
 
+def along_points(x: Float[Any, "n d"], along: int, used: Bool[Any, "n c"]) -> Links:
+    """Links by flat index, where each output is a series along one of the controls."""
+    rows, distance = link(x, along, used)
+    return Links(rows * used.shape[1] + np.arange(used.shape[1])[None], distance)
+
+
+def along_outputs(coordinates: Float[Any, "c k"], along: int, used: Bool[Any, "n c"]) -> Links:
+    """Links by flat index, where each row holds series along one of the outputs' coordinates."""
+    columns, distance = link(coordinates, along, used.T)
+    return Links(columns.T + used.shape[1] * np.arange(len(used))[:, None], distance.T)
+
+
 class Markov(Gaussian):
     """Errors of sd `scale`, each correlated with the `previous` one by `correlation`.
 

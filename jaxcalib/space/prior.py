@@ -1,6 +1,5 @@
 """What is known of the parameters before any measurement."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from scipy.special import ndtri
 
 from jaxcalib._util.arrays import floats, in_order, is_traced, leaf
 from jaxcalib._util.keys import as_key
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.names import repeated
 from jaxcalib.space.bases import Uniform
 from jaxcalib.space.blocks import Block, block_of
@@ -116,11 +116,8 @@ class Prior(eqx.Module):
         """The prior of these parameters followed by independent `other` ones."""
         if twice := repeated(self.names + other.names):
             raise ValueError(f"The name {twice[0]!r} is used twice; rename that parameter.")
-        joined = copy.copy(self)
-        object.__setattr__(joined, "names", self.names + other.names)
-        object.__setattr__(joined, "blocks", self.blocks + other.blocks)
-        object.__setattr__(joined, "fixed", self.fixed | other.fixed)
-        return joined
+        names, blocks = self.names + other.names, self.blocks + other.blocks
+        return with_fields(self, names=names, blocks=blocks, fixed=self.fixed | other.fixed)
 
     def _spans(self) -> Iterator[tuple[Block, slice]]:
         """Each block, and its slice of the latent coordinates."""

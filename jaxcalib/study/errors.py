@@ -28,6 +28,11 @@ class _Group(NamedTuple):
     kind: str | None
     given: Any
     sd: Any
+    limits: tuple[float | None, ...]
+
+    @property
+    def limited(self) -> bool:
+        return self.limits != (None, None)
 
     @property
     def sigma(self) -> Any:
@@ -37,8 +42,7 @@ class _Group(NamedTuple):
 def _serial(spec: Spec, outputs: list[str], data: Observations, group: _Group) -> Any:
     """Autocorrelated errors, if the study asks for them or leaves a series' errors unknown."""
     y = np.asarray(data.y).reshape(len(data), -1)[:, group.columns]
-    censored = data.side.reshape(len(data), -1)[:, group.columns].any()
-    censored |= any(ends[group.columns[0]] is not None for ends in noise.limits(spec, outputs))
+    censored = group.limited or data.side.reshape(len(data), -1)[:, group.columns].any()
     if group.kind is None and (censored or spec.field.discrepancy):
         return None
     shortest = SHORTEST if group.kind is None else 2
@@ -103,6 +107,7 @@ def noise_model(
     trials = np.where(np.isnan(trials + 0 * y), field.trials or np.nan, trials)
     trials = np.where(np.isnan(y), np.nanmax(trials, initial=1), trials)
     own_sd = np.nan * y if data.sd is None else np.asarray(data.sd).reshape(y.shape)
+    limits = list(zip(*noise.limits(spec, outputs), strict=True))
     parts, places = [], np.zeros(len(outputs), int)
     for place, (columns, unknown) in enumerate(noise.unknown_sds(spec, outputs, y)):
         first = columns[0]
@@ -110,14 +115,15 @@ def noise_model(
         sd = unknown if given[first] in (None, "unknown") else given[first]
         if given[first] is None and np.isfinite(own_sd[:, columns]).all():
             sd = float(np.median(own_sd[:, columns][np.isfinite(y[:, columns])]))
-        group, part = _Group(outputs[first], columns, kinds[first], given[first], sd), None
+        group, part = (
+            _Group(outputs[first], columns, kinds[first], given[first], sd, limits[first]),
+            None,
+        )
         by_default = group.kind is None and group.given == "unknown" and measured
         if by_default or "autocorrelated" in (group.kind or ""):
             part = _serial(spec, outputs, data, group)
         part = part or _independent(group, trials[:, columns])
-        below, above = (ends[first] for ends in noise.limits(spec, outputs))
-        unlimited = below is None and above is None
-        parts.append(part if unlimited else likelihoods.Censored(part, below, above))
+        parts.append(likelihoods.Censored(part, *group.limits) if group.limited else part)
         places[columns] = place
     model = NoiseModel.of(None, parts[0] if len(parts) == 1 else Grouped(parts, places.tolist()))
     assert model is not None

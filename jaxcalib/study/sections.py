@@ -19,9 +19,13 @@ Positive = Annotated[float, Field(gt=0)]
 _Listed = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 Texts = Annotated[list[str], _Listed]
 _AsText = BeforeValidator(lambda given: str(given) if type(given) in (int, float) else given)
-_Word = BeforeValidator(
-    lambda v: "".join(filter(str.isalnum, v.lower())) if isinstance(v, str) else v
-)
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
+
+
+_Word = BeforeValidator(lambda given: _letters(given) if isinstance(given, str) else given)
 
 
 class Section(BaseModel):
@@ -205,8 +209,8 @@ def _errors(given: Any) -> Any:
     """The names as in `ERRORS`, whatever their case and punctuation; `StudentT` is `student`."""
     if isinstance(given, dict):
         return {output: _errors(str(name)) for output, name in given.items()}
-    spelt = {name.replace("_", ""): name for name in ERRORS} | {"studentt": "student"}
-    if (word := "".join(filter(str.isalnum, str(given).lower()))) not in spelt:
+    spelt = {_letters(name): name for name in ERRORS} | {"studentt": "student"}
+    if (word := _letters(str(given))) not in spelt:
         raise ValueError(f"{given!r} is not known; {suggestion(str(given), ERRORS)}")
     return spelt[word]
 

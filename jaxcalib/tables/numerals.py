@@ -90,6 +90,11 @@ def is_quantity(cell: str) -> bool:
     return is_number(split_limit(cell)[1]) or bool(_QUANTITY.fullmatch(cell))
 
 
+def has_limits(cells: list[str]) -> bool:
+    """Whether any cell may be a limit. One pass over a column is far quicker than one a cell."""
+    return not set("<>≤≥").isdisjoint("".join(cells))
+
+
 def split_limit(cell: str) -> tuple[int, str]:
     """The side of a cell such as `<0.01` and its number; or 0 and the cell."""
     sign = _LIMIT.match(cell)

@@ -10,6 +10,7 @@ from jaxcalib._util.text import suggestion
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
 from jaxcalib.tables.numerals import (
     DecimalMarks,
+    has_limits,
     is_failure,
     is_undetected,
     parse,
@@ -177,7 +178,9 @@ class Table:
 
     def sides(self, name: str) -> np.ndarray:
         """For each cell, 0; or for a limit such as `<0.01`, the side on which the value lies."""
-        return np.array([split_limit(cell)[0] for cell in self.cells(name)], int)
+        if not has_limits(cells := self.cells(name)):
+            return np.zeros(len(cells), int)
+        return np.array([split_limit(cell)[0] for cell in cells], int)
 
     def numbers(self, name: str, failures: bool = False, limits: bool = False) -> np.ndarray:
         """The column's values, NaN where missing. With `failures`, words like `failed` are NaN.
@@ -185,7 +188,7 @@ class Table:
         With `limits`, a cell such as `<0.01` gives its limit.
         """
         cells = self.cells(name)
-        if limits and not set("<>≤≥").isdisjoint("".join(cells)):
+        if limits and has_limits(cells):
             declared = self.request.missing or ()
             cells = [cell if cell in declared else split_limit(cell)[1] for cell in cells]
         if units_differ(heading(name).unit, self.unit(name)):

@@ -1,6 +1,5 @@
 """The contract of a likelihood."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -9,6 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcalib._util.modules import with_fields
 from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.positive import Positive
 from jaxcalib.space.box import Box
@@ -41,16 +41,11 @@ class Likelihood(eqx.Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.stored())})"
 
-    def replaced(self, **fields: Any) -> Self:
-        """A copy with other values in these `fields`."""
-        changed = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(changed, name, value)
-        return changed
-
     def with_numbers(self, change: Callable[[Positive], Positive]) -> Self:
         """The likelihood with each of its numbers changed."""
-        return self.replaced(numbers=tuple(number and change(number) for number in self.numbers))
+        return with_fields(
+            self, numbers=tuple(number and change(number) for number in self.numbers)
+        )
 
     def for_domain(self, domain: Box | None) -> Self:
         """The likelihood with any names of controls looked up."""

@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxcalib._util.arrays import floats, labelled, table
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.names import Names
 from jaxcalib._util.result import saved
 from jaxcalib._util.text import suggestion
 from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.continuous import NormalFamily, StudentFamily
 from jaxcalib.problem.likelihoods.base import Likelihood, refuse
-from jaxcalib.problem.series import Links, link
+from jaxcalib.problem.series import Links, along_outputs, along_points
 from jaxcalib.space.box import Box
 
 
@@ -160,22 +161,20 @@ class Autocorrelated(Likelihood):
         return NormalFamily(mean, _total_sd(mean, *numbers[:2]), self.log, numbers[2])
 
     def for_domain(self, domain: Box | None) -> Self:
-        return self.replaced(along=_index(self.along, None if domain is None else domain.names))
+        return with_fields(self, along=_index(self.along, None if domain is None else domain.names))
 
     def links(self, x: Float[Any, "n d"], used: Bool[Any, "n c"]) -> Links:
         """Each measurement's predecessor, by its index among these, flattened row by row."""
-        n, columns = used.shape
+        columns = used.shape[1]
         if self.coordinates is None:
-            rows, distance = link(x, self._axis(x.shape[1], "controls"), used)
-            return Links(rows * columns + np.arange(columns)[None], distance)
+            return along_points(x, self._axis(x.shape[1], "controls"), used)
         if len(self.coordinates) != columns:
             raise ValueError(
                 f"Autocorrelated has {len(self.coordinates)} coordinates, but {columns} output(s). "
                 "To have each output drift along a control, leave out the coordinates."
             )
         points = floats(self.coordinates)
-        previous, distance = link(points, self._axis(points.shape[1], "coordinates"), used.T)
-        return Links(previous.T + columns * np.arange(n)[:, None], distance.T)
+        return along_outputs(points, self._axis(points.shape[1], "coordinates"), used)
 
     def _axis(self, count: int, kind: str) -> int:
         if not count:

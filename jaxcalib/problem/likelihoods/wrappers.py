@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxcalib._util.arrays import is_traced, leaf
 from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.result import saved
 from jaxcalib.problem.families.base import ErrorFamily
 from jaxcalib.problem.families.censored import CensoredFamily
@@ -69,7 +70,7 @@ class Censored(Likelihood):
 
     def with_numbers(self, change: Callable[[Positive], Positive]) -> Self:
         inner = self.inner.with_numbers(change)
-        return self.replaced(inner=inner, numbers=inner.numbers)
+        return with_fields(self, inner=inner, numbers=inner.numbers)
 
     def family(self, x: Array, mean: Array, theta: Array, *numbers: Any) -> ErrorFamily:
         def shaped(limit: Array | None) -> Array | None:
