@@ -117,6 +117,8 @@ class Observations(eqx.Module):
     above: Float[Array, "n *q"] | None
     # Each measurement's predecessor in its series, once a problem with such errors has checked it.
     links: Any
+    # Likewise, the columns of each of its likelihoods whose measurements are all within limits.
+    uncensored: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     # If most points are replicates, the index of the first row with each row's `x`; else `None`.
     originals: tuple[int, ...] | None = eqx.field(static=True)
     columns: Columns = eqx.field(static=True)
@@ -157,7 +159,7 @@ class Observations(eqx.Module):
             raise ValueError("A measurement is marked as both below= and above= its limit.")
         if self.censored and cov is not None:
             raise ValueError("Detection limits need independent errors: give sd= in place of cov=.")
-        self.links = None
+        self.links, self.uncensored = None, ()
         self.originals = None if is_traced(self.x) else _originals(np.asarray(self.x))
 
     def __len__(self) -> int:
@@ -175,7 +177,7 @@ class Observations(eqx.Module):
         parts = {name: getattr(self, name) for name in ("sd", "below", "above")}
         parts = {name: leaf(reordered(a, order)) for name, a in parts.items() if a is not None}
         cov = None if self.cov is None else leaf(floats(self.cov)[np.ix_(flat, flat)])
-        return with_columns(data, data.columns, cov=cov, links=None, **parts)
+        return with_columns(data, data.columns, cov=cov, links=None, uncensored=(), **parts)
 
     @property
     def seen(self) -> Float[Array, " m"]:

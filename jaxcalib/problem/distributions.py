@@ -92,8 +92,12 @@ class Distributions(eqx.Module):
             result = result.changed(lambda family, sd: family.with_sd(sd), padded(data.sd, np.nan))
         for mask, absent in (data.below, -np.inf), (data.above, np.inf):
             if mask is not None:
-                limits = padded(jnp.where(mask > 0, data.y, absent), absent)
+                before, limits = result, padded(jnp.where(mask > 0, data.y, absent), absent)
                 result = result.changed(partial(_censored, upper=absent > 0), limits)
+                # Tail probabilities are slow, above all those of counts.
+                both = zip(self.columns, before.families, result.families, strict=True)
+                families = (old if own in data.uncensored else new for own, old, new in both)
+                result = Distributions(tuple(families), self.columns)
         return result
 
     def inside(self, margin: Float[Array, " m"], kept: Bool[Array, " m"]) -> "Distributions":

@@ -69,8 +69,9 @@ def _suited(data: Observations, noise: NoiseModel) -> Observations:
     if is_traced((data, links)):
         return with_fields(data, links=links)
     sd = np.full(y.shape, np.nan) if data.sd is None else floats(data.sd).reshape(y.shape)
-    for part, own in zip(noise.parts, noise.columns(y.shape[1]), strict=True):
-        part.check(y[:, own], data.side.reshape(y.shape)[:, own] != 0)
+    limited, columns = data.side.reshape(y.shape) != 0, noise.columns(y.shape[1])
+    for part, own in zip(noise.parts, columns, strict=True):
+        part.check(y[:, own], limited[:, own])
         if not part.takes_sd and np.isfinite(sd + y)[:, own].any():
             raise ValueError(
                 f"{type(part).__name__} sets the errors by itself, and cannot use the "
@@ -88,7 +89,8 @@ def _suited(data: Observations, noise: NoiseModel) -> Observations:
             )
         with jax.ensure_compile_time_eval():
             links = jax.device_put(links)
-    return with_fields(data, links=links)
+    free = (tuple(own.tolist()) for own in columns if data.censored and not limited[:, own].any())
+    return with_fields(data, links=links, uncensored=tuple(free))
 
 
 def lined_up(
