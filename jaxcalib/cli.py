@@ -15,7 +15,9 @@ lazy from jaxcalib.examples import demo
 lazy from jaxcalib.study.commands.ask import ask
 lazy from jaxcalib.study.commands.calibrate import calibrate
 lazy from jaxcalib.study.commands.design import design
+lazy from jaxcalib.study.commands.import_pest import import_pest
 lazy from jaxcalib.study.commands.init import init
+lazy from jaxcalib.study.commands.prune import prune
 lazy from jaxcalib.study.commands.report import report
 lazy from jaxcalib.study.commands.robust import robust
 lazy from jaxcalib.study.commands.status import status
@@ -112,6 +114,15 @@ def _init(
     say(as_json, lambda: init(place))
 
 
+@app.command("import")
+def _import(
+    file: Annotated[Path, typer.Argument(help="A PEST control file.", metavar="CASE.pst")],
+    as_json: Json = False,
+) -> None:
+    """Write a study for a PEST set-up, beside its control file."""
+    say(as_json, lambda: import_pest(file))
+
+
 @app.command("design")
 def _design(
     file: File,
@@ -197,6 +208,12 @@ def _tell(
 def _status(file: File, as_json: Json = False) -> None:
     """Show where a study stands."""
     _on_study(status, file, as_json)
+
+
+@app.command("prune")
+def _prune(file: File, as_json: Json = False) -> None:
+    """Empty the folders of finished runs. Their results stay in the store."""
+    _on_study(prune, file, as_json)
 
 
 @app.command("report")

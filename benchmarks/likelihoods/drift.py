@@ -20,6 +20,7 @@ import jaxcalib as jc
 from benchmarks import suite
 from benchmarks.timing import seconds, timed
 from jaxcalib.study.errors import noise_model
+from jaxcalib.study.field import Output
 from jaxcalib.study.spec import Spec
 
 
@@ -31,7 +32,7 @@ def as_in_a_study(data, errors=None, controls=()):
         "field": field,
     }
     names = [f"y_{index}" for index in range(data.y[0].size)]
-    return noise_model(Spec.model_validate(spec), names, data)
+    return noise_model(Spec.model_validate(spec), list(map(Output, names)), data)
 
 
 def coverage(seeds=range(100, 104)):

@@ -73,6 +73,20 @@ class Loop:
                 self._collect(callbacks)
                 self._check_for_outage(callbacks)
 
+    def fill_space(self, callback: Callback) -> None:
+        """Make a space-filling run on each worker, ahead of the initial design."""
+        log = self.log
+        count = min(
+            min(log.runner.workers(), self.initial) - len(log.pending), self._state.remaining
+        )
+        if count > 0:
+            log.add(self._space_filling(count))
+        elif not log.pending:
+            self.check_enough()
+            raise ValueError(f"A budget of {self.budget} runs is too small. Raise it.")
+        while log.pending:
+            self._collect([callback])
+
     def plan(self, count: int) -> list[Run]:
         """The runs to start next: `count` targeted ones, or the rest of the initial design.
 

@@ -2,11 +2,13 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from compression.zstd import ZstdError
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from jaxcalib.loop.series import SeriesTable
 from jaxcalib.loop.store import Run, RunStore
 
 VERSION = 2
@@ -16,6 +18,15 @@ _SIMULATORS = """CREATE TABLE {name} (
     origin TEXT NOT NULL,  -- the definition at first, which names the runs' folders
     after INTEGER NOT NULL DEFAULT 0,  -- its runs' numbers are above this
     set_aside INTEGER NOT NULL DEFAULT 0
+)"""
+_SERIES = """CREATE TABLE series (
+    run INTEGER NOT NULL REFERENCES runs,
+    place INTEGER NOT NULL,  -- among the run's tables
+    heading TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    names TEXT NOT NULL,
+    data BLOB NOT NULL,  -- as SeriesTable.packed gives it
+    PRIMARY KEY (run, place)
 )"""
 # The statements that bring a file of each older version up to date. An empty file has version 0.
 _UPGRADES = {
@@ -32,12 +43,14 @@ _UPGRADES = {
             seconds REAL
         )""",
         _SIMULATORS.format(name="simulators"),
+        _SERIES,
     ],
     1: [
         _SIMULATORS.format(name="upgraded"),
         "INSERT INTO upgraded SELECT id, definition, definition, 0, 0 FROM simulators",
         "DROP TABLE simulators",
         "ALTER TABLE upgraded RENAME TO simulators",
+        _SERIES,
     ],
 }
 # Seconds to wait for another process's transaction, which may be slow on a network disk.
@@ -55,8 +68,17 @@ class DefinedSimulator(Protocol):
     def definition(self) -> dict[str, Any]:
         """All that decides what a run returns, as JSON can hold it."""
 
-    def changes_since(self, old: Mapping[str, Any]) -> list[str]:
-        """The differences from an `old` definition that may change the results."""
+    def changes_since(self, old: Mapping[str, Any], series: Callable[[], list[str]]) -> list[str]:
+        """The differences from an `old` definition that may change the results.
+
+        `series` gives the names of the series in the store.
+        """
+
+    def named(self, inputs: Mapping[str, float]) -> dict[str, Any]:
+        """The inputs as they are stored, with a level's name in place of its index."""
+
+    def numbered(self, inputs: Mapping[str, Any]) -> dict[str, float]:
+        """The inverse of `named`."""
 
 
 class _SimulatorRow(NamedTuple):
@@ -151,7 +173,7 @@ class SQLiteStore(RunStore):
                 id=number,
                 purpose=purpose,
                 kind=kind,
-                inputs=json.loads(inputs),
+                inputs=self.simulator.numbered(json.loads(inputs)),
                 status=status,
                 outputs=json.loads(outputs or "null"),
                 error=reason or None,
@@ -167,10 +189,40 @@ class SQLiteStore(RunStore):
             self._insert(runs)
 
     def save(self, runs: Sequence[Run]) -> None:
-        self._write(
-            "UPDATE runs SET status = ?, outputs = ?, reason = ?, seconds = ? WHERE id = ?",
-            [(*_result_columns(run), run.id) for run in runs],
-        )
+        with self.transaction():
+            self._write(
+                "UPDATE runs SET status = ?, outputs = ?, reason = ?, seconds = ? WHERE id = ?",
+                [(*_result_columns(run), run.id) for run in runs],
+            )
+            for run in (run for run in runs if run.series):
+                rows = [
+                    (run.id, place, t.heading, t.axis.kind, json.dumps(t.names), t.packed())
+                    for place, t in enumerate(run.series)
+                ]
+                self._write("INSERT OR REPLACE INTO series VALUES (?, ?, ?, ?, ?, ?)", rows)
+        for run in runs:
+            run.series = []
+
+    def series(self, run: Run) -> list[SeriesTable]:
+        """A finished run's series. They are large, so `runs` leaves them in the file."""
+        if run.series:
+            return run.series
+        query = "SELECT heading, kind, names, data FROM series WHERE run = ? ORDER BY place"
+        try:
+            return [
+                SeriesTable.unpacked(heading, kind, json.loads(names), data)
+                for heading, kind, names, data in self._read(query, run.id)
+            ]
+        except (ValueError, ZstdError) as error:
+            raise DamagedStore(
+                f"The run store {self.path} is damaged in the series of run {run.id}. Put a backup "
+                "in place, or delete it and run again with --keep-runs."
+            ) from error
+
+    def series_names(self) -> list[str]:
+        """The names of all the series in the file."""
+        rows = self._read("SELECT DISTINCT names FROM series")
+        return [name for (names,) in rows for name in json.loads(names)]
 
     def restore(self, runs: Sequence[Run], last_number: int) -> None:
         """Store lost runs under their old numbers, and number later ones above `last_number`."""
@@ -179,12 +231,19 @@ class SQLiteStore(RunStore):
             self._insert(runs)
 
     def _insert(self, runs: Sequence[Run]) -> None:
-        simulator = self._register()
+        simulator, named = self._register(), self.simulator.named
         self._write(
             "INSERT INTO runs (simulator, id, purpose, kind, inputs, status, outputs, reason, "
             "seconds) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                (simulator, r.id, r.purpose, r.kind, json.dumps(r.inputs), *_result_columns(r))
+                (
+                    simulator,
+                    r.id,
+                    r.purpose,
+                    r.kind,
+                    json.dumps(named(r.inputs)),
+                    *_result_columns(r),
+                )
                 for r in runs
             ],
         )
@@ -203,11 +262,14 @@ class SQLiteStore(RunStore):
         )
         return [_SimulatorRow(number, *map(json.loads, texts)) for number, *texts in rows]
 
+    def _changes_since(self, row: _SimulatorRow) -> list[str]:
+        return self.simulator.changes_since(row.definition, self.series_names)
+
     def _current(self) -> _SimulatorRow | None:
         """The row of this simulator, if the file has one."""
         if self._row is None:
             rows = self._simulators()
-            same = (row for row in rows if not self.simulator.changes_since(row.definition))
+            same = (row for row in rows if not self._changes_since(row))
             self._row = next(same, None)
         return self._row
 
@@ -238,7 +300,7 @@ class SQLiteStore(RunStore):
     def changes(self) -> list[str]:
         """How the simulator differs from that of the stored runs, if it is new to the file."""
         previous = self._previous()
-        return self.simulator.changes_since(previous.definition) if previous else []
+        return self._changes_since(previous) if previous else []
 
     def accept_changes(self) -> None:
         """Count the previous simulator's runs as runs of this one."""

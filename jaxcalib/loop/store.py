@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcalib.loop.series import SeriesTable
+
 
 @dataclass(eq=False)
 class Run:
@@ -17,9 +19,9 @@ class Run:
 
     Attributes:
         x, theta: The controls and the parameters, as the surrogate sees them.
-        kind: `"given"`, `"space-filling"`, `"targeted"`, `"exploring"` for a run in search of
-            other modes, `"check"` for one that tests the result, or `"repeat"` for a good run made
-            again after many failures, to see whether the simulator still works.
+        kind: `"given"`, `"start"` for a study's start values, `"space-filling"`, `"targeted"`,
+            `"exploring"` for a run in search of other modes, `"check"` for one that tests the
+            result, or `"repeat"` for a good run made again to see whether the simulator works.
         gain: The expected information gain in nats; NaN unless the run was targeted.
         y: The outputs, or `None` if the run has not succeeded.
         error: Why it failed, or `None`.
@@ -32,6 +34,7 @@ class Run:
 
     Attributes:
         inputs, outputs: All that the simulator was given and returned, by name.
+        series: Its whole series, from its end until a store has them.
         purpose: `"posterior"` or `"robust"`; empty for a run that serves both.
         seconds: How long it took.
         parts: For a cost that takes a simulator call at each field point, those calls.
@@ -48,6 +51,7 @@ class Run:
     id: int | None = field(default=None, repr=False)
     inputs: dict[str, float] = field(default_factory=dict, repr=False)
     outputs: dict[str, float] | None = field(default=None, repr=False)
+    series: list[SeriesTable] = field(default_factory=list, repr=False)
     purpose: str = field(default="", repr=False)
     seconds: float | None = field(default=None, repr=False)
     parts: list[Run] = field(default_factory=list, repr=False)

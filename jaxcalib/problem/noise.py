@@ -23,12 +23,14 @@ from jaxcalib.space.prior import Prior
 class NoiseModel(eqx.Module):
     """Output `j` has the likelihood `parts[places[j]]`; without `places`, all have the one part.
 
-    `outputs` holds the outputs' names if the likelihoods came in a dict.
+    `outputs` holds the outputs' names if the likelihoods came in a dict, and `labels` those of
+    `Grouped`.
     """
 
     parts: tuple[Likelihood, ...]
     places: tuple[int, ...] | None = eqx.field(static=True, default=None)
     outputs: Names | None = eqx.field(static=True, default=None)
+    labels: Any = eqx.field(static=True, default=None)
 
     @classmethod
     def of(cls, noise_sd: Any, likelihood: Any) -> "NoiseModel | None":
@@ -49,13 +51,12 @@ class NoiseModel(eqx.Module):
         outputs = tuple(likelihood) if isinstance(likelihood, Mapping) else None
         entries = list(likelihood.values()) if isinstance(likelihood, Mapping) else likelihood
         groups = entries if isinstance(entries, Grouped) else _merged(entries)
-        # A part's unknowns are numbered after its first output.
-        labels = [groups.places.index(place) for place in range(len(groups.entries))]
+        labels: Any = groups.labels or [groups.places.index(j) for j in range(len(groups.entries))]
         parts = tuple(
             renewed(as_likelihood(entry)).with_numbers(lambda number, j=j: number.indexed(j))  # type: ignore[misc]
             for j, entry in zip(labels, groups.entries, strict=True)
         )
-        return cls(parts, tuple(groups.places), outputs)
+        return cls(parts, tuple(groups.places), outputs, groups.labels and tuple(groups.labels))
 
     @property
     def given(self) -> Any:
@@ -65,7 +66,7 @@ class NoiseModel(eqx.Module):
             return parts[0]
         if self.outputs is not None:
             return {name: parts[j] for name, j in zip(self.outputs, self.places, strict=True)}
-        return Grouped(parts, list(self.places))
+        return Grouped(parts, list(self.places), self.labels and list(self.labels))
 
     @property
     def numbers(self) -> Iterator[Positive]:
@@ -89,7 +90,7 @@ class NoiseModel(eqx.Module):
     def for_domain(self, domain: Box | None) -> "NoiseModel":
         """With any names of controls looked up."""
         parts = tuple(part.for_domain(domain) for part in self.parts)
-        return NoiseModel(parts, self.places, self.outputs)
+        return NoiseModel(parts, self.places, self.outputs, self.labels)
 
     @property
     def plain(self) -> bool:

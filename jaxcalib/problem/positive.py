@@ -24,13 +24,17 @@ _MAX_SD = 1e100
 _NUMBERS = int, float, np.number, list
 
 
-@saved("grouped noise", "entries", "places")
+@saved("grouped noise", "entries", "places", "labels")
 @dataclass(frozen=True)
 class Grouped:
-    """The sds or likelihoods of groups of outputs: output `j` has `entries[places[j]]`."""
+    """The sds or likelihoods of groups of outputs: output `j` has `entries[places[j]]`.
+
+    The unknowns of each likelihood are named after its label, or else its first output's index.
+    """
 
     entries: list[Any]
     places: list[int]
+    labels: list[str] | None = None
 
 
 class Positive(eqx.Module):
@@ -99,7 +103,7 @@ class Positive(eqx.Module):
         entries = list(self.given.items())
         return Positive(dict(entries[index] for index in order), self.name, self.by_row)
 
-    def indexed(self, index: int) -> "Positive":
+    def indexed(self, index: int | str) -> "Positive":
         """The same under the name that it has in a list of likelihoods."""
         return Positive(self.given, f"{self.name.partition('[')[0]}[{index}]", self.by_row)
 

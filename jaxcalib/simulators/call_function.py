@@ -1,6 +1,7 @@
 """Call a user's Python simulator once. This file is run as a script, in the run's folder.
 
-Its arguments are the study's folder, `module:function`, and the inputs' names by role, as JSON.
+Its one argument is JSON: the `folders` to import from, the `target` as `module:function`, the
+`inputs`, their names by `roles`, the `levels` of named controls, and whether there are `series`.
 """
 
 import dataclasses
@@ -14,9 +15,10 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+lazy import numpy as np
 
 Roles = dict[str, list[str]]
+RETURNED = "returned.npz"
 # The names of arguments that take all the inputs of one role, as an array.
 _ROLES = {
     "x": "x",
@@ -45,9 +47,12 @@ def _assign_roles(names: list[str], required: list[str], roles: Roles) -> dict[s
 
 
 def arguments_for(
-    function: Callable[..., Any], inputs: dict[str, float], roles: Roles
+    function: Callable[..., Any], inputs: dict[str, Any], roles: Roles, levels: Roles
 ) -> inspect.BoundArguments:
-    """Bind the inputs as the arguments' names ask: by name, as arrays by role, or as one dict."""
+    """Bind the inputs as the arguments' names ask: by name, as arrays by role, or as one dict.
+
+    In an array, a control with `levels` is its index.
+    """
     signature = inspect.signature(function)
     kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
     names = [n for n in kinds if kinds[n] not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
@@ -62,8 +67,9 @@ def arguments_for(
     if by_name:
         values = dict(inputs)
     elif by_role and (len(required) > 1 or required == ["theta"]):
+        numbers = inputs | {name: words.index(inputs[name]) for name, words in levels.items()}
         values = {
-            argument: np.array([inputs[name] for name in roles[role]], float)
+            argument: np.array([numbers[name] for name in roles[role]], float)
             for argument, role in by_role.items()
         }
     elif required == ["x"] or (len(required) == 1 and required[0] not in [*inputs, "theta"]):
@@ -79,8 +85,8 @@ def arguments_for(
     return signature.bind(*positional, **values)
 
 
-def as_json(returned: Any) -> str:
-    """The return value as a JSON object if its parts have names, or else as a flat list."""
+def named_parts(returned: Any) -> dict[str, Any]:
+    """The parts of the return value that have names."""
     if dataclasses.is_dataclass(returned):
         returned = {f.name: getattr(returned, f.name) for f in dataclasses.fields(returned)}
     elif hasattr(returned, "_asdict"):
@@ -88,29 +94,62 @@ def as_json(returned: Any) -> str:
     elif fields := getattr(getattr(returned, "dtype", None), "names", None):
         returned = {name: returned[name] for name in fields}
     keys = returned.keys() if hasattr(returned, "keys") else ()
-    named = {key: returned[key] for key in keys if isinstance(key, str)}
+    return {key: returned[key] for key in keys if isinstance(key, str)}
+
+
+def as_json(returned: Any) -> str:
+    """The return value as a JSON object if its parts have names, or else as a flat list."""
     return json.dumps(
-        named or np.ravel(returned),
+        named_parts(returned) or np.ravel(returned),
         default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part),
         skipkeys=True,
     )
 
 
-def main(folder: str, target: str, roles: str) -> None:
-    """Read `input.json`, call the function, and write `output.json`."""
-    os.environ.setdefault("JAX_ENABLE_X64", "1")
-    sys.path.insert(0, folder)
-    # Resolve the path now, since the function may change the working directory.
-    output = Path("output.json").resolve()
-    inputs = json.loads(Path("input.json").read_text("utf-8"))
-    function = pkgutil.resolve_name(target)
+def _plain_array(values: Any) -> Any:
+    """An array that holds no Python objects: numbers if it can, and else text."""
+    array = np.asarray(values)
+    if array.dtype != object:
+        return array
     try:
-        arguments = arguments_for(function, inputs, json.loads(roles))
+        return array.astype(float)
+    except TypeError, ValueError:
+        return array.astype(str)
+
+
+def split_series(returned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The single values, and the arrays. The index of pandas' objects is among the arrays."""
+    if hasattr(returned, "to_frame") and returned.name is not None:
+        returned = returned.to_frame()
+    parts = named_parts(returned)
+    arrays = {name: part for name, part in parts.items() if np.ndim(part)}
+    indices = [part.index for part in arrays.values() if hasattr(part, "iloc")]
+    if not all(index.equals(indices[0]) for index in indices):
+        sys.exit("The function's series have different indices. Join them in one DataFrame.")
+    # An index that only counts the rows says nothing of where they lie.
+    if indices and (indices[0].name or type(indices[0]).__name__ != "RangeIndex"):
+        arrays.setdefault(str(indices[0].name or ""), indices[0])
+    singles = {name: part for name, part in parts.items() if name not in arrays}
+    return singles, {name: _plain_array(part) for name, part in arrays.items()}
+
+
+def main(call: dict[str, Any]) -> None:
+    """Call the function, and write its result to `output.json`, and any series to `RETURNED`."""
+    os.environ.setdefault("JAX_ENABLE_X64", "1")
+    sys.path[:0] = call["folders"]
+    folder = Path.cwd()  # The function may change the working directory.
+    function = pkgutil.resolve_name(call["target"])
+    try:
+        arguments = arguments_for(function, call["inputs"], call["roles"], call["levels"])
     except TypeError as error:
         print(f"\n{error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
-    output.write_text(as_json(function(*arguments.args, **arguments.kwargs)))
+    returned = function(*arguments.args, **arguments.kwargs)
+    if call["series"]:
+        returned, arrays = split_series(returned)
+        np.savez(folder / RETURNED, *arrays.values(), names=np.array(list(arrays), str))
+    (folder / "output.json").write_text(as_json(returned))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(json.loads(sys.argv[1]))

@@ -10,16 +10,16 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxcalib.simulators import locks, supervisor
-from jaxcalib.simulators.outputs import parse_outputs
+from jaxcalib.loop.series import SeriesTable
+from jaxcalib.simulators import copies, locks, supervisor
+from jaxcalib.simulators.results import ResultFiles, tail
 from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED, write_whole
 
-MAX_OUTPUT_BYTES = 4 * 2**20
 # A program that is killed this often, while its supervisor is not, probably runs out of memory.
 _MAX_KILLS = 3
 # If a run ends this often without recording its outcome, the machine is at fault.
@@ -32,24 +32,22 @@ class Job(NamedTuple):
     """A `command` to run in a `folder`. It ends early if the file `stop` exists.
 
     Attributes:
-        function: Whether the simulator is a Python function. `command` then holds only the
-            arguments of `call_function.py`, which each machine runs with its own Python.
-        files: The text of each file to create in the folder, by name.
+        command: For a Python function, only the arguments of `call_function.py`, which each
+            machine runs with its own Python.
+        inputs: The run's inputs, as the store has them.
+        files: The text of each file to create in the folder, by name; some are `executable`.
         copies: The source of each file to copy into the folder, by name.
         watched: Paths by name. The outcome records which of them the run wrote to.
-        required: Whether `output_file` must be written. If not, the printed output will do.
     """
 
     folder: Path
     command: list[str]
-    function: bool
+    inputs: dict[str, Any]
     files: dict[str, str]
+    executable: list[str]
     copies: dict[str, Path]
     watched: dict[str, str]
-    inputs: list[str]
-    outputs: list[str]
-    output_file: str
-    required: bool
+    results: ResultFiles
     timeout: float | None
     retries: int
     stop: Path
@@ -65,35 +63,12 @@ class JobResult(NamedTuple):
     outputs: dict[str, float] | None = None
     reason: str = ""
     seconds: float | None = None
-
-
-def _tail(path: Path, size: int) -> str:
-    """The last whole lines within `size` bytes, after an ellipsis if there were others."""
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        start = file.seek(max(0, path.stat().st_size - size))
-        text = file.read().decode("utf-8-sig", "replace")
-    return "…\n" + text.partition("\n")[2] if start else text
-
-
-def _read_outputs(job: Job) -> dict[str, float]:
-    path = job.folder / job.output_file
-    if not path.is_file():
-        if job.required:
-            raise ValueError(f"ended without writing {job.output_file}")
-        path = job.folder / LOG
-    elif path.stat().st_size > MAX_OUTPUT_BYTES:
-        raise ValueError(
-            f"wrote more than the limit of {MAX_OUTPUT_BYTES >> 20} MB to {path.name}. Have it "
-            "write the outputs to a file of their own"
-        )
-    return parse_outputs(_tail(path, MAX_OUTPUT_BYTES), job.outputs, job.inputs)
+    series: Sequence[SeriesTable] = ()
 
 
 def _last_lines(folder: Path) -> list[str]:
     for name in ERRORS, LOG:
-        text = _tail(folder / name, _EXCERPT_BYTES)
+        text = tail(folder / name, _EXCERPT_BYTES)
         if lines := [line.strip() for line in text.splitlines() if line.strip()]:
             return lines[-2:]
     return []
@@ -105,15 +80,16 @@ def _last_attempt(job: Job) -> JobResult | None:
     status, reason = outcome.get("status"), outcome.get("reason", "")
     if status == "killed" and outcome["kills"] >= _MAX_KILLS:
         status, reason = "failed", f"{reason} {_MAX_KILLS} times; it may have run out of memory"
-    if status not in ("done", "failed", "timed out"):
+    if status not in ("done", "failed", "timed out") or outcome.get("pruned"):
         return None
     if status == "done":
         try:
-            return JobResult(status, _read_outputs(job), "", outcome["seconds"])
+            outputs, series = job.results.read(job.folder)
+            return JobResult(status, outputs, "", outcome["seconds"], series)
         except ValueError as error:
             status, reason = "failed", str(error)
-    if job.function and reason == f"exited with status {os.EX_CONFIG}":
-        return JobResult("refused", None, _tail(job.folder / ERRORS, 2**16).strip().split("\n")[-1])
+    if job.results.function and reason == f"exited with status {os.EX_CONFIG}":
+        return JobResult("refused", None, tail(job.folder / ERRORS, 2**16).strip().split("\n")[-1])
     if lines := _last_lines(job.folder):
         reason += f"; its last output was: {' | '.join(lines)}"
     return JobResult(status, None, reason, outcome["seconds"])
@@ -167,11 +143,12 @@ def _prepare(job: Job) -> None:
     """Set up the folder for the next attempt. An interrupted attempt is not counted."""
     last, command = locks.read_record(job.folder / OUTCOME), job.command
     attempt = last.get("attempt", 0) + 1 if _last_attempt(job) else last.get("attempt", 1)
-    if job.function:
+    if job.results.function:
         script = Path(__file__).with_name("call_function.py")
         command = [sys.executable, "-P", str(script), *command]
     instructions = {
         "command": command,
+        "inputs": job.inputs,
         "timeout": job.timeout,
         "stop": str(job.stop),
         "watched": job.watched,
@@ -179,23 +156,26 @@ def _prepare(job: Job) -> None:
         "kills": last.get("kills", 0),
     }
     forget(job)
-    for name in job.output_file, *job.copies:
+    for name in job.results.files | set(job.files):
         (job.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (job.folder / name).unlink(missing_ok=True)
-    for name, source in job.copies.items():
-        with suppress(FileNotFoundError):
-            shutil.copy2(source, job.folder / name)
+    copies.place(job.copies, job.folder, job.stop.parent)
     for name, text in (job.files | {JOB: json.dumps(instructions)}).items():
         write_whole(job.folder / name, text)
+    for name in job.executable:
+        (job.folder / name).chmod(0o755)
 
 
-def _delete_unchanged_copies(job: Job) -> None:
-    """Delete the copied files that the run has not changed, to save disk space."""
-    for name, source in job.copies.items():
-        with suppress(FileNotFoundError):
-            copy = job.folder / name
-            if copy.stat().st_mtime_ns == source.stat().st_mtime_ns:
-                copy.unlink()
+def prune(folder: Path) -> None:
+    """Delete a stored run's files, but for the small record of what it was and how it ended."""
+    outcome = locks.read_record(folder / OUTCOME)
+    if outcome and not outcome.get("pruned"):
+        write_whole(folder / OUTCOME, json.dumps(outcome | {"pruned": True}))
+        for path in folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.name not in (JOB, OUTCOME, ".lock"):
+                path.unlink(missing_ok=True)
 
 
 def attend(job: Job) -> JobResult | None:
@@ -203,8 +183,7 @@ def attend(job: Job) -> JobResult | None:
     for _ in range(job.retries + _MAX_KILLS + _MAX_RESTARTS):
         with alone(job) as lock:
             if result := ended(job):
-                if result.status == "done":
-                    _delete_unchanged_copies(job)
+                copies.take_back(job.copies, job.folder, job.stop.parent)
                 return result
             if job.stop.exists():
                 return None

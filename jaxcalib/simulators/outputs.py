@@ -29,6 +29,11 @@ def parse_outputs(text: str, names: Sequence[str], inputs: Sequence[str] = ()) -
     """
     text = _ANSI_ESCAPE.sub("", text).replace("−", "-").replace("\r\n", "\n").strip()
     values = _by_position(_without_comments(text, names)) or _by_name(text, names, inputs)
+    return as_numbers(names, values)
+
+
+def as_numbers(names: Sequence[str], values: Sequence[str | None]) -> dict[str, float]:
+    """The outputs, from the text of each value; that must be one finite number."""
     if len(values) != len(names):
         raise ValueError(f"wrote {len(values)} values for {len(names)} output(s)")
     outputs = {}

@@ -34,10 +34,15 @@ def is_code(path: Path) -> bool:
         return file.read(4).startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe"))
 
 
+def is_product(path: Path) -> bool:
+    """Whether it is the kind of file that programs write, and people read."""
+    return bool(_PRODUCT.fullmatch(path.suffix))
+
+
 def companions(path: Path) -> list[Path]:
     """The files that differ in their suffix alone, such as a data file's index."""
     others = path.parent.glob(f"{glob.escape(path.stem)}.*")
-    return [each for each in others if each.is_file() and not _PRODUCT.fullmatch(each.suffix)]
+    return [each for each in others if each.is_file() and not is_product(each)]
 
 
 def module_files(module: str) -> list[str]:
@@ -86,7 +91,7 @@ def _python_words(source: bytes) -> Iterator[str]:
 
 
 def _words(path: Path) -> set[str]:
-    if _PRODUCT.fullmatch(path.suffix) or not os.access(path, os.R_OK):
+    if is_product(path) or not os.access(path, os.R_OK):
         return set()
     if path.stat().st_size > _MOST_BYTES or b"\0" in (source := path.read_bytes()):
         return set()
@@ -138,7 +143,7 @@ def reached(files: Iterable[Path], words: set[str], home: Path, results: Path) -
         imports |= folders
         modules = {word for word in words if word.endswith(".py")}
         for path in sorted({*named(words, folders), *named(modules, imports)} - found):
-            if os.path.isfile(path) and not _PRODUCT.fullmatch(path.suffix):  # noqa: PTH113
+            if os.path.isfile(path) and not is_product(path):  # noqa: PTH113
                 found.add(path)
                 waiting.append((_words(path), path.parent))
     return {path for path in found if os.access(path, os.R_OK)}

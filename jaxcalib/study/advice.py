@@ -54,7 +54,8 @@ def _better_errors(study: Study, calibration: Any) -> str:
         return ""
     errors = json.dumps(better.names[0])
     if len(set(better.names)) > 1:
-        pairs = zip(measured_outputs(study), better.names, strict=True)
+        outputs = [output.name for output in measured_outputs(study)]
+        pairs = dict(zip(outputs, better.names, strict=True)).items()
         errors = ", ".join(
             f'{json.dumps(output, ensure_ascii=False)} = "{name}"' for output, name in pairs
         )
@@ -72,7 +73,9 @@ def _remedies(study: Study, results: dict[str, Any]) -> dict[Cause, str]:
         steps[Cause.RUNS] = "Make more simulator runs: get them with jaxcalib ask and tell."
     steps[Cause.UNCHECKED] = "Run the simulator at the robust parameters, in a few environments."
     keys = [] if field.discrepancy else ["discrepancy = true"]
-    if not study.varying("controls") and not field.output_coordinates:
+    if study.axes:
+        keys = [] if "autocorrelated" in str(field.errors) else ['errors = "autocorrelated"']
+    elif not study.varying("controls") and not field.output_coordinates:
         keys.append("output_coordinates")
     bias = f" If the model is biased, set {' and '.join(keys)} in [field]." if keys else ""
     better = _better_errors(study, results.get("calibration"))

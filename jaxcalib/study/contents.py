@@ -15,8 +15,10 @@ from jaxcalib._util.limits import (
 )
 from jaxcalib.loop.store import Run
 from jaxcalib.study.given import STATUS_NAMES, given_runs, other_columns, refuse_counters
+from jaxcalib.study.keys import TableOptions
 from jaxcalib.study.measurements import check_fixed, companions, read_measurements
-from jaxcalib.study.sections import TableOptions
+from jaxcalib.study.program import Program
+from jaxcalib.study.records import read_axis
 from jaxcalib.study.spec import read_spec
 from jaxcalib.tables.files import read_table
 from jaxcalib.tables.grids import MAX_ROWS, Request
@@ -40,6 +42,8 @@ class Contents:
     def __init__(self, path: Path) -> None:
         self.path, self.spec = path, read_spec(path)
         self.home = path.resolve().parent
+        self.results = self.home / f"{path.stem}-results"
+        self.program = Program(self.spec, self.home / path.name, self.results)
         self.readings: list[Reading] = []
         self._units: dict[str, dict[str, str]] = {}  # For each name, where each unit was met.
 
@@ -65,6 +69,7 @@ class Contents:
             missing=options.missing,
             not_missing=options.not_missing or (),
             decimal=options.decimal,
+            levels=self.spec.levels,
         )
 
     def _read(
@@ -102,40 +107,77 @@ class Contents:
     def _run_tables(self) -> list[Table]:
         spec = self.spec
         varying = [name for name in spec.inputs if name not in spec.fixed]
-        request = self.request("runs", spec.runs, varying, spec.simulator.outputs)
+        request = self.request("runs", spec.runs, varying, self.program.outputs)
         return self._read(spec.runs.files, spec.runs, request)
 
     @cached_property
     def _simulated(self) -> list[str]:
         """The outputs as declared, or else every column of the runs that could be one."""
-        return self.spec.simulator.outputs or other_columns(self._run_tables, [*self.spec.inputs])
+        return self.program.outputs or other_columns(self._run_tables, [*self.spec.inputs])
 
     @cached_property
     def _field_tables(self) -> list[Table]:
+        if self.by_records:
+            return self.record_tables()
         field = self.spec.field
         request = self.request("field", field, self.varying("controls"), self._simulated)
-        return self._read(field.file, field, request, self._run_tables)
+        return self._read(field.files, field, request, self._run_tables)
+
+    @property
+    def by_records(self) -> bool:
+        """Whether the measurements are of series, or in a long table."""
+        return bool(self.spec.simulator.series or self.spec.field.long)
+
+    @property
+    def axes(self) -> list[str]:
+        """The names of the series' axes."""
+        return list(dict.fromkeys(entry.axis for entry in self.spec.simulator.series))
+
+    def record_tables(self) -> list[Table]:
+        """The field tables of such a study, with none of their rows left out yet."""
+        field, long = self.spec.field, self.spec.field.long
+        labels = list(filter(None, [long.name, long.group])) if long else []
+        inputs = [*self.varying("controls"), *self.axes, *labels]
+        request = self.request("field", field, inputs, [long.value] if long else [])
+        request = request._replace(
+            names=[*request.names, *self.outputs], date_order=field.date_order, labels=labels
+        )
+        return self._read(field.files, field, request, self._run_tables)
 
     @property
     def measured(self) -> bool:
         """Whether there are measurements yet."""
-        return any((self.home / file).exists() for file in self.spec.field.file) and any(
+        return any((self.home / file).exists() for file in self.spec.field.files) and any(
             len(table.row_numbers) for table in self._field_tables
         )
 
     @property
     def is_robust(self) -> bool:
         """Whether the study can only be, or is set up to be, about the environment."""
-        asked = "robust" in self.spec.model_fields_set or not self.spec.field.file
+        asked = "robust" in self.spec.model_fields_set or not self.spec.field.files
         return asked and bool(self.varying("environment"))
 
     def check_tables(self) -> None:
         """Read the tables now, so that a mistake in one is reported before JAX has started."""
         self.given, self.environment  # noqa: B018
-        if self.measured:
+        if self.measured and self.by_records:
+            self._check_axes()
+        elif self.measured:
             self.field  # noqa: B018
         if (file := self.spec.design.candidates) and (self.home / file).exists():
             self.candidates  # noqa: B018
+
+    def _check_axes(self) -> None:
+        """Check as much of the measurements as can be before a run has shown its series."""
+        for table in self._field_tables:
+            for axis in filter(table.has, self.axes):
+                read_axis(table, axis, self.spec)
+            if (
+                self.axes
+                and not any(map(table.has, [*self.axes, *self.outputs]))
+                and not self.spec.field.long
+            ):
+                raise table.lacks(self.axes[0])
 
     def _is_measured(self, name: str) -> bool:
         tables = (table for table in self._field_tables if table.has(name))
@@ -145,9 +187,9 @@ class Contents:
     def outputs(self) -> list[str]:
         """What a run returns: as declared, or else the columns that the tables share."""
         spec, cost = self.spec, self.spec.robust.cost
-        if spec.simulator.outputs:
-            return spec.simulator.outputs
-        if not self.measured:
+        if spec.simulator.runnable or spec.simulator.outputs:
+            return self.program.outputs
+        if not self.measured or spec.field.long:
             columns = [] if cost else self._simulated
         elif spec.runs.files:
             columns = list(filter(self._is_measured, self._simulated))
@@ -168,7 +210,7 @@ class Contents:
     @cached_property
     def field(self) -> Columns:
         """The controls, each output that was measured, and its `_sd` (NaN where there is none)."""
-        if not self.spec.field.file:
+        if not self.spec.field.files:
             raise ValueError(f'{self.path} has no measurements. Add [field] file = "field.csv".')
         tables, cost = self._field_tables, self.spec.robust.cost
         names = [*self._simulated, *self.outputs]

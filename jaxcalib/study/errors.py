@@ -11,6 +11,7 @@ from jaxcalib.problem import likelihoods
 from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.problem.positive import Grouped
 from jaxcalib.study import noise
+from jaxcalib.study.field import Output
 from jaxcalib.study.sections import COUNTS
 from jaxcalib.study.series import SHORTEST, find_series
 from jaxcalib.study.spec import Spec
@@ -39,7 +40,7 @@ class _Group(NamedTuple):
         return dist.LogUniform(*_SIGMA) if self.given in (None, "unknown") else self.given
 
 
-def _serial(spec: Spec, outputs: list[str], data: Observations, group: _Group) -> Any:
+def _serial(spec: Spec, outputs: list[Output], data: Observations, group: _Group) -> Any:
     """Autocorrelated errors, if the study asks for them or leaves a series' errors unknown."""
     y = np.asarray(data.y).reshape(len(data), -1)[:, group.columns]
     censored = group.limited or data.side.reshape(len(data), -1)[:, group.columns].any()
@@ -93,8 +94,21 @@ def _independent(group: _Group, trials: Any) -> likelihoods.Likelihood:
     return likelihoods.Normal(group.sd)
 
 
+def _label(outputs: list[Output], first: int, taken: list[str]) -> str:
+    """What a group's unknowns are called after: its series, or else its first output's index."""
+    names = list(dict.fromkeys(output.name for output in outputs))
+    label = outputs[0].group
+    if outputs[0].at is not None:
+        label = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    return label if label and label not in taken else str(first)
+
+
 def noise_model(
-    spec: Spec, outputs: list[str], data: Observations, trials: Any = np.nan, measured: bool = True
+    spec: Spec,
+    outputs: list[Output],
+    data: Observations,
+    trials: Any = np.nan,
+    measured: bool = True,
 ) -> NoiseModel | None:
     """The errors of a problem with these `data`, and each measurement's number of `trials`.
 
@@ -108,6 +122,7 @@ def noise_model(
     trials = np.where(np.isnan(y), np.nanmax(trials, initial=1), trials)
     own_sd = np.nan * y if data.sd is None else np.asarray(data.sd).reshape(y.shape)
     limits = list(zip(*noise.limits(spec, outputs), strict=True))
+    labels: list[str] = []
     parts, places = [], np.zeros(len(outputs), int)
     for place, (columns, unknown) in enumerate(noise.unknown_sds(spec, outputs, y)):
         first = columns[0]
@@ -116,7 +131,7 @@ def noise_model(
         if given[first] is None and np.isfinite(own_sd[:, columns]).all():
             sd = float(np.median(own_sd[:, columns][np.isfinite(y[:, columns])]))
         group, part = (
-            _Group(outputs[first], columns, kinds[first], given[first], sd, limits[first]),
+            _Group(outputs[first].name, columns, kinds[first], given[first], sd, limits[first]),
             None,
         )
         by_default = group.kind is None and group.given == "unknown" and measured
@@ -125,7 +140,9 @@ def noise_model(
         part = part or _independent(group, trials[:, columns])
         parts.append(likelihoods.Censored(part, *group.limits) if group.limited else part)
         places[columns] = place
-    model = NoiseModel.of(None, parts[0] if len(parts) == 1 else Grouped(parts, places.tolist()))
+        labels.append(_label([outputs[column] for column in columns], first, labels))
+    grouped = Grouped(parts, places.tolist(), labels)
+    model = NoiseModel.of(None, parts[0] if len(parts) == 1 else grouped)
     assert model is not None
     if (count := len(model.prior.free)) > MAX_VARIABLES:
         raise ValueError(

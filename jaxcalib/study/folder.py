@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxcalib.simulators.locks import read_record
 from jaxcalib.simulators.supervisor import write_whole
-from jaxcalib.study.program import contents
+from jaxcalib.study.digests import contents
 
 
 def names_like(path: Path) -> Iterator[Path]:
@@ -39,9 +39,12 @@ class ResultsFolder:
         path = self.folder / name
         return not path.exists() or read_record(self._digests).get(name) == contents(path)
 
+    def _name(self, path: Path) -> str:
+        return str(path.relative_to(self.folder))
+
     def _may_replace(self, path: Path) -> bool:
         in_use = path.exists() and path.resolve() in self.in_use
-        return self.is_untouched(path.name) and not in_use
+        return self.is_untouched(self._name(path)) and not in_use
 
     @contextmanager
     def writing(self, name: str, form: bool = False) -> Iterator[Path]:
@@ -51,6 +54,7 @@ class ResultsFolder:
         meant to be filled in, stays where it is, and the new file gets another name.
         """
         path = wanted = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         if not self._may_replace(wanted):
             if form or wanted.resolve() in self.in_use:
                 path = next(filter(self._may_replace, names_like(wanted)))
@@ -62,7 +66,7 @@ class ResultsFolder:
             yield path
         finally:
             if path.exists():
-                digests = read_record(self._digests) | {path.name: contents(path)}
+                digests = read_record(self._digests) | {self._name(path): contents(path)}
                 write_whole(self._digests, json.dumps(digests))
 
     def set_aside(self, names: Iterable[str]) -> None:

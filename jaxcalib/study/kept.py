@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcalib.io.archive import FORMAT_VERSION, load, save
 from jaxcalib.loop.store import Run
-from jaxcalib.study.program import digest
+from jaxcalib.study.digests import digest
 from jaxcalib.study.study import Study
 from jaxcalib.tables.text_files import write_csv
 
@@ -26,7 +26,9 @@ def finished_runs(study: Study, name: str) -> int:
 def _basis(study: Study, name: str) -> str:
     """A digest of all that a result depends on. A design stays valid as more runs arrive."""
     sections = {"controls", "parameters", "environment", "field", name}
-    tables = [study.field if study.measured else None, study.environment]
+    tables = [study.environment]
+    if study.comparable:
+        tables.append(study.comparison.fitted.records._asdict())
     runs = study.given if name == "design" else runs_for(study, name)
     parts = {
         "code": [version("jaxcalib"), FORMAT_VERSION],

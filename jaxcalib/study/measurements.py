@@ -32,10 +32,10 @@ def check_fixed(part: Join, fixed: dict[str, float]) -> None:
             )
 
 
-def _check_unused_inputs(part: Join, spec: Spec) -> None:
+def check_unused_inputs(part: Join, spec: Spec) -> None:
     """Refuse a column of an input that the measurements would be compared without."""
     check_fixed(part, spec.fixed)
-    for name in filter(part.has, spec.parameters | spec.environment):
+    for name in filter(part.has, [*spec.varying("parameters"), *spec.environment]):
         table = part.holder(name)
         section = "parameters" if name in spec.parameters else "environment"
         # A parameter's one value may be the truth behind synthetic data, and changes nothing.
@@ -48,15 +48,18 @@ def _check_unused_inputs(part: Join, spec: Spec) -> None:
             )
 
 
-def _sd(part: Join, output: str) -> np.ndarray:
-    """Each measurement's own error, or NaN."""
-    name = f"{output}_sd"
+def own_sd(part: Join, output: str, name: str) -> np.ndarray:
+    """Each measurement's own error in the column of this `name`, or NaN."""
     if not part.has(name):
         return np.full(len(part), np.nan)
     table, output_table = part.holder(name), part.holder(output)
     # The sd of a column `T` is not that of the output `t`.
     of = heading(table.header[table.index(name)]).name[: -len("_sd")]
-    if of != heading(output_table.header[output_table.index(output)]).name and of in table.names:
+    if (
+        of
+        and of != heading(output_table.header[output_table.index(output)]).name
+        and of in table.names
+    ):
         return np.full(len(part), np.nan)
     unit, sd_unit = output_table.unit(output) or heading(output).unit, table.unit(name)
     if units_differ(unit, sd_unit) or (symbol(sd_unit) == "%" and not symbol(unit)):
@@ -83,12 +86,12 @@ def _measurements(part: Join, spec: Spec, outputs: Sequence[str]) -> Columns:
         part.tables[-1].notes.append(f"{censored:,} value(s) are detection limits")
     if gaps := np.isnan(y).sum():
         part.tables[-1].notes.append(f"{gaps:,} value(s) in the rows used are missing")
-    _check_unused_inputs(part, spec)
+    check_unused_inputs(part, spec)
     columns = dict(zip([*controls, *outputs], [*part.inputs(controls).T, *y.T], strict=True))
     for name, own_side in zip(outputs, side.T, strict=True):
         trials, absent = f"{name}_trials", np.full(len(part), np.nan)
         wanted = "binomial" in str(spec.field.errors) and part.has(trials)
-        columns |= {f"{name}_sd": _sd(part, name), sides(name): own_side}
+        columns |= {f"{name}_sd": own_sd(part, name, f"{name}_sd"), sides(name): own_side}
         columns.setdefault(trials, part.numbers(trials) if wanted else absent)
     return columns
 

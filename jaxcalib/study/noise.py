@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
-import numpyro.distributions as dist
-from jaxtyping import Float
+lazy import numpyro.distributions as dist
 
 from jaxcalib._util.text import suggestion
+from jaxcalib.study.field import Output
 from jaxcalib.study.spec import Spec
+from jaxcalib.tables.headings import match
 
 # Up to this many outputs that are measured more than once each have an sd of their own.
 _FEW = 6
@@ -23,41 +25,58 @@ _FEWEST = 3
 # An unknown sd is log-uniform between these multiples of the measurements' spread.
 _LEAST_SD, _MOST_SD = 1e-4, 3.0
 
-Measured = Float[np.ndarray, "rows outputs"]
+# Measurements, `[rows, outputs]`.
+Measured = np.ndarray
 
 
-def _stem(name: str) -> str:
+@cache
+def name_stem(name: str) -> str:
     """The name without its numbers."""
     return re.sub(r"[\d.+-]+(e[+-]?\d+)?", "", name)
 
 
-def _by_output(key: str, given: Any, outputs: list[str]) -> list[Any]:
-    """A setting for each output. In a table, `level` stands for `level_1`, `level_2` and so on."""
+def _keys(key: str, table: dict[str, Any], outputs: list[Output]) -> list[str | None]:
+    """The entry of a table that is about each output: by its name, its group or its name's stem.
+
+    So `level` stands for `level_1`, `level_2` and so on.
+    """
+    words, distinct = list(table), dict.fromkeys((each.name, each.group) for each in outputs)
+    own = {name: words[i] for name, (i, *_) in match(words, {name for name, _ in distinct}).items()}
+    stems = {name: name_stem(name).strip("_ ") for name, _ in distinct}
+    groups = {group for name, group in distinct if group not in stems}
+    if others := sorted(set(words) - {*own.values(), *stems.values(), *groups}):
+        raise ValueError(
+            f"[field] {key}: {others[0]!r} is no output; {suggestion(others[0], stems)}"
+        )
+    keys = {
+        (name, group): own.get(name) or (group if group in groups & set(table) else stems[name])
+        for name, group in distinct
+    }
+    return [keys[each.name, each.group] for each in outputs]
+
+
+def _by_output(key: str, given: Any, outputs: list[Output]) -> list[Any]:
+    """A setting for each output."""
     if not isinstance(given, dict):
         return [given] * len(outputs)
-    series = [_stem(name).strip("_ ") for name in outputs]
-    if others := sorted(set(given) - {*outputs, *series}):
-        raise ValueError(
-            f"[field] {key}: {others[0]!r} is no output; {suggestion(others[0], outputs)}"
-        )
-    return [given.get(name, given.get(stem)) for name, stem in zip(outputs, series, strict=True)]
+    return list(map(given.get, _keys(key, given, outputs)))
 
 
-def kinds(spec: Spec, outputs: list[str]) -> list[str | None]:
+def kinds(spec: Spec, outputs: list[Output]) -> list[str | None]:
     """What `errors` says of each output."""
     return _by_output("errors", spec.field.errors, outputs)
 
 
-def limits(spec: Spec, outputs: list[str]) -> list[list[float | None]]:
+def limits(spec: Spec, outputs: list[Output]) -> list[list[float | None]]:
     """What `below` and `above` say of each output."""
     return [_by_output(key, getattr(spec.field, key), outputs) for key in ("below", "above")]
 
 
-def entries(spec: Spec, outputs: list[str]) -> list[Any]:
+def entries(spec: Spec, outputs: list[Output]) -> list[Any]:
     """What `noise_sd` says of each output."""
     given = _by_output("noise_sd", spec.field.noise_sd, outputs)
     if isinstance(spec.field.noise_sd, dict):
-        for name, entry, kind in zip(outputs, given, kinds(spec, outputs), strict=True):
+        for (name, *_), entry, kind in zip(outputs, given, kinds(spec, outputs), strict=True):
             if entry is None and kind is None:
                 raise ValueError(f"[field] noise_sd needs an entry for {name!r} too.")
     return given
@@ -68,15 +87,19 @@ def _spread(y: Measured) -> float:
     return float((y.std() if len(y) >= _FEWEST else 0) or np.abs(y).max(initial=0) or 1.0)
 
 
-def _series(spec: Spec, outputs: list[str], rows: int) -> list[np.ndarray]:
-    """The columns of each series: outputs whose names differ only in their numbers."""
+def _series(spec: Spec, outputs: list[Output], rows: int) -> list[np.ndarray]:
+    """The columns of each group, or of outputs whose names differ only in their numbers."""
     stems: dict[Any, list[int]] = {}
     table = spec.field.noise_sd if isinstance(spec.field.noise_sd, dict) else {}
     settings = entries(spec, outputs), kinds(spec, outputs), *limits(spec, outputs)
-    for column, (name, *setting) in enumerate(zip(outputs, *settings, strict=True)):
-        stem = "" if spec.field.output_coordinates and not table else _stem(name)
-        stems.setdefault((name if name in table else stem, *setting), []).append(column)
-    parts = ([cs] if rows == 1 or len(cs) > _FEW else [[c] for c in cs] for cs in stems.values())
+    rows_of_settings = zip(outputs, _keys("noise_sd", table, outputs), *settings, strict=True)
+    for column, (output, key, *setting) in enumerate(rows_of_settings):
+        stem = "" if spec.field.output_coordinates and not table else name_stem(output.name)
+        named = key in table and key != stem.strip("_ ")
+        label = key if named or output.name in table else output.group or stem
+        stems.setdefault((label, output.at is None, *setting), []).append(column)
+    whole = (rows == 1 or len(cs) > _FEW or outputs[cs[0]].group for cs in stems.values())
+    parts = ([cs] if w else [[c] for c in cs] for cs, w in zip(stems.values(), whole, strict=True))
     return [np.array(columns) for part in parts for columns in part]
 
 
@@ -91,23 +114,24 @@ def _by_size(y: Measured) -> np.ndarray:
     return np.searchsorted(ordered[1:][np.diff(ordered) > gap], decades, side="right")
 
 
-def _groups(spec: Spec, outputs: list[str], y: Measured) -> list[tuple[np.ndarray, float]]:
+def _groups(spec: Spec, outputs: list[Output], y: Measured) -> list[tuple[np.ndarray, float]]:
     """The columns that share an sd, in order, each with the spread of their whole series."""
     groups = []
     for columns in _series(spec, outputs, len(y)):
-        sizes, spread = _by_size(y[:, columns]), _spread(y[:, columns])
+        sizes = np.zeros(len(columns)) if outputs[columns[0]].group else _by_size(y[:, columns])
+        spread = _spread(y[:, columns])
         groups += [(columns[sizes == size], spread) for size in np.unique(sizes)]
     return sorted(groups, key=lambda group: group[0][0])
 
 
-def unknown_sds(spec: Spec, outputs: list[str], y: Measured) -> Iterator[tuple[np.ndarray, Any]]:
+def unknown_sds(spec: Spec, outputs: list[Output], y: Measured) -> Iterator[tuple[np.ndarray, Any]]:
     """The columns of each group of outputs that share an sd, and its prior if it is unknown."""
     for columns, widest in _groups(spec, outputs, y):
         spread = _spread(y[:, columns])
         yield columns, dist.LogUniform(_LEAST_SD * spread, _MOST_SD * max(spread, widest))
 
 
-def misfit_sd(spec: Spec, outputs: list[str], y: Measured, given: Measured) -> Measured:
+def misfit_sd(spec: Spec, outputs: list[Output], y: Measured, given: Measured) -> Measured:
     """What divides each error in a robust cost, if `given` holds each measurement's sd or NaN.
 
     If no sd is known, quantities of different kinds count in units of their spread.
@@ -131,7 +155,7 @@ def misfit_sd(spec: Spec, outputs: list[str], y: Measured, given: Measured) -> M
         if unknown[:, columns].any() and (mixed or measured[:, columns].sum() < _FEWEST):
             raise ValueError(
                 "A robust cost weighs each measurement by its sd, and nothing shows how to weigh "
-                f"{outputs[columns[0]]!r} against the others. Give each output a number in [field] "
-                "noise_sd: its error, or the error that you would accept."
+                f"{outputs[columns[0]].name!r} against the others. Give each output a number in "
+                "[field] noise_sd: its error, or the error that you would accept."
             )
     return sd

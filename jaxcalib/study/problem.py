@@ -12,9 +12,10 @@ from jaxcalib.problem.noise import NoiseModel
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.study import errors, noise
-from jaxcalib.study.measurements import sides
-from jaxcalib.study.sections import COUNTS, Variable
+from jaxcalib.study.field import Output
+from jaxcalib.study.sections import COUNTS
 from jaxcalib.study.study import Study
+from jaxcalib.study.variables import Variable
 from jaxcalib.tables.numerals import INCLUSIVE
 
 
@@ -47,7 +48,7 @@ def _median(variable: Any) -> float:
     if variable.prior == "lognormal":
         return variable.median
     return (
-        (variable.low + variable.high) / 2
+        sum(variable.range) / 2
         if variable.prior == "uniform"
         else (variable.low * variable.high) ** 0.5
     )
@@ -66,42 +67,38 @@ def domain(study: Study) -> Box:
     """The ranges of the controls."""
     controls = _variables(study, "controls")
     log = [name for name, variable in controls.items() if variable.prior == "loguniform"]
-    return Box({name: (variable.low, variable.high) for name, variable in controls.items()}, log)
+    return Box({name: variable.range for name, variable in controls.items()}, log)
 
 
 def held_inputs(study: Study) -> dict[str, float]:
     """The inputs that stay fixed outside robust calibration, the environment at its median."""
     if samples := study.environment:
         return study.spec.fixed | {name: float(np.median(u)) for name, u in samples.items()}
-    return study.spec.fixed | {n: _median(v) for n, v in _variables(study, "environment").items()}
+    return study.spec.fixed | medians(study, "environment")
 
 
-def measured_outputs(study: Study) -> list[str]:
-    """The outputs that measurements are of: all but a cost that the field file lacks."""
+def medians(study: Study, section: str) -> dict[str, float]:
+    """The median of each input of a section that varies."""
+    return {name: _median(variable) for name, variable in _variables(study, section).items()}
+
+
+def measured_outputs(study: Study) -> list[Output]:
+    """The outputs that measurements are of, or else all but a cost."""
     if study.measured:
-        return [name for name in study.outputs if name in study.field]
-    return [name for name in study.outputs if name != study.spec.robust.cost] or study.outputs
-
-
-def _table(study: Study, names: list[str]) -> np.ndarray:
-    """These columns of the field file, in the rows in which anything was measured."""
-    field = study.field
-    y = np.column_stack([field[name] for name in measured_outputs(study)])
-    rows: Any = np.isfinite(y).any(axis=1)
-    return np.array([field[name] for name in names]).reshape(len(names), len(rows)).T[rows]
+        return study.comparison.fitted.outputs
+    names = [name for name in study.outputs if name != study.spec.robust.cost] or study.outputs
+    return list(map(Output, names))
 
 
 def observations(study: Study) -> Observations:
-    """The field file, without rows in which nothing was measured."""
-    outputs, field = measured_outputs(study), study.spec.field
-    x, y = _table(study, study.varying("controls")), _table(study, outputs)
-    sd, side = (_table(study, [column(n) for n in outputs]) for column in ("{}_sd".format, sides))
+    """The measurements that are fitted."""
+    field, (outputs, x, y, sd, side, _) = study.spec.field, study.comparison.fitted
     kinds = noise.kinds(study.spec, outputs)
     unstated = np.isnan(sd) & np.isfinite(y) & np.array([kind is None for kind in kinds])
     if field.noise_sd is None and unstated.any():
         raise ValueError(
             f'{study.path}: [field] needs noise_sd, a number or "unknown", unless a column such as '
-            f"{outputs[0]}_sd gives every measurement's own error."
+            f"{outputs[0].name}_sd gives every measurement's own error."
         )
     # For counts, "≤ 9" is "< 10".
     y = y - np.sign(side) * (np.abs(side) == INCLUSIVE) * np.isin(np.array(kinds, str), COUNTS)
@@ -112,11 +109,19 @@ def observations(study: Study) -> Observations:
 def noise_model(study: Study, data: Observations, measured: bool = True) -> NoiseModel | None:
     """The errors of the `data`. Where they are unknown, their priors follow the data's spread."""
     outputs = measured_outputs(study)
-    trials = _table(study, [f"{name}_trials" for name in outputs]) if measured else np.nan
+    trials = study.comparison.fitted.trials if measured else np.nan
     return errors.noise_model(study.spec, outputs, data, trials, measured)
 
 
 def discrepancy(study: Study) -> Discrepancy | None:
     """The discrepancy, if the study asks for one."""
-    field = study.spec.field
-    return Discrepancy(output_coordinates=field.output_coordinates) if field.discrepancy else None
+    field, outputs = study.spec.field, measured_outputs(study)
+    if not (field.discrepancy and study.axes):
+        coordinates = field.output_coordinates
+        return Discrepancy(output_coordinates=coordinates) if field.discrepancy else None
+    if len({output.name for output in outputs}) > 1:
+        raise ValueError(
+            "[field] discrepancy takes one measured series. For several, leave it out and set "
+            'errors = "autocorrelated", which also widens the intervals of a biased model.'
+        )
+    return Discrepancy(output_coordinates=[output.at for output in outputs])

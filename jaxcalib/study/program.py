@@ -1,46 +1,33 @@
-"""A study's simulator: the job of each run, and whether the simulator has changed."""
+"""A study's simulator: the command, the files and the results of each run."""
 
-import hashlib
 import json
 import os
-import re
 import shutil
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from jaxcalib.simulators import dakota
+from jaxcalib.simulators.instructions import Instructions
 from jaxcalib.simulators.jobs import Job
-from jaxcalib.simulators.locks import read_record
-from jaxcalib.simulators.sources import companions, is_code, module_files, reached, words_in
+from jaxcalib.simulators.markers import Marker
+from jaxcalib.simulators.results import ResultFiles
+from jaxcalib.simulators.sources import companions, is_code, reached
 from jaxcalib.simulators.supervisor import ERRORS, JOB, LOG, OUTCOME, STARTED
+from jaxcalib.study.digests import digest
+from jaxcalib.study.model_folder import ModelFolder
+from jaxcalib.study.simulator_section import filled_name
 from jaxcalib.study.slots import Slots
 from jaxcalib.study.spec import PATH_NAMES, Spec
-from jaxcalib.tables.text_files import check_size
+from jaxcalib.tables.series import SeriesSource
+from jaxcalib.tables.text_files import check_size, read_text
 
 _MOST_TEMPLATE_BYTES = 50 * 2**20
 # A run's copies of the data files in its command lie in this folder of its own.
-_COPIED = "copied"
-# In a definition, these begin the keys of a file that the study names, and of one that it reaches.
-NAMED, REACHED = "file ", "uses "
-# This many of the latest good runs show whether a file is one that runs write.
-_WITNESSES = 20
-
-
-def digest(value: Any) -> str:
-    """A short name for anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def contents(path: Path) -> str:
-    """A digest of a file, or of the files in a folder."""
-    if path.is_dir():
-        files = (file for file in path.rglob("[!.]*") if file.is_file() and file.suffix != ".pyc")
-        return digest({str(file.relative_to(path)): contents(file) for file in files})
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+COPIED = "copied"
 
 
 @dataclass(frozen=True)
@@ -56,27 +43,97 @@ class Program:
         """The study's folder."""
         return self.path.parent
 
+    @cached_property
+    def model(self) -> ModelFolder | None:
+        """The folder that each run gets a copy of, if there is one."""
+        if (folder := self.spec.simulator.folder) is None:
+            return None
+        root, stale = Path(os.path.normpath(self.home / folder)), self.result_files.files
+        filled = {target for name, target in self._targets.items() if name != target}
+        return ModelFolder(root, {self.path, self.results}, stale | filled)
+
+    @cached_property
+    def arguments(self) -> list[str]:
+        """The command. As Dakota does, it gives a driver its two files."""
+        words = self.spec.simulator.command or []
+        appended = self.spec.simulator.dakota and "{input" not in " ".join(words)
+        return [*words, "{input}", "{output}"] if appended else words
+
     @property
-    def _arguments(self) -> list[str]:
-        return self.spec.simulator.command or []
+    def target(self) -> str:
+        """The Python function, as `module:function`."""
+        module, _, function = (self.spec.simulator.python or "").rpartition(":")
+        return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{function}"
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The path of each template and instruction file from the study's folder."""
+        section = self.spec.simulator
+        names = [*section.templates, *section.instructions]
+        paths = {name: os.path.normpath(Path(section.folder or "", name)) for name in names}
+        return paths | ({section.template: section.template} if section.template else {})
+
+    @cached_property
+    def _targets(self) -> dict[str, str]:
+        """The file of a run's folder that each template becomes."""
+        section = self.spec.simulator
+        targets = {name: os.path.normpath(target) for name, target in section.templates.items()}
+        return targets | ({section.template: self._input_file} if section.template else {})
 
     @property
     def _input_file(self) -> str:
-        template = self.spec.simulator.template
-        return (
-            re.sub(r"\.(template|tmpl|tpl)$", "", Path(template).name) if template else "input.json"
-        )
+        if self.spec.simulator.dakota:
+            return dakota.PARAMETERS
+        return filled_name(Path(self.spec.simulator.template or "input.json").name)
 
     @property
     def _output_file(self) -> str:
-        return os.path.normpath(self.spec.simulator.output_file or "output.json")
+        section = self.spec.simulator
+        usual = dakota.RESULTS if section.dakota else "output.json"
+        return os.path.normpath(section.output_file or usual)
+
+    @cached_property
+    def result_files(self) -> ResultFiles:
+        """Where a run leaves its results."""
+        section = self.spec.simulator
+        places = {n: p.model_dump() for n, p in section.outputs.items() if p.model_fields_set}
+        texts = {
+            name: read_text(self.home / self.sources[name], _MOST_TEMPLATE_BYTES)
+            for name in section.instructions
+        }
+        return ResultFiles(
+            inputs=list(self.spec.variables),
+            outputs=[name for name in section.outputs if name not in places],
+            output_file=self._output_file,
+            required=bool(section.output_file or section.python)
+            or "{output" in " ".join(self.arguments),
+            function=bool(section.python),
+            dakota=bool(section.dakota),
+            markers={name: Marker(**place) for name, place in places.items()},
+            instructions=[
+                Instructions.parse(texts[n], n, f) for n, f in section.instructions.items()
+            ],
+            series=[SeriesSource(**entry.model_dump()) for entry in section.series],
+        )
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        """The names of the single values that a run gives."""
+        read = (name for each in self.result_files.instructions for name in each.names)
+        names = [*self.spec.simulator.outputs, *read]
+        counts = Counter([*names, *self.spec.variables, "run"])
+        if repeated := [name for name in names if counts[name] > 1]:
+            raise ValueError(f"[simulator] instructions: the name {repeated[0]!r} is used twice.")
+        return names
 
     def is_run_file(self, name: str) -> bool:
         """Whether the name means a file of the run's own folder, whatever lies beside the study."""
-        names = {"input.json", "output.json", self._input_file, self._output_file, LOG, ERRORS}
-        return os.path.normpath(name) in names
+        names = {"input.json", "output.json", self._input_file, LOG, ERRORS}
+        names |= {*self._targets.values(), *map(os.path.normpath, self.result_files.files)}
+        name = os.path.normpath(name)
+        return name in names or bool(self.model and name in self.model.entries)
 
-    def _study_file(self, argument: str) -> Path | None:
+    def study_file(self, argument: str) -> Path | None:
         """The file beside the study that an argument names."""
         path = Path(os.path.normpath(self.home / argument.replace("{study}", str(self.home))))
         named = os.path.isfile(path) or (argument.startswith(("./", "../")) and os.path.isdir(path))  # noqa: PTH112, PTH113
@@ -84,49 +141,65 @@ class Program:
 
     def is_input(self, name: str) -> bool:
         """Whether a file is certainly one that runs only read."""
-        section = self.spec.simulator
-        declared = [*section.depends_on, *self._arguments[:1], section.template or ""]
-        path = self._study_file(name) or self.home / name
-        return any(path == self._study_file(other) for other in declared) or is_code(path)
+        declared = [*self.spec.simulator.depends_on, *self.arguments[:1]]
+        path = self.study_file(name) or self.home / name
+        is_declared = any(path == self.study_file(other) for other in declared)
+        return is_declared or name in self.sources.values() or is_code(path)
 
     def _is_copied(self, name: str) -> bool:
         """Whether each run gets a copy of its own, since it may write to the file."""
         inside = not name.startswith(("/", "../")) and "{study}" not in name
-        path = self._study_file(name)
+        path = self.study_file(name)
         return bool(inside and path and path.is_file() and not self.is_input(name))
 
     @cached_property
-    def _copies(self) -> dict[str, Path]:
-        """The data files in the command, those that they include, and those that share a stem."""
+    def copies(self) -> dict[str, Path]:
+        """The model's folder; and the command's data files, with their includes and namesakes."""
         named = [
-            Path(os.path.normpath(self.home / a)) for a in self._arguments if self._is_copied(a)
+            Path(os.path.normpath(self.home / a)) for a in self.arguments if self._is_copied(a)
         ]
         paths = reached(named, set(), self.home, self.results)
         paths |= {file for path in named for file in companions(path)}
         inside = (path for path in paths if path.is_relative_to(self.home))
-        return {f"{_COPIED}/{path.relative_to(self.home)}": path for path in inside}
+        copies = {f"{COPIED}/{path.relative_to(self.home)}": path for path in inside}
+        model = self.model.entries if self.model else {}
+        return copies | {n: path for n, path in model.items() if n not in self._targets.values()}
 
     @cached_property
-    def _template(self) -> str:
-        if not self.spec.simulator.template:
-            return ""
-        check_size(path := self.home / self.spec.simulator.template, _MOST_TEMPLATE_BYTES)
-        return path.read_bytes().decode("utf-8", "surrogateescape")
+    def places(self) -> dict[str, Path]:
+        """Where a run finds the files beside the study that arguments name, from its own folder."""
+        files = {word: path for word in self.arguments if (path := self.study_file(word))}
+        return {a: Path(COPIED, a) if self._is_copied(a) else path for a, path in files.items()}
 
     @cached_property
     def _slots(self) -> Slots:
-        return Slots(self.spec, "\n".join([*self._arguments, self._template]))
+        texts = {}
+        for name in self._targets:
+            check_size(path := self.home / self.sources[name], _MOST_TEMPLATE_BYTES)
+            texts[name] = path.read_bytes().decode("utf-8", "surrogateescape")
+        return Slots(self.spec, self.arguments, texts)
 
-    @property
-    def _reads_json(self) -> bool:
+    @cached_property
+    def _writes_json(self) -> bool:
+        """Whether a run gets an `input.json`; it does not if the model has one of its own."""
+        return "input.json" not in [*self.copies, *self._targets.values()]
+
+    @cached_property
+    def _reads_all_inputs(self) -> bool:
         """Whether the program is given every digit of its inputs, whatever its slots say."""
-        named = "input" in self._slots.formats and not self.spec.simulator.template
-        return named or "input.json" in self._slots.text
+        section = self.spec.simulator
+        named = "input" in self._slots.formats and not section.template
+        mentioned = "input.json" in self._slots.text or (
+            self.model and self.model.mentions("input.json")
+        )
+        return bool(named or (mentioned and self._writes_json))
 
     def as_given(self, name: str, value: float) -> float:
         """An input's value as the program reads it, unless a slot rounds it out of its range."""
         variable = self.spec.inputs[name]
-        read = value if self._reads_json else self._slots.rounded(name, value)
+        if variable.discrete:
+            return float(round(value))
+        read = value if self._reads_all_inputs else self._slots.rounded(name, value)
         below = variable.low is not None and read < variable.low
         return value if below or (variable.high is not None and read > variable.high) else read
 
@@ -134,138 +207,87 @@ class Program:
         spec = self.spec
         if spec.simulator.python:
             roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
-            names = json.dumps({role: list(inputs) for role, inputs in roles.items()})
-            return [str(self.home), self._target, names]
-        files = {word: str(folder / place) for word, place in self._places.items()}
-        return [files.get(word) or self._slots.fill(word, values) for word in self._arguments]
-
-    @cached_property
-    def _places(self) -> dict[str, Path]:
-        """Where a run finds the files beside the study that arguments name, from its own folder."""
-        files = {word: path for word in self._arguments if (path := self._study_file(word))}
-        return {a: Path(_COPIED, a) if self._is_copied(a) else path for a, path in files.items()}
-
-    @property
-    def _target(self) -> str:
-        module, _, function = (self.spec.simulator.python or "").rpartition(":")
-        return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{function}"
+            call = {
+                "folders": [str(folder), str(self.home)] if self.model else [str(self.home)],
+                "target": self.target,
+                "inputs": {name: value for name, value in values.items() if name not in PATH_NAMES},
+                "roles": {role: list(inputs) for role, inputs in roles.items()},
+                "levels": spec.levels,
+                "series": any(not entry.file for entry in spec.simulator.series),
+            }
+            return [json.dumps(call)]
+        files = {word: str(folder / place) for word, place in self.places.items()}
+        if self.model and (first := os.path.normpath(self.arguments[0])) in self.model.entries:
+            files[self.arguments[0]] = str(folder / first)
+        return [files.get(word) or self._slots.fill(word, values) for word in self.arguments]
 
     def check(self) -> None:
         """Refuse a program that is not there, or a mistake in its slots, before any run is made."""
-        section = self.spec.simulator
+        section, spec = self.spec.simulator, self.spec
         self._slots.check()
-        if not self._reads_json:
+        if not self._reads_all_inputs:
             self._slots.check_precision()
-        if taken := {self._input_file, self._output_file} & {JOB, STARTED, OUTCOME}:
+            used = {v.tied or name for name, v in spec.variables.items() if self._slots.has(name)}
+            unused = [name for name in spec.inputs if name not in {*used, *spec.fixed}]
+            if section.templates and unused and not section.python:
+                raise ValueError(
+                    f"[simulator]: {unused[0]!r} has no slot in the command or in a template, so "
+                    f"the simulator would not get it. Write {{{unused[0]}}} where its value goes, "
+                    "and list that file in templates."
+                )
+        own = {self._input_file, self._output_file, *self._targets.values()}
+        if taken := own & {JOB, STARTED, OUTCOME}:
             raise ValueError(
                 f"[simulator]: jaxcalib keeps its own {taken.pop()}; use another name."
             )
         # A cluster's workers may have programs that this machine lacks.
         if section.command and not section.dask:
-            values = dict.fromkeys([*self.spec.inputs, *PATH_NAMES], 0) | {"study": self.home}
-            if not shutil.which(program := self._command(self.home, values)[0]):
+            values: dict[str, Any] = dict.fromkeys([*spec.variables, *PATH_NAMES], 0)
+            values |= {"study": self.home} | {
+                name: levels[0] for name, levels in spec.levels.items()
+            }
+            program = self._command(self.model.root if self.model else self.home, values)[0]
+            if not shutil.which(program):
                 raise ValueError(
                     f"[simulator] command: {program!r} is not a program that can be run. "
                     "Check its path, and that it is executable."
                 )
 
-    @cached_property
-    def _files(self) -> dict[str, Path]:
-        """The files that the simulator depends on, by their keys in its definition."""
-        section, module = self.spec.simulator, self._target.partition(":")[0]
-        modules = module_files(module) if module else []
-        # Programs elsewhere, such as an interpreter, are upgraded without changing the results.
-        paths = {
-            name: path
-            for name in [*self._arguments, *modules[-2:]]
-            if (path := self._study_file(name)) and path.is_file()
-            if not Path(name).is_absolute() or path.is_relative_to(self.home)
-        }
-        for name in filter(None, [*section.depends_on, section.template]):
-            paths[name] = path = Path(os.path.normpath(self.home / name))
-            if not path.is_dir():
-                check_size(path, 2**40)
-        files = {path for path in paths.values() if path.is_file()}
-        words = words_in(" ".join(self._arguments), shell=True) | set(modules)
-        others = reached(files, words, self.home, self.results) - files - {self.path}
-        names = {os.path.relpath(path, self.home): path for path in sorted(others)}
-        return {NAMED + name: path for name, path in paths.items()} | {
-            REACHED + name: path for name, path in names.items() if not self.is_run_file(name)
-        }
-
-    @cached_property
-    def definition(self) -> dict[str, Any]:
-        """All that decides what a run returns, as far as the study shows it."""
-        section = self.spec.simulator
-        keys = section.model_dump(include={"command", "python", "output_file"})
-        files = {key: contents(path) for key, path in self._files.items()}
-        order = list(self.spec.inputs) if section.python else sorted(self.spec.inputs)
-        return keys | files | {"inputs": order, "outputs": section.outputs}
-
-    @cached_property
-    def _watched(self) -> dict[str, str]:
-        """Where a run finds each file that it may turn out to write."""
-        places = {NAMED + word: word.replace("{study}", str(self.home)) for word in self._arguments}
-        places |= {key: str(path) for key, path in self._files.items()}
-        places |= {REACHED + name.partition("/")[2]: name for name in self._copies}
-        places |= {NAMED + word: str(place) for word, place in self._places.items()}
-        return {key: at for key, at in places.items() if not self.is_input(key.partition(" ")[2])}
-
-    def _is_written_by_runs(self, key: str) -> bool:
-        """Whether each good run wrote the file. A user's edit shows the same time in all."""
-        outcomes = map(read_record, sorted(self.results.glob(f"runs/*/{OUTCOME}"), reverse=True))
-        written = (each.get("wrote", {}) for each in outcomes if each.get("status") == "done")
-        times = list(islice((files[key] for files in written if key in files), _WITNESSES))
-        return bool(times) and None not in times and len(set(times)) >= min(len(times), 2)
-
-    def _change_matters(self, key: str, in_both: bool) -> bool:
-        if not key.startswith((NAMED, REACHED)):
-            return True
-        # A file that is newly reached cannot be compared. Whatever now names it has changed itself.
-        if key.startswith(REACHED) and not in_both:
-            return False
-        name = key.partition(" ")[2]
-        return self.is_input(name) or not (self.is_run_file(name) or self._is_written_by_runs(key))
-
-    def changes_since(self, old: Mapping[str, Any]) -> list[str]:
-        """The differences from an `old` definition that may change the results."""
-        new = self.definition
-        differing = sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
-        changes = [key for key in differing if self._change_matters(key, key in old and key in new)]
-        return [key.replace(REACHED, NAMED, 1) for key in changes]
-
-    def reached_files(self, with_data: bool) -> dict[str, Any]:
-        """The definition's entries for files that the study does not name.
-
-        Data that appears after the first runs may be their output, so it can be left out.
-        """
-        return {
-            key: value
-            for key, value in self.definition.items()
-            if key.startswith(REACHED) and (with_data or self.is_input(key.removeprefix(REACHED)))
-        }
-
-    def job(self, number: int, inputs: Mapping[str, float], origin: Mapping[str, Any]) -> Job:
-        """The job of one run. Its folder's name ties it to its inputs and to the `origin`."""
-        section = self.spec.simulator
-        folder = self.results / "runs" / f"{number:05}-{digest([inputs, origin])[:8]}"
+    def _values(self, inputs: Mapping[str, float], folder: Path) -> dict[str, Any]:
         paths = {"input": folder / self._input_file, "output": folder / self._output_file}
-        values = {**inputs, **paths, "study": self.home}
-        files = {"input.json": json.dumps(inputs)}
-        if section.template:
-            files[self._input_file] = self._slots.fill(self._template, values)
+        return self.spec.received(inputs) | paths | {"study": self.home}
+
+    def input_files(self, inputs: Mapping[str, float], folder: Path, number: int) -> dict[str, str]:
+        """The text of each file that is written for the run with this `number`, in its `folder`."""
+        received, values = self.spec.received(inputs), self._values(inputs, folder)
+        files = {"input.json": json.dumps(received)} if self._writes_json else {}
+        if style := self.spec.simulator.dakota:
+            names = self.result_files.outputs
+            text = dakota.parameters_file(received, names, number, aprepro=style == "aprepro")
+            files[self._input_file] = text
+        return files | {at: self._slots.filled(name, values) for name, at in self._targets.items()}
+
+    def folder_of(self, number: int, inputs: Mapping[str, float], origin: Any) -> Path:
+        """A run's folder, whose name ties it to its inputs and to the simulator's `origin`."""
+        return (
+            self.results / "runs" / f"{number:05}-{digest([self.spec.named(inputs), origin])[:8]}"
+        )
+
+    def job(
+        self, number: int, inputs: Mapping[str, float], origin: Any, watched: dict[str, str]
+    ) -> Job:
+        """The job of one run."""
+        section, folder = self.spec.simulator, self.folder_of(number, inputs, origin)
+        scripts = (n for n in self._targets if os.access(self.home / self.sources[n], os.X_OK))
         return Job(
             folder,
-            command=self._command(folder, values),
-            function=bool(section.python),
-            files=files,
-            copies=self._copies,
-            watched=self._watched,
-            inputs=list(inputs),
-            outputs=section.outputs,
-            output_file=self._output_file,
-            required=bool(section.output_file or section.python)
-            or "{output" in " ".join(self._arguments),
+            command=self._command(folder, self._values(inputs, folder)),
+            inputs=self.spec.named(inputs),
+            files=self.input_files(inputs, folder, number),
+            executable=[self._targets[name] for name in scripts],
+            copies=self.copies,
+            watched=watched,
+            results=self.result_files,
             timeout=section.timeout,
             retries=section.retries,
             stop=self.results / "stop",

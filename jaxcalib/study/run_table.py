@@ -7,17 +7,20 @@ from typing import Any
 
 from jaxcalib.loop.store import Run
 from jaxcalib.simulators.locks import read_record
+from jaxcalib.simulators.supervisor import JOB
+from jaxcalib.study.spec import Spec
 from jaxcalib.tables.text_files import write_csv
 
 NAME = "runs.csv"
 _LAST_COLUMNS = ["run_status", "run_kind", "run_seconds", "run_reason"]
 
 
-def write(path: Path, runs: Iterable[Run], names: list[str]) -> None:
-    """A row for each run, with the inputs and outputs of these `names`."""
+def write(path: Path, runs: Iterable[Run], spec: Spec, outputs: list[str]) -> None:
+    """A row for each run, with its inputs and these `outputs`."""
+    names = [*spec.inputs, *outputs]
 
     def row(run: Run) -> list[Any]:
-        values = map((run.inputs | (run.outputs or {})).get, names)
+        values = map((spec.named(run.inputs) | (run.outputs or {})).get, names)
         return [run.id, *values, run.status, run.kind, run.seconds, run.error or ""]
 
     write_csv(path, ["run", *names, *_LAST_COLUMNS], map(row, runs))
@@ -32,11 +35,11 @@ def last_number(results: Path, table: bool = True) -> int:
     return max((int(text) for text in numbers if text.isdecimal()), default=0)
 
 
-def read(results: Path, inputs: list[str], outputs: list[str]) -> list[Run]:
+def read(results: Path, spec: Spec, outputs: list[str]) -> list[Run]:
     """The stored runs in the table, if there is one."""
     if not (path := results / NAME).is_file():
         return []
-    runs, names = [], [*inputs, *outputs]
+    runs, names = [], [*spec.inputs, *outputs]
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             header, *rows = csv.reader(file, strict=True)
@@ -46,7 +49,12 @@ def read(results: Path, inputs: list[str], outputs: list[str]) -> list[Run]:
             if number:
                 values = dict(zip(names, cells, strict=True))
                 run = Run(id=int(number), kind=kind, status=status, error=reason or None)
-                run.inputs = {name: float(values[name]) for name in inputs}
+                run.inputs = spec.numbered(
+                    {
+                        n: values[n].removeprefix("'") if n in spec.levels else float(values[n])
+                        for n in spec.inputs
+                    }
+                )
                 run.seconds = float(seconds) if seconds else None
                 if status == "done":
                     run.outputs = {name: float(values[name]) for name in outputs}
@@ -59,11 +67,11 @@ def read(results: Path, inputs: list[str], outputs: list[str]) -> list[Run]:
     return runs
 
 
-def in_folders(results: Path) -> dict[Path, Run]:
+def in_folders(results: Path, spec: Spec) -> dict[Path, Run]:
     """The runs that have folders, as pending ones."""
     return {
-        folder: Run(id=int(number), kind="restored", inputs=inputs)
+        folder: Run(id=int(number), kind="restored", inputs=spec.numbered(inputs))
         for folder in results.glob("runs/*-*")
         if (number := folder.name.partition("-")[0]).isdecimal()
-        if (inputs := read_record(folder / "input.json"))
+        if (inputs := read_record(folder / JOB).get("inputs") or read_record(folder / "input.json"))
     }

@@ -1,8 +1,9 @@
 """Run the library's loop on a study: its store, and its simulator on the study's workers."""
 
 import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,16 @@ import numpy as np
 
 from jaxcalib.loop.log import RunLog, is_machine_fault
 from jaxcalib.loop.loop import MAX_INITIAL_FAILURES, Loop, SimulatorDown
+from jaxcalib.loop.progress import ProgressLines
 from jaxcalib.loop.runners import Runner
 from jaxcalib.loop.store import Run
+from jaxcalib.simulators.copies import delete_spares
+from jaxcalib.simulators.jobs import prune
 from jaxcalib.simulators.workers import Workers, start_workers
-from jaxcalib.study.study import RETRY, Study, record_result
-from jaxcalib.study.tasks import Task
+from jaxcalib.study import problem
+from jaxcalib.study.sampling import NotCovered
+from jaxcalib.study.study import RETRY, WITNESSES, Study, record_result
+from jaxcalib.study.tasks import Task, trial_task
 
 # The default budget: this many runs for each input, which suits most simulators, and at least this.
 _BUDGET_PER_INPUT, _LEAST_BUDGET = 15, 30
@@ -58,23 +64,29 @@ class StudyRunner(Runner):
     def prepare(self, run: Run) -> None:
         values = np.append(run.x, run.theta).tolist()
         inputs = dict(zip(self.task.strategy.names, values, strict=True))
-        if self.pool:
-            inputs = {name: self.study.program.as_given(name, v) for name, v in inputs.items()}
-            self._set_inputs(run, inputs)
+        for name, value in inputs.items():
+            if self.pool or self.study.spec.inputs[name].discrete:
+                inputs[name] = self.study.program.as_given(name, value)
+        self._set_inputs(run, inputs)
         for point in self.task.points:
             named = inputs | self.task.held | point
             in_order = {name: named[name] for name in self.study.spec.inputs}
             run.parts.append(Run(kind=run.kind, purpose=self.task.purpose, inputs=in_order))
 
     def combine(self, run: Run) -> None:
+        if self.pool and self.study.spec.simulator.prune:
+            for call in (call for call in run.parts if call.id and call.status == "done"):
+                prune(self.study.folder_of(call))
         if waiting := [call.status for call in run.parts if not call.ended]:
             run.status = "asked" if "asked" in waiting else "pending"
         elif failed := [call for call in run.parts if call.outputs is None]:
             run.fail(failed[0].error)
         else:
-            rows = [
-                [(call.outputs or {})[name] for name in self.task.outputs] for call in run.parts
-            ]
+            try:
+                rows = list(map(self.task.sample, run.parts))
+            except NotCovered as error:
+                run.fail(str(error))
+                return
             if np.isfinite(y := np.asarray(self.task.combine(np.array(rows)))).all():
                 run.succeed(y)
             else:
@@ -109,6 +121,28 @@ def loop_for(study: Study, task: Task, pool: Workers | None = None) -> Loop:
     return Loop(jax.random.key(study.seed), strategy, log, budget, strategy.initial_size(budget))
 
 
+def add_start(study: Study, task: Task, loop: Loop) -> None:
+    """Plan a run at the start values, unless there has been one. Others are at their medians."""
+    parameters, log = study.spec.parameters, loop.log
+    starts = {name: v.start for name, v in parameters.items() if v.start is not None}
+    if not starts or task.purpose != "posterior" or len(log.runs) >= loop.budget:
+        return
+    values = problem.medians(study, "parameters") | starts
+    theta = np.array([values[name] for name in study.varying("parameters")])
+    as_given = [study.program.as_given(name, values[name]) for name in study.varying("parameters")]
+    if not any(run.theta.tolist() in (as_given, theta.tolist()) for run in log.runs):
+        x = np.array(list(problem.medians(study, "controls").values()))
+        log.add(
+            [
+                Run(
+                    study.comparison.fitted.x[0] if len(x) and study.comparable else x,
+                    theta,
+                    "start",
+                )
+            ]
+        )
+
+
 def failures(study: Study, task: Task) -> list[Run]:
     """The task's stored runs that have failed."""
     return [r for r in study.runs() if r.id and r.purpose in ("", task.purpose) and r.failed]
@@ -122,29 +156,51 @@ def _failures_to_retry(study: Study, task: Task) -> list[Run]:
     return [run for run in failed if study.retry_failed or broken or is_machine_fault(run.error)]
 
 
-def _spend_budget(study: Study, task: Task) -> tuple[Loop, str]:
+@contextmanager
+def _running(study: Study, task: Task) -> Iterator[Loop]:
+    """The task's loop on the study's workers."""
     section = study.spec.simulator
+    study.retry(_failures_to_retry(study, task))
     try:
         # The log closes after the workers have stopped, so it stores every result that they gave.
         with ExitStack() as after, start_workers(study.stop, section.workers, section.dask) as pool:
             loop = loop_for(study, task, pool)
             after.callback(loop.log.close)
-            stopped = loop.run()
-        loop.check_enough()
-        return loop, stopped
+            add_start(study, task, loop)
+            yield loop
     except SimulatorDown as error:
         lost = {call.id for run in error.lost for call in run.calls}
         study.retry([run for run in failures(study, task) if run.id in lost])
         mend = "Once it works, run again: those runs are then made again." if lost else RETRY
         raise RuntimeError(f"{error}\n{mend}") from error
     finally:
+        delete_spares(study.results)
         study.export_runs()
 
 
-def solve(study: Study, task: Task, run: bool = True) -> Any:
+def _shows_series(study: Study, finished: int) -> bool:
+    """Whether the runs so far are enough to match the measurements with, or to refuse them."""
+    try:
+        return finished > 0 and bool(study.compared()) and finished > 1
+    except NotCovered:
+        return finished >= WITNESSES  # One run may have stopped early by chance.
+
+
+def _make_trial_runs(study: Study, lines: ProgressLines) -> None:
+    """Make the first few space-filling runs, until their series are known."""
+    if not study.axes or len(study.witnesses()) >= WITNESSES or not study.measured:
+        return
+    with _running(study, trial_task(study)) as loop:
+        while not _shows_series(study, len(loop.log.finished)):
+            loop.fill_space(lines)
+    study.stop.unlink()
+    study.retry_failed = False
+
+
+def solve(study: Study, task_of: Callable[[Study], Task], run: bool = True) -> Any:
     """The task's result, after making the runs that the budget allows, if any may be `run`."""
     if not (run and study.spec.simulator.runnable):
-        loop = loop_for(study, task)
+        loop = loop_for(study, task_of(study))
         if (finished := len(loop.log.finished)) < 2:
             raise ValueError(
                 f"{study.path} has {finished} finished run(s) to work from. List tables in [runs] "
@@ -153,8 +209,13 @@ def solve(study: Study, task: Task, run: bool = True) -> Any:
         loop.budget = finished
         return loop.conclude("given")
     study.program.check()
-    _check_budget(study, task)
-    study.retry(_failures_to_retry(study, task))
-    loop, stopped = _spend_budget(study, task)
+    _make_trial_runs(study, lines := ProgressLines())
+    _check_budget(study, task := task_of(study))
+    with _running(study, task) as loop:
+        stopped = loop.run(lines)
+        loop.check_enough()
     study.check_unchanged()
+    short = [run for run in loop.log.failed if all(call.status == "done" for call in run.parts)]
+    if short and study.axes:
+        study.notes.append(f"{len(short)} run(s) count as failed: the last {short[-1].error}.")
     return loop.conclude(stopped)

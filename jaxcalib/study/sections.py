@@ -1,183 +1,28 @@
-"""The sections of a study file, and the variables in them."""
+"""The sections of a study file that concern runs, measurements, designs and robustness."""
 
 import math
-from itertools import cycle, islice
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from datetime import date
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from jaxcalib._util.limits import MAX_OUTPUTS, MAX_RUNS, MAX_SEARCHED_POINTS
+from jaxcalib._util.limits import MAX_RUNS, MAX_SEARCHED_POINTS
 from jaxcalib._util.text import suggestion
-from jaxcalib.tables.numerals import is_number, parse
-from jaxcalib.tables.text_files import is_workbook
+from jaxcalib.study.keys import (
+    SECTIONS,
+    DateOrder,
+    Positive,
+    Section,
+    TableOptions,
+    Texts,
+    Word,
+    letters,
+)
+from jaxcalib.study.simulator_section import SimulatorSection
+from jaxcalib.tables.dates import read_dates
 
-# A normal prior's values are expected within this many sds of its centre.
-_REACH = 6
-
-Positive = Annotated[float, Field(gt=0)]
-_Listed = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
-Texts = Annotated[list[str], _Listed]
-_AsText = BeforeValidator(lambda given: str(given) if type(given) in (int, float) else given)
-
-
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text.lower()))
-
-
-_Word = BeforeValidator(lambda given: _letters(given) if isinstance(given, str) else given)
-
-
-class Section(BaseModel):
-    """A table of the study file, which refuses a key that it does not know."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                homes = [name for name, table in _SECTIONS.items() if key in table.model_fields]
-                places = " or ".join(f"[{name}]" for name in homes)
-                mend = f"it belongs in {places}." if homes else suggestion(key, cls.model_fields)
-                raise ValueError(f"{key!r} is not a key here; {mend}")
-        return given
-
-
-def _code(given: Any) -> Any:
-    """A code in quotes, such as "-9999", is the number; NaN is missing in any case."""
-    if isinstance(given, str) and is_number(given):
-        return parse(given, ".")
-    return str(given) if isinstance(given, float) and not math.isfinite(given) else given
-
-
-class TableOptions(Section):
-    """What a user may say about the tables that a section names."""
-
-    sheet: Annotated[list[Annotated[str, _AsText]], _Listed] | None = None
-    missing: Annotated[list[Annotated[float | str, BeforeValidator(_code)]], _Listed] | None = None
-    not_missing: Annotated[list[float], _Listed] | None = None
-    decimal: Literal[".", ","] | None = None
-
-    def places(self, files: list[str]) -> list[tuple[str, str | None]]:
-        """Each table's file and sheet. One sheet goes with every workbook, and vice versa."""
-        books, sheets = list(filter(is_workbook, files)), self.sheet or []
-        if not sheets or not files:
-            return [(file, None) for file in files]
-        if not books or (1 not in (len(books), len(sheets)) and len(books) != len(sheets)):
-            raise ValueError(
-                f"sheet names {len(sheets)} sheet(s) for {len(books)} workbook(s) among "
-                f"{', '.join(files)}. Name one for each workbook, or delete the key."
-            )
-        places: list[tuple[str, str | None]] = []
-        following = cycle(sheets)
-        for file in files:
-            count = len(sheets) if len(books) == 1 else 1
-            chosen = islice(following, count) if is_workbook(file) else [None]
-            places += [(file, sheet) for sheet in chosen]
-        return places
-
-
-_NEEDS = {
-    "uniform": {"low", "high"},
-    "loguniform": {"low", "high"},
-    "normal": {"mean", "sd"},
-    "lognormal": {"median", "sigma"},
-}
-
-
-class Variable(TableOptions):
-    """A fixed `value`, a distribution, or the column of its name in a `file` of samples."""
-
-    prior: Annotated[Literal["uniform", "loguniform", "normal", "lognormal"], _Word] = "uniform"
-    low: float | None = None
-    high: float | None = None
-    mean: float | None = None
-    sd: Positive | None = None
-    median: Positive | None = None
-    sigma: Positive | None = None
-    value: Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)] | float | None = None
-    file: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _short_forms(cls, given: Any) -> Any:
-        if isinstance(given, list) and len(given) == 2:
-            return {"low": given[0], "high": given[1]}
-        if isinstance(given, int | float) and not isinstance(given, bool):
-            return {"value": given}
-        if not isinstance(given, dict):
-            raise ValueError(f"give a range [low, high], a number or a table; got {given!r}.")
-        return given
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        given, needs = self.model_fields_set - {"prior"}, _NEEDS[self.prior]
-        ends = {"low", "high"} if self.prior == "normal" else set()
-        if self.file:
-            given -= set(TableOptions.model_fields)
-        if given not in ({"value"}, {"file"}) and not needs <= given <= needs | ends:
-            raise ValueError(f"a {self.prior} prior takes {' and '.join(sorted(needs))}.")
-        if self.low is not None and self.high is not None and self.low >= self.high:
-            raise ValueError(
-                f"the low end, {self.low:g}, must be below the high end, {self.high:g}."
-            )
-        if self.prior == "loguniform" and self.low is not None and self.low <= 0:
-            raise ValueError("a loguniform range must lie above 0.")
-        return self
-
-    @property
-    def range(self) -> tuple[float, float]:
-        """The values that it is expected to lie between, unless it is a file."""
-        if self.value is not None:
-            return self.value, self.value
-        low, high = -math.inf, math.inf
-        if self.mean is not None and self.sd:
-            low, high = self.mean - _REACH * self.sd, self.mean + _REACH * self.sd
-        elif self.median and self.sigma:
-            low = self.median * math.exp(-_REACH * self.sigma)
-            high = self.median * self.median / low if low else math.inf
-        return low if self.low is None else self.low, high if self.high is None else self.high
-
-
-class SimulatorSection(Section):
-    """How to make one run."""
-
-    command: list[Annotated[str, _AsText]] | None = Field(default=None, min_length=1)
-    python: str | None = Field(default=None, pattern=r"^.+:[\w.]+$")
-    outputs: Texts = Field(default=[], max_length=MAX_OUTPUTS)
-    template: str | None = None
-    output_file: str | None = None
-    depends_on: Texts = []
-    timeout: Positive | None = None
-    retries: int = Field(default=0, ge=0, le=100)
-    workers: int | None = Field(default=None, ge=1, le=1000)
-    dask: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_shell(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("command"), str):
-            raise ValueError('command is a list, as in ["./model", "{input}", "{output}"].')
-        return given
-
-    @model_validator(mode="after")
-    def _one_driver(self) -> Self:
-        if self.command and self.python:
-            raise ValueError("give command or python, not both.")
-        if self.runnable and not self.outputs:
-            raise ValueError('name what a run returns, as in outputs = ["diameter"].')
-        if self.output_file and (
-            Path(self.output_file).is_absolute() or ".." in Path(self.output_file).parts
-        ):
-            raise ValueError("output_file must lie inside the run's own folder.")
-        return self
-
-    @property
-    def runnable(self) -> bool:
-        """Whether jaxcalib can start runs itself."""
-        return bool(self.command or self.python)
+# A window that ends on a day takes in that whole day, to within this share of it: a millisecond.
+_WHOLE_DAY = 1 - 1e-8
 
 
 class RunsSection(TableOptions):
@@ -209,16 +54,57 @@ def _errors(given: Any) -> Any:
     """The names as in `ERRORS`, whatever their case and punctuation; `StudentT` is `student`."""
     if isinstance(given, dict):
         return {output: _errors(str(name)) for output, name in given.items()}
-    spelt = {_letters(name): name for name in ERRORS} | {"studentt": "student"}
-    if (word := _letters(str(given))) not in spelt:
+    spelt = {letters(name): name for name in ERRORS} | {"studentt": "student"}
+    if (word := letters(str(given))) not in spelt:
         raise ValueError(f"{given!r} is not known; {suggestion(str(given), ERRORS)}")
     return spelt[word]
 
 
-class FieldSection(TableOptions):
-    """The measurements of the real thing."""
+class Window(NamedTuple):
+    """A stretch of the axis, with both its ends. If it is `dated`, they are days since 1970."""
 
-    file: Texts = []
+    low: float
+    high: float
+    dated: bool
+
+
+def _window(ends: Any) -> Window:
+    pair = isinstance(ends, list) and len(ends) == 2
+    if pair and all(type(end) in (int, float) for end in ends):
+        window = Window(*ends, dated=False)  # type: ignore[misc]
+    elif pair and all(isinstance(end, date | str) for end in ends):
+        low, high = read_dates(list(map(str, ends))).values.tolist()
+        window = Window(low, high + _WHOLE_DAY * (":" not in str(ends[1])), dated=True)
+    else:
+        raise ValueError(f"give [first, last] as two numbers or two dates; got {ends!r:.60}.")
+    if not window.low <= window.high:
+        raise ValueError(f"{ends[0]} must not come after {ends[1]}.")
+    return window
+
+
+def _windows(given: Any) -> list[Window]:
+    several = isinstance(given, list) and given and isinstance(given[0], list)
+    return list(map(_window, given if several else [given]))
+
+
+class LongColumns(Section):
+    """The columns of a long table: which output a row is of, and its value, sd and group."""
+
+    name: str
+    value: str
+    sd: str | None = None
+    group: str | None = None
+
+
+class FieldSection(TableOptions):
+    """The measurements of the real thing. `file` may be a table of each series' own file."""
+
+    file: dict[str, str] | Texts = []
+    long: LongColumns | None = None
+    ignore: Texts = []
+    date_order: DateOrder | None = None
+    calibrate: Annotated[Any, BeforeValidator(_windows)] = None
+    validation: Annotated[Any, BeforeValidator(_windows)] = Field(default=None, alias="validate")
     noise_sd: Annotated[Any, BeforeValidator(_noise)] = None
     errors: Annotated[Any, BeforeValidator(_errors)] = None
     trials: int | None = Field(default=None, ge=1)
@@ -228,12 +114,17 @@ class FieldSection(TableOptions):
     discrepancy: bool = False
     output_coordinates: list[float] | None = None
 
+    @property
+    def files(self) -> list[str]:
+        """The files, in whichever form they are given."""
+        return list(self.file.values() if isinstance(self.file, dict) else self.file)
+
 
 class DesignSection(TableOptions):
     """The measurements to plan."""
 
     points: int = Field(default=10, ge=1, le=MAX_SEARCHED_POINTS)
-    criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], _Word] = "kl"
+    criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], Word] = "kl"
     min_distance: Positive | None = None
     candidates: str | None = None
 
@@ -246,7 +137,7 @@ _Objective = Literal[
 class RobustSection(Section):
     """What robust means here."""
 
-    objective: Annotated[_Objective, _Word] = "relativeregret"
+    objective: Annotated[_Objective, Word] = "relativeregret"
     probability: float | None = Field(default=None, gt=0, le=1)
     alpha: float | None = Field(default=None, ge=1)
     beta: float | None = Field(default=None, ge=0)
@@ -262,10 +153,10 @@ class RobustSection(Section):
         return self
 
 
-_SECTIONS: dict[str, type[Section]] = {
-    "simulator": SimulatorSection,
-    "runs": RunsSection,
-    "field": FieldSection,
-    "design": DesignSection,
-    "robust": RobustSection,
-}
+SECTIONS.update(
+    simulator=SimulatorSection,
+    runs=RunsSection,
+    field=FieldSection,
+    design=DesignSection,
+    robust=RobustSection,
+)

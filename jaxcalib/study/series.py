@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcalib.problem.series import link
+from jaxcalib.study.field import Output
 from jaxcalib.study.spec import Spec
 
 # A series that the study does not declare needs this many measurements to show its correlation.
@@ -19,11 +20,15 @@ _OF_A_STEP, _OF_THE_SPAN = 0.2, 2.0
 _SHORT = 0.1
 
 
-def _coordinates(spec: Spec, outputs: list[str], columns: np.ndarray) -> np.ndarray:
-    """Where each output lies: as declared, by the numbers in the names, or else by its order.
+def _coordinates(spec: Spec, outputs: list[Output], columns: np.ndarray) -> np.ndarray:
+    """Where each output lies: on its axis, as declared, by the numbers in its name, or in order.
 
-    A name may hold several numbers, as in `well2_day15`; there is then a column for each.
+    A name may hold several numbers, as in `well2_day15`; there is then a column for each. Series
+    have a second column that tells them apart.
     """
+    if outputs[columns[0]].at is not None:
+        names, places, _ = zip(*(outputs[column] for column in columns), strict=True)
+        return np.column_stack([places, np.unique(names, return_inverse=True)[1]])
     if (given := spec.field.output_coordinates) is not None:
         if len(given) != len(outputs):
             raise ValueError(
@@ -31,7 +36,7 @@ def _coordinates(spec: Spec, outputs: list[str], columns: np.ndarray) -> np.ndar
                 f"{len(outputs)} outputs."
             )
         return np.array(given)[columns, None]
-    numbers = [tuple(map(float, _NUMBER.findall(outputs[column]))) for column in columns]
+    numbers = [tuple(map(float, _NUMBER.findall(outputs[column].name))) for column in columns]
     if len(set(map(len, numbers))) == 1 and len(set(numbers)) == len(numbers):
         return np.array(numbers)
     return np.arange(len(columns), dtype=float)[:, None]
@@ -54,7 +59,7 @@ def _longest(
 
 def find_series(
     spec: Spec,
-    outputs: list[str],
+    outputs: list[Output],
     columns: np.ndarray,
     x: Float[np.ndarray, "n d"],
     seen: Bool[np.ndarray, "n c"],
@@ -67,8 +72,10 @@ def find_series(
     controls, along = spec.varying("controls"), spec.field.along
     if along is None and len(columns) >= shortest:
         points = _coordinates(spec, outputs, columns)
-        if found := _longest(points, seen.T, range(points.shape[1]), shortest):
+        varying = 1 if outputs[columns[0]].at is not None else points.shape[1]
+        if found := _longest(points, seen.T, range(varying), shortest):
             return {"coordinates": points, "along": found[0]}, found[1]
-    axes = range(len(controls)) if along is None else [controls.index(along)]
+    ordered = [index for index, name in enumerate(controls) if name not in spec.levels]
+    axes = ordered if along is None else [controls.index(along)]
     found = _longest(x, seen, axes, shortest)
     return found and ({"along": found[0]}, found[1])

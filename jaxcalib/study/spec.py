@@ -1,6 +1,9 @@
 """The study file: what it may hold, and errors that say how to mend it."""
 
+import math
 import tomllib
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,15 +11,15 @@ from pydantic import Field, ValidationError, model_validator
 
 from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib._util.text import suggestion
+from jaxcalib.study.keys import Section
 from jaxcalib.study.sections import (
     DesignSection,
     FieldSection,
     RobustSection,
     RunsSection,
-    Section,
-    SimulatorSection,
-    Variable,
 )
+from jaxcalib.study.simulator_section import SimulatorSection
+from jaxcalib.study.variables import Variable
 from jaxcalib.tables.text_files import read_text
 
 MAX_STUDY_BYTES = 2**20
@@ -38,9 +41,43 @@ class Spec(Section):
     robust: RobustSection = RobustSection()
 
     @property
-    def inputs(self) -> dict[str, Variable]:
-        """Everything that a run is given."""
+    def variables(self) -> dict[str, Variable]:
+        """Everything that the simulator receives."""
         return self.controls | self.parameters | self.environment
+
+    @cached_property
+    def inputs(self) -> dict[str, Variable]:
+        """Everything that a run is given; tied parameters follow from these."""
+        return {name: variable for name, variable in self.variables.items() if not variable.tied}
+
+    @cached_property
+    def levels(self) -> dict[str, list[str]]:
+        """The controls that have named levels."""
+        return {name: v.levels for name, v in self.controls.items() if v.levels}
+
+    def named(self, inputs: Mapping[str, float]) -> dict[str, Any]:
+        """The inputs with each level by its name, and each integer as one."""
+        named: dict[str, Any] = dict(inputs)
+        for name, variable in self.controls.items():
+            if variable.discrete and inputs.get(name, math.nan) % 1 == 0:
+                index = int(inputs[name])
+                named[name] = variable.levels[index] if variable.levels else index
+        return named
+
+    def numbered(self, inputs: Mapping[str, Any]) -> dict[str, float]:
+        """The inverse of `named`. A level that the study no longer has is NaN."""
+        numbered = dict(inputs)
+        for name, value in inputs.items():
+            if name in self.levels or isinstance(value, str):
+                known = self.levels.get(name, [])
+                numbered[name] = float(known.index(value)) if value in known else math.nan
+        return numbered
+
+    def received(self, inputs: Mapping[str, float]) -> dict[str, Any]:
+        """What the simulator gets for a run's inputs."""
+        named = self.named(inputs)
+        sources = {name: variable.tied or name for name, variable in self.variables.items()}
+        return {n: self.variables[n].received(named[s]) for n, s in sources.items() if s in named}
 
     @property
     def fixed(self) -> dict[str, float]:
@@ -53,7 +90,10 @@ class Spec(Section):
 
     def varying(self, section: str) -> list[str]:
         """The names of a section's inputs that are not fixed."""
-        return [name for name, variable in getattr(self, section).items() if variable.value is None]
+        variables = getattr(self, section).items()
+        return [
+            name for name, variable in variables if variable.value is None and not variable.tied
+        ]
 
     @property
     def environment_file(self) -> Variable | None:
@@ -69,10 +109,10 @@ class Spec(Section):
     def _consistent(self) -> Self:
         seen = {"run"}
         for name in [*self.controls, *self.parameters, *self.environment, *self.simulator.outputs]:
-            if name in seen or not name.strip() or (name in PATH_NAMES and name in self.inputs):
+            if name in seen or not name.strip() or (name in PATH_NAMES and name in self.variables):
                 raise ValueError(f"the name {name!r} is empty, reserved or used twice; change it.")
             seen.add(name)
-        if not set(self.parameters) - set(self.fixed):
+        if not self.varying("parameters"):
             raise ValueError("[parameters] needs one that is not fixed, as in rate = [0.1, 2].")
         for name, variable in (self.controls | self.parameters).items():
             if variable.file or (name in self.controls and "uniform" not in variable.prior):
@@ -83,6 +123,36 @@ class Spec(Section):
         files = [self.environment[name].file for name in self.varying("environment")]
         if self.environment_file and not all(files):
             raise ValueError("[environment] is either all distributions or all from one file.")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_in_their_places(self) -> Self:
+        for name, variable in self.variables.items():
+            if variable.discrete and name not in self.controls:
+                raise ValueError(
+                    f"{name!r}: only a control can be an integer or have named levels. A range "
+                    "is two numbers without quotes."
+                )
+            if (variable.tied or variable.start is not None) and name not in self.parameters:
+                raise ValueError(f"{name!r}: only a parameter can be tied, or have a start.")
+            free = [other for other in self.parameters if other in self.inputs]
+            if variable.tied and variable.tied not in free:
+                mend = suggestion(variable.tied, free)
+                raise ValueError(f"{name!r} must be tied to a parameter that is not tied; {mend}")
+        field, series = self.field, self.simulator.series
+        if not series and (field.calibrate or field.validation or isinstance(field.file, dict)):
+            raise ValueError(
+                "[field] calibrate, validate and a file for each series need [simulator] series."
+            )
+        if (field.calibrate or field.validation) and len({entry.axis for entry in series}) > 1:
+            raise ValueError("[field] calibrate and validate need all series to have one axis.")
+        if field.long and isinstance(field.file, dict):
+            raise ValueError("[field] has a long table or a file for each series, not both.")
+        if series and (self.runs.files or field.output_coordinates):
+            raise ValueError(
+                "[simulator] series are read from each run's own files and have their own axis. "
+                "Leave out [runs] files and [field] output_coordinates."
+            )
         return self
 
 

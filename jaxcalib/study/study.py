@@ -7,24 +7,34 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from jaxcalib.loop.series import SeriesTable
 from jaxcalib.loop.sqlite import DamagedStore, SQLiteStore
 from jaxcalib.loop.store import Run
-from jaxcalib.simulators.jobs import Job, JobResult, alone, ended, forget
+from jaxcalib.simulators.jobs import Job, JobResult, alone, ended, forget, prune
 from jaxcalib.simulators.locks import owning
 from jaxcalib.study import run_table
+from jaxcalib.study.comparison import Comparison, check_covered, compare, echoes, simulated
 from jaxcalib.study.contents import Contents
+from jaxcalib.study.definition import Definition
+from jaxcalib.study.field import FieldData, Records
 from jaxcalib.study.folder import ResultsFolder
-from jaxcalib.study.program import Program
+from jaxcalib.tables.table import Table
 
 # The files that are derived from the runs, and so are set aside with them.
 _PRODUCTS = (
     run_table.NAME,
     "posterior.csv",
+    "forecast.csv",
+    "best",
     "report.html",
     "calibration.npz",
     "robust.npz",
     "design.npz",
 )
+# This many finished runs show which series there are, and how far they reach.
+WITNESSES = 3
 RETRY = "If the inputs were not at fault, run again with --retry-failed."
 _RESTORE = (
     "Put a backup of it in place; or run again with --keep-runs to restore the runs from runs.csv "
@@ -35,7 +45,7 @@ _RESTORE = (
 def record_result(run: Run, result: JobResult) -> None:
     """Write how a job ended into its `run`."""
     run.status, run.outputs, run.seconds = result.status, result.outputs, result.seconds
-    run.error = result.reason or None
+    run.error, run.series = result.reason or None, list(result.series)
 
 
 class Study(Contents):
@@ -52,12 +62,12 @@ class Study(Contents):
         retry_failed: bool = False,
     ) -> None:
         super().__init__(path)
-        spec, self.results = self.spec, self.home / f"{path.stem}-results"
-        self.program = Program(spec, self.home / path.name, self.results)
+        spec = self.spec
+        self.simulator = Definition(self.program)
         self.seed = spec.seed if seed is None else seed
         self.budget = budget or spec.runs.budget
         self.retry_failed, self.stop = retry_failed, self.results / "stop"
-        tables = [*spec.field.file, *spec.runs.files, spec.design.candidates]
+        tables = [*spec.field.files, *spec.runs.files, spec.design.candidates]
         tables += [variable.file for variable in spec.environment.values()]
         self.files = ResultsFolder(self.results, (self.home / name for name in tables if name))
         self.notes = self.files.notes
@@ -65,7 +75,7 @@ class Study(Contents):
     @cached_property
     def store(self) -> SQLiteStore:
         """The runs that were made or asked for here."""
-        return SQLiteStore(self.results / "runs.sqlite", self.program)
+        return SQLiteStore(self.results / "runs.sqlite", self.simulator)
 
     def check_store(self) -> None:
         """Refuse to go on with a store that has lost runs, whose other traces would be replaced."""
@@ -96,7 +106,8 @@ class Study(Contents):
 
     def check_unchanged(self) -> None:
         """Refuse to conclude if the simulator's files have been edited since the command began."""
-        if changes := replace(self.program).changes_since(self.program.definition):
+        now = Definition(replace(self.program))
+        if changes := now.changes_since(self.simulator.definition, self.store.series_names):
             raise ValueError(
                 f"The simulator changed while its runs were being made: {', '.join(changes)}. Run "
                 "again with --fresh, or with --keep-runs if the change does not affect them."
@@ -112,10 +123,60 @@ class Study(Contents):
                     record_result(run, result)
         return self.given + stored
 
+    def witnesses(self) -> list[list[SeriesTable]]:
+        """The series of the first few runs that finished, which show what the simulator gives."""
+        done = [run for run in self.runs() if run.status == "done"] if self.axes else []
+        return [self.store.series(run) for run in done[:WITNESSES]]
+
+    def compared(self) -> tuple[Comparison, list[Table], list[str]]:
+        """The measurements beside the runs so far, their tables, and the series passed over."""
+        runs = self.witnesses()
+        if not self.spec.field.files:
+            raise ValueError(f'{self.path} has no measurements. Add [field] file = "field.csv".')
+        known = simulated(self.spec, self.outputs, runs[0] if runs else [])
+        result = compare(self.spec, tables := self.record_tables(), known, ())
+        passed_over = echoes(result.fitted.records, runs)
+        if passed_over:
+            result = compare(self.spec, tables := self.record_tables(), known, passed_over)
+        check_covered(Records.joined([result.fitted.records, result.held_out]), runs)
+        return result, tables, passed_over
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """The measurements. Those of series can be read only once a run has finished."""
+        if not self.by_records:
+            names = [name for name in self.outputs if name in self.field]
+            fitted = FieldData.of_columns(self.field, self.varying("controls"), names)
+            return Comparison(fitted, fitted.records.only(np.zeros(0, int)))
+        result, tables, passed_over = self.compared()
+        self.account_for(tables)
+        if passed_over:
+            self.notes.append(
+                f"{', '.join(passed_over)}: not fitted, as the runs repeat the field file's values."
+            )
+        return result
+
+    @property
+    def comparable(self) -> bool:
+        """Whether there are measurements, and any runs that it takes to read them."""
+        return self.measured and (not self.axes or any(r.status == "done" for r in self.runs()))
+
+    def prune(self) -> int:
+        """Empty the folders of the finished runs that are stored, and count them."""
+        done = [run for run in self.store.runs() if run.status == "done"]
+        for run in done:
+            prune(self.folder_of(run))
+        return len(done)
+
+    def folder_of(self, run: Run) -> Path:
+        """The folder of a stored run."""
+        assert run.id is not None
+        return self.program.folder_of(run.id, run.inputs, self.store.origin)
+
     def job(self, run: Run) -> Job:
         """The job of a stored run."""
         assert run.id is not None
-        return self.program.job(run.id, run.inputs, self.store.origin)
+        return self.program.job(run.id, run.inputs, self.store.origin, self.simulator.watched)
 
     def retry(self, runs: list[Run]) -> None:
         """Make these stored runs pending again, so that their failures count for nothing."""
@@ -139,7 +200,7 @@ class Study(Contents):
             self.check_store()
         except DamagedStore:
             self.files.set_aside([self.store.path.name, *_PRODUCTS])
-            self.store = SQLiteStore(self.store.path, self.program)
+            self.store = SQLiteStore(self.store.path, self.simulator)
         else:
             if self.store.runs():
                 self._stop_leftovers()
@@ -156,11 +217,16 @@ class Study(Contents):
 
     def _restore(self) -> None:
         """Rebuild the store from `runs.csv`, and from the folders of this simulator's runs."""
-        listed = run_table.read(self.results, list(self.spec.inputs), self.outputs)
+        listed = run_table.read(self.results, self.spec, self.outputs)
+        if self.axes:  # The table holds no series, so they are read again or made again.
+            listed = [
+                Run(id=r.id, kind=r.kind, inputs=r.inputs) if r.status == "done" else r
+                for r in listed
+            ]
         last = run_table.last_number(self.results)
         self.files.set_aside([self.store.path.name, run_table.NAME])
-        self.store = SQLiteStore(self.store.path, self.program)
-        folders = run_table.in_folders(self.results).items()
+        self.store = SQLiteStore(self.store.path, self.simulator)
+        folders = run_table.in_folders(self.results, self.spec).items()
         made = [run for folder, run in folders if self.job(run).folder == folder]
         self.store.restore(list({run.id: run for run in made + listed}.values()), last)
         self.export_runs()
@@ -179,7 +245,7 @@ class Study(Contents):
                 self._keep_runs()
             self.check_simulator()
             untried = all(run.failed for run in self.store.runs())
-            self.store.extend_definition(self.program.reached_files(with_data=untried))
+            self.store.extend_definition(self.simulator.reached_files(with_data=untried))
             self.stop.unlink(missing_ok=True)
             yield
 
@@ -196,7 +262,6 @@ class Study(Contents):
 
     def export_runs(self) -> Path:
         """Write every run to `runs.csv`."""
-        runs, names = self.runs(), [*self.spec.inputs, *self.outputs]
         with self.files.writing(run_table.NAME) as path:
-            run_table.write(path, runs, names)
+            run_table.write(path, self.runs(), self.spec, self.outputs)
         return path

@@ -1,5 +1,6 @@
 """What each command asks of the loop, and how the study's runs by name become the loop's runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,8 @@ from jaxcalib.robust.least_squares import misfit
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.study import noise, problem
-from jaxcalib.study.measurements import sides
+from jaxcalib.study.field import Output
+from jaxcalib.study.sampling import OutputSampler
 from jaxcalib.study.study import Study
 from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -43,20 +45,22 @@ def _agrees(inputs: dict[str, float], values: dict[str, float]) -> bool:
 class Task:
     """One of the loop's runs is a simulator call at each of the `points`, with some inputs `held`.
 
-    `combine` turns their `outputs`, `[points, outputs]`, into the run's result.
+    `sample` takes the outputs from a call, and `combine` turns them, `[points, outputs]`, into the
+    run's result.
     """
 
     purpose: str
     strategy: Strategy
     held: dict[str, float]
     points: list[dict[str, float]]
-    outputs: list[str]
+    sample: OutputSampler
     combine: Callable[[np.ndarray], Any]
 
     def _can_use(self, call: Run) -> bool:
         has_inputs = {*self.strategy.names, *self.held, *self.points[0]} == set(call.inputs)
-        has_outputs = set(call.outputs or self.outputs) >= set(self.outputs)
-        return has_inputs and has_outputs and _agrees(call.inputs, self.held)
+        has_outputs = not call.outputs or call.outputs.keys() >= {*self.sample.singles.values()}
+        has_levels = not any(map(math.isnan, call.inputs.values()))
+        return has_inputs and has_outputs and has_levels and _agrees(call.inputs, self.held)
 
     def groups(self, calls: list[Run]) -> list[list[Run]]:
         """The `calls` that belong to this task, in groups that cover all the points."""
@@ -96,9 +100,21 @@ class _SurrogateStrategy(GlobalStrategy):
         return self.refit(state, final=True)
 
 
+def _sampler(study: Study, outputs: list[Output]) -> OutputSampler:
+    return OutputSampler(outputs, lambda run: study.store.series(run))
+
+
 def _one_call_a_run(study: Study, strategy: Strategy) -> Task:
-    held, outputs = problem.held_inputs(study), problem.measured_outputs(study)
-    return Task("posterior", strategy, held, [{}], outputs, np.ravel)
+    sample = _sampler(study, problem.measured_outputs(study))
+    return Task("posterior", strategy, problem.held_inputs(study), [{}], sample, np.ravel)
+
+
+def trial_task(study: Study) -> Task:
+    """The first runs of a study with series, which show what the simulator gives."""
+    strategy = _SurrogateStrategy(problem.domain(study), problem.prior(study), 0)
+    return Task(
+        "posterior", strategy, problem.held_inputs(study), [{}], _sampler(study, []), np.ravel
+    )
 
 
 def surrogate_task(study: Study) -> Task:
@@ -132,28 +148,25 @@ def _cost_output(study: Study) -> str | None:
     raise ValueError(f"[robust] cost is not one of the outputs; {mend}")
 
 
-def _cost(study: Study) -> tuple[np.ndarray, list[str], Callable[[np.ndarray], Any]]:
+def _cost(study: Study) -> tuple[np.ndarray, list[Output], Callable[[np.ndarray], Any]]:
     """The field points and the outputs that one cost needs, and the cost as a function of those."""
     name, controls = _cost_output(study), study.varying("controls")
     if name and not controls:
-        return np.zeros((1, 0)), [name], np.sum
-    if not study.spec.field.file:
+        return np.zeros((1, 0)), [Output(name)], np.sum
+    if not study.spec.field.files:
         raise ValueError(
             "A robust study needs a [field] file to measure the misfit by, or else [robust] cost "
             "and no controls that vary."
         )
-    field, outputs = study.field, problem.measured_outputs(study)
-    y = np.column_stack([field[name] for name in outputs])
-    x = np.array([field[name] for name in controls]).reshape(len(controls), len(y)).T
+    outputs, x, y, given_sd, side, _ = study.comparison.fitted
     points, rows = np.unique(x, axis=0, return_inverse=True)
     if name:
-        return points, [name], np.sum
-    if any(field[sides(name)].any() for name in outputs):
+        return points, [Output(name)], np.sum
+    if side.any():
         raise ValueError(
             "A robust cost is a sum of squares, which cannot use values such as <0.01. Have the "
             "simulator compute the cost and name it in [robust] cost, or leave those cells empty."
         )
-    given_sd = np.column_stack([field[f"{name}_sd"] for name in outputs])
     sd = noise.misfit_sd(study.spec, outputs, y, given_sd)
     cost = misfit(lambda table, _: table[rows.ravel()], y, sd)
     return points, outputs, lambda table: cost(table, None)
@@ -171,4 +184,4 @@ def robust_task(study: Study) -> Task:
     """The runs for `robust`. With controls, one cost takes a call at every field point."""
     strategy, (x, outputs, combine) = robust_strategy(study), _cost(study)
     points = [dict(zip(study.varying("controls"), row, strict=True)) for row in x.tolist()]
-    return Task("robust", strategy, study.spec.fixed, points, outputs, combine)
+    return Task("robust", strategy, study.spec.fixed, points, _sampler(study, outputs), combine)

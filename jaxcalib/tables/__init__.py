@@ -7,7 +7,8 @@
     rows                    separates the rows of data from titles, units, comments and notes
     table                   gives the columns by name, and records what was read
     joins                   puts several tables side by side, or one below another
+    series                  reads a simulator's table as series along an axis
 
-They use `headings` to interpret column names and units, `numerals` to interpret cells, and
-`screening` to detect numbers that are not data. `grids` has the types and limits that all share.
+They use `headings` to interpret column names and units, `numerals` and `dates` to interpret cells,
+and `screening` to detect numbers that are not data. `grids` has the shared types and limits.
 """

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcalib._util.text import suggestion
-from jaxcalib.tables.grids import MAX_HEADER_ROW, Grid, Request, Row
+from jaxcalib.tables.grids import MAX_HEADER_ROW, MAX_TABLE_BYTES, Grid, Request, Row
 from jaxcalib.tables.headings import as_headings, heading, match
 from jaxcalib.tables.numerals import is_number
 from jaxcalib.tables.rows import Body
 from jaxcalib.tables.table import Table
-from jaxcalib.tables.text_files import is_workbook, text_grids
+from jaxcalib.tables.text_files import is_workbook, read_text, text_grids
 lazy from jaxcalib.tables.workbooks import workbook_grids
 
 _UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers")
@@ -67,8 +67,7 @@ def read_table(
     if path.suffix.lower() in _UNSUPPORTED:
         raise ValueError(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
     if not is_workbook(file):
-        headers = [_find_header(grid, request.names) for grid in text_grids(path, file)]
-        return _table_under(max(headers, key=_separator_score), request)
+        return table_in_text(read_text(path, MAX_TABLE_BYTES), file, request)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # It warns of unsupported styles.
@@ -80,6 +79,12 @@ def read_table(
     if others := [grid for grid in grids if grid is not table.grid]:
         table.notes.append(f"its other sheets are {_sheet_names(others)}")
     return table
+
+
+def table_in_text(text: str, file: str, request: Request) -> Table:
+    """The table in the text of a `file`, under the separator that fits it best."""
+    headers = [_find_header(grid, request.names) for grid in text_grids(text, file)]
+    return _table_under(max(headers, key=_separator_score), request)
 
 
 def _table_under(header: Header, request: Request) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_TABLE_BYTES, MAX_ROWS, MAX_CELLS = 200 * 2**20, 200_000, 25_000_000
 MAX_WORKBOOK_BYTES, MAX_UNPACKED_BYTES = 20 * 2**20, 400 * 2**20
@@ -58,7 +58,7 @@ class Request(NamedTuple):
     """What a study looks for in a table, and the options that the user has set for it.
 
     Attributes:
-        role: `"field"`, `"runs"`, `"environment"`, `"candidates"` or `"tell"`.
+        role: `"field"`, `"runs"`, `"environment"`, `"candidates"`, `"tell"` or `"series"`.
         section: The section of the study file that holds the options, such as `"[field]"`.
         names: Every name that a column may have.
         inputs: The columns that a complete table must have.
@@ -66,7 +66,9 @@ class Request(NamedTuple):
         ranges: The expected (low, high) of each input.
         missing: Codes for a missing value; `None` if the option is not set.
         not_missing: Values that look like codes, but are data.
-        decimal: The decimal mark, if the user has set it.
+        decimal, date_order: The decimal mark and the order of a date's parts, if they are set.
+        levels: The words that a control may be, each of which is read as its index.
+        labels: The columns that hold names.
     """
 
     role: str
@@ -78,3 +80,6 @@ class Request(NamedTuple):
     missing: Collection[float | str] | None = None
     not_missing: Collection[float] = ()
     decimal: str | None = None
+    date_order: Any = None
+    levels: Mapping[str, Sequence[str]] = {}
+    labels: Sequence[str] = ()

@@ -12,6 +12,11 @@ _TRAILING_UNIT = re.compile(
         ) (?P<sd> [_ ]sd )? $""",
     re.VERBOSE | re.IGNORECASE,
 )
+# A circuit's voltage or current, as in v(out). With a unit in the brackets it is another quantity.
+_PROBE = re.compile(
+    r"[vViI](db|[mpri])?\((?!([numkM]?[VAlL]|[cm]?m3|cc|[vV]olts?|[aA]mps?|mph|kph|kmh|kn(ots)?)\))"
+    r"[\w,.#:]+\)([_ ]sd)?"
+)
 _UNIT_SYNONYMS = {
     "s": "sec secs second seconds",
     "min": "mins minute minutes",
@@ -75,7 +80,7 @@ def heading(cell: str) -> Heading:
     """Split `depth (m)`, `depth [m]` or `depth / m` into its name and its unit."""
     text = " ".join(unicodedata.normalize("NFKC", cell).lstrip("#'\ufeff ").split())
     bracket = _TRAILING_UNIT.search(text)
-    if not bracket or bracket.start() == 0:
+    if not bracket or bracket.start() == 0 or _PROBE.fullmatch(text):
         name, _, unit = text.partition(" / ")
         return Heading(text, name, unit)
     name = text[: bracket.start()].rstrip()

@@ -3,6 +3,7 @@
 import re
 from itertools import chain, pairwise
 
+from jaxcalib.tables.dates import is_date, is_time_of_day
 from jaxcalib.tables.grids import MAX_CELLS, MAX_HEADER_ROW, MAX_ROWS, Grid, Request, Row
 from jaxcalib.tables.headings import are_units, as_headings, heading, match
 from jaxcalib.tables.numerals import DASHES, is_failure, is_missing, is_number, is_quantity, parse
@@ -44,6 +45,8 @@ class Body:
         self.grid, self.header, self.request = grid, header, request
         self.left_out: dict[str, list[int]] = {}
         rows = self._read_remaining(below)
+        if grid.separator == " ":
+            _join_dates_and_times(rows, len(header))
         if _has_row_names(grid, header, rows, request):
             self.header = ["", *header]
         self.units = [""] * len(self.header)
@@ -94,7 +97,8 @@ class Body:
     def _find_data_columns(self, rows: list[Row]) -> list[int]:
         """The columns with the study's names; if outputs are not declared, all numeric ones too."""
         columns = set(chain.from_iterable(match(self.header, self.request.names).values()))
-        if not columns or (self.request.role in ("field", "runs") and not self.request.outputs):
+        finds_outputs = self.request.role in ("field", "runs", "series")
+        if not columns or (finds_outputs and not self.request.outputs):
             for _, cells in rows[:_SAMPLE_ROWS]:
                 for index, (name, cell) in enumerate(zip(self.header, cells, strict=False)):
                     if is_number(cell) and not heading(name).is_label:
@@ -106,7 +110,7 @@ class Body:
         earlier_columns: list[int] = []  # Where an earlier header has the study's names.
         for row in rows:
             data, filled = list(filter(None, self._data_cells(row))), list(filter(None, row.cells))
-            fits_header = len(data) > 1 and all(map(is_number, data))
+            fits_header = len(data) > 1 and all(is_number(c) or is_date(c) for c in data)
             only_numbers = all(map(is_number, filled)) and 2 * len(filled) > len(self.header)
             numbers = sum(is_number(row.cells[i]) for i in earlier_columns if i < len(row.cells))
             fits_earlier_header = 2 * numbers > len(earlier_columns)
@@ -128,7 +132,8 @@ class Body:
         all_hashed = all(_has_hash(row) for row in rows if self._has_data(row))
         unit_rows_left = _MAX_UNIT_ROWS  # Units stand between a header and its first row of data.
         for row in rows:
-            if not _has_hash(row) and first < len(row.cells) and is_number(row.cells[first]):
+            cell = row.cells[first] if first < len(row.cells) else ""
+            if not _has_hash(row) and (is_number(cell) or is_date(cell)):
                 self.rows.append(row)
                 unit_rows_left = 0
             elif self._repeats_header(row):
@@ -215,9 +220,13 @@ class Body:
             len(cells) == len(self.header) > 1 and is_number(cells[last]) for cells in splits
         )
 
+    def _is_word_value(self, word: str) -> bool:
+        is_level = any(word in levels for levels in self.request.levels.values())
+        return is_level or is_failure(word) or is_date(word)
+
     def _may_be_units(self, row: Row) -> bool:
         words = self._filled_cells(row)
-        has_value = any(_VALUE_LIKE.search(word) or is_failure(word) for word in words)
+        has_value = any(_VALUE_LIKE.search(word) or self._is_word_value(word) for word in words)
         if has_value or any(map(is_number, row.cells)):
             return False
         return bool(words) or set(row.cells) <= {"", *DASHES}
@@ -245,7 +254,7 @@ class Body:
 
     def _is_note(self, row: Row) -> bool:
         words = self._filled_cells(row)
-        has_value = any(_VALUE_LIKE.match(word) or is_failure(word) for word in words)
+        has_value = any(_VALUE_LIKE.match(word) or self._is_word_value(word) for word in words)
         if not words or has_value or any(map(is_number, row.cells)):
             return False
         one_sentence = len(self.header) > 1 and set(row.cells) <= {"", row.cells[0]}
@@ -281,6 +290,16 @@ class Body:
         # An unquoted decimal comma pushes the row's last cell, which may be empty, past the end.
         extra_comma = self.grid.separator == "," and len(cells) > max(width, shortest)
         return any(cells[width:]) or (extra_comma and _has_split_number(cells))
+
+
+def _join_dates_and_times(rows: list[Row], width: int) -> None:
+    """Make one cell of `2020-01-31 14:30`, where the space has made a row one cell too long."""
+    for _, cells in rows:
+        if len(cells) == width + 1:
+            for index, (day, clock) in enumerate(pairwise(cells)):
+                if is_time_of_day(clock) and is_date(day):
+                    cells[index : index + 2] = [f"{day} {clock}"]
+                    break
 
 
 def _has_hash(row: Row) -> bool:

@@ -1,17 +1,21 @@
 """A table whose columns are read by name, and the record of what was read from it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcalib._util.text import suggestion
+from jaxcalib.loop.series import Axis
+from jaxcalib.tables.dates import DateError, is_date, is_time_of_day, read_dates, with_dashes
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
 from jaxcalib.tables.numerals import (
     DecimalMarks,
     has_limits,
     is_failure,
+    is_missing,
     is_undetected,
     parse,
     parse_floats,
@@ -24,6 +28,8 @@ from jaxcalib.tables.screening import find_summary_row, suspected_codes
 _CODE_RTOL = 1e-7
 # A sentence lists at most this many rows or columns of one kind; the JSON form has them all.
 _MAX_LISTED = 6
+# This many rows show whether a column holds dates.
+_SAMPLE_ROWS = 20
 
 
 class Reading(NamedTuple):
@@ -176,6 +182,45 @@ class Table:
         column = self.columns[index]
         return [column[row] for row in self.rows.tolist()]
 
+    def axis(self, name: str) -> Axis:
+        """The column's numbers or dates. A date goes with a time of day in the next column."""
+        index, cells = self.index(name), with_dashes(self.cells(name))
+        if self._holds(index, is_time_of_day) and self._holds(index - 1, is_date):
+            index -= 1
+            cells = self.cells_at(index)
+            self.used[f"the date of {name}"] = index
+        elif not any(map(is_date, cells[:_SAMPLE_ROWS])):
+            return Axis(self.numbers(name))
+        if self._holds(index + 1, is_time_of_day) and ":" not in "".join(cells):
+            self.used[f"the time of {name}"] = index + 1
+            pairs = zip(cells, self.cells_at(index + 1), strict=True)
+            cells = [f"{day} {clock or '(no time)'}" if day else clock for day, clock in pairs]
+        try:
+            return read_dates(cells, self.request.date_order)
+        except DateError as error:
+            raise ValueError(f"{self.where(error.row, name)}: {error}.") from None
+
+    def _holds(self, index: int, test: Callable[[str], bool]) -> bool:
+        """Whether there is a column at this index, one of whose first cells passes the test."""
+        return 0 <= index < len(self.columns) and any(map(test, self.columns[index][:_SAMPLE_ROWS]))
+
+    def only(self, rows: np.ndarray) -> Table:
+        """A view of some of the rows in use, which shares this table's record of what was read."""
+        view = copy(self)
+        view.rows = self.rows[rows]
+        return view
+
+    def _level_indices(self, name: str) -> np.ndarray:
+        levels, cells = self.request.levels[name], self.cells(name)
+        indices = {level.casefold(): float(index) for index, level in enumerate(levels)}
+        for row, cell in enumerate(cells):
+            if cell.casefold() not in indices and not is_missing(cell):
+                raise ValueError(
+                    f"{self.where(row, name)}: {cell!r:.40} is no level of {name!r}; "
+                    f"{suggestion(cell, levels)}"
+                )
+        return np.array([indices.get(cell.casefold(), np.nan) for cell in cells])
+
     def sides(self, name: str) -> np.ndarray:
         """For each cell, 0; or for a limit such as `<0.01`, the side on which the value lies."""
         if not has_limits(cells := self.cells(name)):
@@ -187,6 +232,8 @@ class Table:
 
         With `limits`, a cell such as `<0.01` gives its limit.
         """
+        if name in self.request.levels:
+            return self._level_indices(name)
         cells = self.cells(name)
         if limits and has_limits(cells):
             declared = self.request.missing or ()
@@ -224,7 +271,11 @@ class Table:
     def _refuse_summary(self, data_columns: list[int]) -> None:
         totals = {number for number, column in self.grid.totals if column in data_columns}
         numbers = sorted(totals.intersection(self.row_numbers.tolist()))
-        if (row := find_summary_row(self.columns, data_columns)) is not None:
+        # A probe or a level may well be called `mean` or `total`.
+        names = [*self.request.labels, *self.request.levels]
+        named = {index for name in names for index in self.matches.get(name, ())}
+        columns = [[""] * len(c) if i in named else c for i, c in enumerate(self.columns)]
+        if (row := find_summary_row(columns, data_columns)) is not None:
             numbers.append(self.row_numbers[row])
         if numbers:
             raise ValueError(

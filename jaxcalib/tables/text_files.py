@@ -9,7 +9,7 @@ from typing import Any
 from bs4.dammit import UnicodeDammit
 
 from jaxcalib.simulators.supervisor import write_whole
-from jaxcalib.tables.grids import MAX_TABLE_BYTES, Grid, Row
+from jaxcalib.tables.grids import Grid, Row
 from jaxcalib.tables.numerals import is_number
 
 # In order of preference, for when two fit a file equally well.
@@ -40,10 +40,10 @@ def read_text(path: Path, max_bytes: int) -> str:
     return text
 
 
-def text_grids(path: Path, file: str) -> list[Grid]:
-    """One grid for each separator that the file might use. `file` is its name in messages."""
+def text_grids(text: str, file: str) -> list[Grid]:
+    """One grid for each separator that the text might use. `file` is its name in messages."""
     # Concatenated files have a byte-order mark at the start of each part.
-    text = read_text(path, MAX_TABLE_BYTES).replace(_BYTE_ORDER_MARK, "")
+    text = text.replace(_BYTE_ORDER_MARK, "")
     # With an extra line, an unclosed quote in the last row also gives a multi-line cell.
     data = text.encode(errors="replace") + b"\n\n"
     grids = [Grid(file, separator=separator) for separator in _SEPARATORS]

@@ -60,9 +60,9 @@ PYTHON = {
 def test_a_module_is_followed_without_its_suffix(tmp_path, arguments, files):
     lay(tmp_path, files)
     study = with_command(tmp_path, sys.executable, *arguments)
-    before = Study(study).program.definition
+    before = Study(study).simulator.definition
     edit(tmp_path / list(files)[-1], "2", "3")
-    assert Study(study).program.definition != before
+    assert Study(study).simulator.definition != before
 
 
 @pytest.mark.parametrize(("source", "files"), PYTHON.values(), ids=PYTHON)
@@ -89,8 +89,8 @@ def test_a_mended_helper_is_noticed(tmp_path, source, files):
 )
 def test_a_changed_input_of_a_program_is_noticed(tmp_path, command, files):
     lay(tmp_path, files)
-    job, amount = make_runs(study := with_command(tmp_path, *command))
-    assert amount == 2 and not (job.folder / "copied" / "deck.in").exists()
+    _, amount = make_runs(study := with_command(tmp_path, *command))
+    assert amount == 2
     edit(tmp_path / list(files)[-1], "2", "3")
     assert Study(study).store.changes() == [f"file {list(files)[-1]}"]
 

@@ -16,7 +16,7 @@ INPUTS, ROLES = {"t": 3.0, "k": 5.0}, {"x": ["t"], "theta": ["k"], "u": []}
 
 
 def call(function, inputs=INPUTS, roles=ROLES):
-    bound = arguments_for(function, inputs, roles)
+    bound = arguments_for(function, inputs, roles, {})
     return function(*bound.args, **bound.kwargs)
 
 

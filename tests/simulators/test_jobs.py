@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from jaxcalib.simulators import locks
-from jaxcalib.simulators.jobs import MAX_OUTPUT_BYTES, attend
+from jaxcalib.simulators.jobs import attend
+from jaxcalib.simulators.results import MAX_OUTPUT_BYTES
 from jaxcalib.study.study import Study
 from tests.study.kit import add_job, alive, calls, edit, until, with_command, write
 
@@ -111,7 +112,7 @@ def test_slots_are_filled(tmp_path, slot, filled):
 @pytest.mark.parametrize(
     ("slot", "message"),
     [
-        ("{rate:d}", "not fixed at a whole number"),
+        ("{rate:d}", "not a whole number"),
         ("{rate:%10.4f}", "format is not known"),
         ("{rate!r}", "format is not known"),
         ("{rtae:.4f}", "did you mean {rate}"),

@@ -7,6 +7,7 @@ from scipy.signal import lfilter
 
 import jaxcalib as jc
 from jaxcalib.study.errors import noise_model
+from jaxcalib.study.field import Output
 from jaxcalib.study.noise import misfit_sd
 from jaxcalib.study.problem import observations
 from jaxcalib.study.spec import Spec
@@ -24,7 +25,7 @@ def spec(**field):
 
 def problem(measured, rows=1, **field):
     y = np.tile(list(measured.values()), (rows, 1))
-    noise = noise_model(spec(**field), list(measured), jc.Observations(None, y))
+    noise = noise_model(spec(**field), list(map(Output, measured)), jc.Observations(None, y))
     return jc.Problem(lambda x, theta: theta[0] * y[0], jc.Prior({"a": (0, 2)}), likelihood=noise)
 
 
@@ -81,7 +82,7 @@ def parts(y, x=None, names=("y",), controls=("t",), **field):
     study = Spec.model_validate(
         {"parameters": {"a": [0, 1]}, "controls": ranges, "field": {"noise_sd": "unknown"} | field}
     )
-    return noise_model(study, list(names), jc.Observations(x, y)).parts
+    return noise_model(study, list(map(Output, names)), jc.Observations(x, y)).parts
 
 
 def test_unknown_noise_on_a_series_is_autocorrelated():

@@ -6,7 +6,7 @@ from jaxcalib.loop.store import Run
 from jaxcalib.study import tasks
 from jaxcalib.study.commands import Answer
 from jaxcalib.study.folder import unused
-from jaxcalib.study.runner import failures, loop_for
+from jaxcalib.study.runner import add_start, failures, loop_for
 from jaxcalib.study.study import Study
 from jaxcalib.tables.text_files import write_csv
 
@@ -17,6 +17,11 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
         raise ValueError(f"{path} exists, and may hold results. Name a new file.")
     if path and not path.parent.is_dir():
         raise ValueError(f"The folder {path.parent} does not exist. Create it, or name another.")
+    if study.axes:
+        raise ValueError(
+            "Series cannot be told in a table. Run calibrate, with a command that hands each run "
+            "to your scheduler and waits for it, or with [simulator] dask."
+        )
     if robust or study.is_robust:
         task = tasks.robust_task(study)
     else:
@@ -25,6 +30,7 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
         study.retry(failures(study, task))
     loop, each = loop_for(study, task), len(task.points)
     log = loop.log
+    add_start(study, task, loop)
 
     def waiting() -> list[Run]:
         return [call for run in log.pending for call in run.calls if call.status == "pending"]
@@ -33,7 +39,10 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
     if len(waiting()) < wanted:
         log.add(loop.plan(-(-(wanted - len(waiting())) // each)))
     runs = waiting()[:count]
-    figures = {"runs": [{"run": run.id} | run.inputs for run in runs], "file": None}
+    figures = {
+        "runs": [{"run": run.id} | study.spec.named(run.inputs) for run in runs],
+        "file": None,
+    }
     if not runs:
         why = "Go on with design, calibrate or robust."
         if log.pending:
@@ -41,7 +50,8 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
         spent = "The budget is spent. " if len(log.runs) >= loop.budget else ""
         return Answer(figures, f"No runs to make now. {spent}{why}")
     path = path or unused(study.results / f"ask-{runs[0].id:05}.csv")
-    rows = ([run.id, *run.inputs.values(), *[None] * len(study.outputs)] for run in runs)
+    blanks = [None] * len(study.outputs)
+    rows = ([run.id, *study.spec.named(run.inputs).values(), *blanks] for run in runs)
     write_csv(path, ["run", *runs[0].inputs, *study.outputs], rows)
     study.store.save([Run(id=run.id, status="asked") for run in runs])
     study.export_runs()

@@ -1,6 +1,7 @@
 """`design`: make space-filling runs, and choose where to measure."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -31,6 +32,9 @@ _CRITERIA = {
     "maximin": criteria.Maximin(),
 }
 
+# A grid of about this many candidates is fine enough for a few controls, and quick to search.
+_GRID_POINTS = 4096
+
 
 def _check_candidates(study: Study, domain: Box) -> None:
     """Refuse a candidate that no run would come near."""
@@ -46,15 +50,34 @@ def _check_candidates(study: Study, domain: Box) -> None:
             )
 
 
+def _candidates(study: Study, domain: Box) -> np.ndarray | None:
+    """The study's own; or with a control of whole numbers or levels, a grid."""
+    controls = [study.spec.controls[name] for name in domain.names]
+    if study.candidates is not None or not any(control.discrete for control in controls):
+        return study.candidates
+    steps = max(round(_GRID_POINTS ** (1 / len(controls))), 2)
+    lines = np.asarray(domain.from_unit(np.tile(np.linspace(0, 1, steps)[:, None], len(controls))))
+    axes = [
+        np.arange(len(c.levels)) if c.levels else np.unique(line.round() if c.integer else line)
+        for c, line in zip(controls, lines.T, strict=True)
+    ]
+    return np.array(list(product(*axes)), float)
+
+
 def _design(study: Study, points: int) -> dict[str, Any]:
     section, key = study.spec.design, jax.random.key(study.seed)
     field = study.spec.field
     if not study.varying("controls") or (field.noise_sd is None and field.errors is None):
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd or errors.")
-    task, criterion = surrogate_task(study), _CRITERIA[section.criterion]
+    if study.axes:
+        raise ValueError("A design needs single values as outputs, and this study has series.")
+    outputs, criterion = len(problem.measured_outputs(study)), _CRITERIA[section.criterion]
     domain, prior = problem.domain(study), problem.prior(study)
     given = problem.observations(study) if study.measured else None
-    limits: dict[str, Any] = {"candidates": study.candidates, "min_distance": section.min_distance}
+    limits: dict[str, Any] = {
+        "candidates": _candidates(study, domain),
+        "min_distance": section.min_distance,
+    }
 
     if given is not None and given.censored and field.below is None and field.above is None:
         warn(
@@ -76,15 +99,15 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     # An impossible design is refused before any run is made.
     measured = 0 if given is None else len(np.unique(np.asarray(given.x), axis=0))
     biased = field.discrepancy
-    size = DesignSize(points, len(task.outputs), measured, surrogate=True, discrepancy=biased)
+    size = DesignSize(points, outputs, measured, surrogate=True, discrepancy=biased)
     size.check_search(criterion)
     _check_candidates(study, domain)
     region_for(key, domain, **limits).feasible_design(key, points)
-    trial = given or stand_in(np.ones((2, len(task.outputs))))
+    trial = given or stand_in(np.ones((2, outputs)))
     modelless = problem_for(placeholder_model(trial), trial)
     jax.eval_shape(partial(log_posterior, modelless, trial), np.zeros(len(modelless.names)))
 
-    surrogate = solve(study, task)
+    surrogate = solve(study, surrogate_task)
     fitted = problem_for(surrogate, stand_in(surrogate.runs.y))
     best = optimize_design(key, fitted, domain, points, criterion, given=given, **limits)
     return {"design": best, "surrogate": surrogate}
@@ -94,10 +117,14 @@ def design(study: Study, points: int | None) -> Answer:
     """Make space-filling runs, and choose where to measure next."""
     kept.keep(study, "design", result := _design(study, points or study.spec.design.points))
     best = result["design"]
-    outputs, rows = problem.measured_outputs(study), best.x.tolist()
+    outputs = [output.name for output in problem.measured_outputs(study)]
+    points_named = [
+        study.spec.named(dict(zip(best.names, x, strict=True))) for x in best.x.tolist()
+    ]
+    rows = [list(point.values()) for point in points_named]
     with study.files.writing("design.csv", form=True) as path:
         write_csv(path, [*best.names, *outputs], (row + [None] * len(outputs) for row in rows))
     score = {name: getattr(best.score, name) for name in ("criterion", "value", "stderr", "bias")}
-    figures = {"design": [dict(zip(best.names, row, strict=True)) for row in rows], "score": score}
+    figures = {"design": points_named, "score": score}
     text = f"{best!r}\nCopy {path}, fill it in, and name it as the [field] file."
     return with_report(study, {"design": result}, figures | {"file": str(path)}, text)

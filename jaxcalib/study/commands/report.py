@@ -15,7 +15,7 @@ _TASKS = {"calibration": tasks.posterior_task, "robust": tasks.robust_task}
 
 def solve_and_keep(study: Study, name: str, run: bool = True) -> Any:
     """The `"calibration"` or the `"robust"` result, which is saved for later reports."""
-    kept.keep(study, name, result := solve(study, _TASKS[name](study), run))
+    kept.keep(study, name, result := solve(study, _TASKS[name], run))
     return result
 
 
@@ -28,7 +28,7 @@ def _current(study: Study, known: dict[str, Any]) -> dict[str, Any]:
 def _write(path: Path, study: Study, results: dict[str, Any]) -> None:
     sections = []
     if calibration := results.get("calibration"):
-        outputs = problem.measured_outputs(study)
+        outputs = [output.name for output in problem.measured_outputs(study)]
         sections += [page.parameters(calibration), page.fit(calibration, outputs)]
         sections.append(page.surrogate("The surrogate", calibration.surrogate, outputs))
     if robust := results.get("robust"):
@@ -36,7 +36,7 @@ def _write(path: Path, study: Study, results: dict[str, Any]) -> None:
         sections.append(page.surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
     if design := results.get("design"):
         if not calibration:
-            outputs = problem.measured_outputs(study)
+            outputs = [output.name for output in problem.measured_outputs(study)]
             sections.append(page.surrogate("The surrogate", design["surrogate"], outputs))
         sections.append(page.design(design["design"]))
     sections.append(page.runs(study.runs(), list(study.spec.inputs), study.spec.fixed))
@@ -67,12 +67,12 @@ def with_report(
 def report(study: Study) -> Answer:
     """Write the report of the runs so far, without making any."""
     results = _current(study, {})
-    possible = {"robust": bool(study.varying("environment")), "calibration": study.measured}
+    possible = {"robust": bool(study.varying("environment")), "calibration": study.comparable}
     for name in possible:
         outdated = name not in results and kept.was_kept(study, name)
         if outdated and possible[name] and kept.finished_runs(study, name) >= 2:
             results[name] = solve_and_keep(study, name, run=False)
-    for name, usual in ("robust", study.is_robust), ("calibration", study.measured):
+    for name, usual in ("robust", study.is_robust), ("calibration", study.comparable):
         if usual and not results.keys() & _TASKS and kept.finished_runs(study, name) >= 2:
             results[name] = solve_and_keep(study, name, run=False)
     return with_report(study, results, {}, "")

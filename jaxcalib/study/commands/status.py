@@ -30,6 +30,8 @@ def status(study: Study) -> Answer:
         lines.append(f"{study.results} holds {', '.join(files)}.")
     try:
         study.check_tables()
+        if study.comparable:
+            study.comparison  # noqa: B018
     except ValueError as error:
         study.notes.append(f"A table cannot be read. {error}")
     figures = {
