@@ -3,6 +3,10 @@
 import difflib
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+# A sentence lists at most this many things of one kind.
+_MAX_LISTED = 6
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -21,6 +25,12 @@ def to_precision(value: float, error: float) -> str:
         return f"{value:.6g}"
     digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(abs(error))) + 2
     return f"{value:#.{min(max(digits, 3), 12)}g}".rstrip(".")
+
+
+def listed(items: Sequence[Any]) -> str:
+    """The first few items, and how many more there are."""
+    text = ", ".join(map(str, items[:_MAX_LISTED]))
+    return f"{text} and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else text
 
 
 def suggestion(word: str, options: Iterable[str]) -> str:

@@ -32,6 +32,11 @@ _GROWTH_PER_SEARCH = 1.02
 _REFIT_STARTS = 3
 
 
+def padded_size(budget: int, count: int) -> int:
+    """The rows that `count` runs are padded to, in a loop with this `budget`."""
+    return min(capacity_for(max(budget, count)), max(_FEW_RUNS, 2 ** count.bit_length()))
+
+
 class LoopState(NamedTuple):
     """What a strategy is told: the loop's random key, its runs so far and its budget."""
 
@@ -51,8 +56,7 @@ class LoopState(NamedTuple):
     @property
     def capacity(self) -> int:
         """The number of rows that the runs are padded to. It seldom changes, as that recompiles."""
-        count = len(self.log.runs)
-        return min(capacity_for(max(self.budget, count)), max(_FEW_RUNS, 2 ** count.bit_length()))
+        return padded_size(self.budget, len(self.log.runs))
 
     @property
     def pending_and_failed(self) -> tuple[Inputs, Inputs]:

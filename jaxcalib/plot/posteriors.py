@@ -26,6 +26,8 @@ _AT_ONCE = 2**23
 _MOST_CONDITIONING = 4e9
 # A surrogate's error adds up to about this rank to the covariance at each point.
 _SURROGATE_RANK = 128
+# A prior is drawn as steps between these of its quantiles.
+_PRIOR_LEVELS = np.linspace(0.001, 0.999, 24)
 _DOTS = {"color": MAIN, "markersize": 2, "alpha": 0.25, "rasterized": True}
 
 _MARKERS = (0, "o", "measured"), (-1, "v", "below this limit"), (1, "^", "above this limit")
@@ -42,7 +44,7 @@ def pairs(
         truth = dict(zip(given or posterior.problem.prior.names, values, strict=True))
     names, truth = names or posterior.names, truth or {}
     draws = [np.asarray(posterior.samples[name]).ravel() for name in names]
-    side = max(4.0 / len(names), 2.2)
+    side = max(4.0 / len(names), 1.7)
     with canvas(len(names), len(names), (side, side), sharex="col") as (figure, grid):
         for (row, column), axes in np.ndenumerate(grid):
             if column > row:
@@ -61,6 +63,31 @@ def pairs(
             if names[column] in truth:
                 axes.axvline(truth[names[column]], color=ACCENT, linewidth=1)
             axes.set_xlabel(names[column] if row == len(names) - 1 else "")
+    return figure
+
+
+def marginals(posterior: Posterior, names: Sequence[str] | None = None) -> Figure:
+    """Each parameter's posterior beside its prior, over the prior's range and at one height."""
+    prior = posterior.problem.prior
+    names, box, spread = names or prior.free, prior.box(), np.asarray(prior.spread())
+    columns = min(len(names), 3)
+    with canvas(-(-len(names) // columns), columns, (6.5 / max(columns, 2), 1.7)) as (figure, grid):
+        for axes in grid.flat[len(names) :]:
+            axes.remove()
+        for axes, name in zip(grid.flat, names, strict=False):
+            log = box.log[box.names.index(name)]
+            before = np.quantile(spread[:, prior.free.index(name)], _PRIOR_LEVELS)
+            draws = np.asarray(posterior.samples[name]).ravel()
+            counts, edges = np.histogram(np.log(draws) if log else draws, 20)
+            density = np.diff(_PRIOR_LEVELS) / np.diff(np.log(before) if log else before)
+            axes.stairs(density / density.max(), before, fill=True, color="0.85", label="prior")
+            # The outline keeps a narrow posterior visible.
+            style = {"facecolor": (MAIN, 0.6), "edgecolor": MAIN, "lw": 1, "label": "posterior"}
+            axes.stairs(counts / counts.max(), np.exp(edges) if log else edges, fill=True, **style)
+            axes.set(xscale="log" if log else "linear", yticks=[], xlabel=name)
+            axes.tick_params(which="minor", labelbottom=not log or before[-1] < 5 * before[0])
+            axes.spines["left"].set_visible(False)
+        figure.legend(handles=grid[0, 0].patches, loc="outside upper center", ncols=2)
     return figure
 
 

@@ -6,17 +6,22 @@ from scipy.special import ndtri
 
 from jaxcalib.plot.canvas import MAIN, MUTED, canvas
 from jaxcalib.surrogate.surrogate import Surrogate
+from jaxcalib.surrogate.validation import Validation
 
 
 def validation(surrogate: Surrogate, output: int = 0) -> Figure:
     """Leave-one-out predictions of one `output`, and their residuals against a normal's."""
-    left_out = surrogate.validate()
+    return left_out_runs(surrogate.validate(), output)
+
+
+def left_out_runs(left_out: Validation, output: int = 0) -> Figure:
+    """The same plot, of any leave-one-out predictions."""
     y, mean, sd, residuals = (
         part.reshape(len(part), -1)[:, output]
         for part in (left_out.y, left_out.mean, left_out.sd, left_out.residuals)
     )
     q2, coverage = np.ravel(left_out.q2)[output], np.ravel(left_out.coverage)[output]
-    with canvas(1, 2, (4.2, 4.0)) as (figure, [[left, right]]):
+    with canvas(1, 2, (3.4, 3.4)) as (figure, [[left, right]]):
         left.errorbar(y, mean, 1.96 * sd, fmt="o", color=MAIN, markersize=3, elinewidth=0.6)
         left.axline((y.mean(), y.mean()), slope=1, color=MUTED, linewidth=1)
         left.set(xlabel="simulated", ylabel="predicted from the other runs", title=f"Q² = {q2:.3f}")

@@ -98,10 +98,18 @@ class StudyRunner(Runner):
         run.x, run.theta = np.split(values, [strategy.sizes[0]])
 
 
+def default_budget(inputs: int) -> int:
+    """The budget of a study that sets none, and has this many `inputs` that vary."""
+    return max(_LEAST_BUDGET, _BUDGET_PER_INPUT * inputs)
+
+
 def _budget(study: Study, task: Task) -> int:
     """In the loop's runs, each of which may take several simulator calls."""
-    default = max(_LEAST_BUDGET, _BUDGET_PER_INPUT * task.strategy.dimension)
-    return study.budget // len(task.points) if study.budget else default
+    return (
+        study.budget // len(task.points)
+        if study.budget
+        else default_budget(task.strategy.dimension)
+    )
 
 
 def _check_budget(study: Study, task: Task) -> None:

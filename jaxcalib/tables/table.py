@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcalib._util.text import suggestion
+from jaxcalib._util.text import listed, suggestion
 from jaxcalib.loop.series import Axis
 from jaxcalib.tables.dates import DateError, is_date, is_time_of_day, read_dates, with_dashes
 from jaxcalib.tables.headings import are_units, heading, match, units_differ
@@ -26,8 +26,6 @@ from jaxcalib.tables.screening import find_summary_row, suspected_codes
 
 # Codes match to this relative tolerance, since they may have been stored in single precision.
 _CODE_RTOL = 1e-7
-# A sentence lists at most this many rows or columns of one kind; the JSON form has them all.
-_MAX_LISTED = 6
 # This many rows show whether a column holds dates.
 _SAMPLE_ROWS = 20
 
@@ -62,15 +60,15 @@ class Reading(NamedTuple):
         """The record as plain text."""
         place = f"{self.file}, sheet {self.sheet!r}" if self.sheet else self.file
         counts = f"{self.rows_used:,} row(s) used, {self.rows_left_out:,} left out"
-        if reasons := [f"row {_listed(rows)}: {why}" for why, rows in self.left_out.items()]:
+        if reasons := [f"row {listed(rows)}: {why}" for why, rows in self.left_out.items()]:
             counts += f" ({'; '.join(reasons)})"
         columns = [
             repr(cell) if cell == name else f"{cell!r} as {name}"
             for name, cell in self.columns.items()
         ]
-        parts = [counts, f"columns {_listed(columns) or 'none'}"]
+        parts = [counts, f"columns {listed(columns) or 'none'}"]
         if self.other_columns:
-            parts.append(f"not read: {_listed(list(map(repr, self.other_columns)))}")
+            parts.append(f"not read: {listed(list(map(repr, self.other_columns)))}")
         return f"Read {place} ({self.role}): {'; '.join(parts + self.notes)}."
 
     @property
@@ -348,11 +346,6 @@ class Table:
             left_out={reason: sorted(rows) for reason, rows in self.left_out.items()},
             notes=self.notes + ([f"{len(hidden):,} of the rows used are hidden"] if hidden else []),
         )
-
-
-def _listed(items: Sequence[Any]) -> str:
-    text = ", ".join(map(str, items[:_MAX_LISTED]))
-    return f"{text} and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else text
 
 
 @np.errstate(over="ignore")

@@ -69,6 +69,16 @@ def fit_globally(
     return with_posterior(setting, fit, rows, runs, nodes, starts, np.inf, capacity)
 
 
+def core_size(setting: Setting, near: int, runs: int) -> int:
+    """How many of the `runs` form the core, if this many are `near` the best in their fit."""
+    return min(runs, max(_CORE_RUNS * setting.inputs + 1, near))
+
+
+def judged_runs(setting: Setting, core: int) -> np.ndarray:
+    """The better part of the core, whose leave-one-out errors show how good a process is."""
+    return np.arange(min(core, max(2 * setting.inputs, core // 2)))
+
+
 def fit_locally(
     setting: Setting,
     sample: HostRuns,
@@ -80,14 +90,14 @@ def fit_locally(
     capacity: int,
 ) -> FittedProcess:
     """A process for the region of low `misfit`. A run's weight falls as its misfit rises."""
-    d, p, inputs = setting.controls, len(setting.free), setting.inputs
+    d, p = setting.controls, len(setting.free)
     rows = np.argsort(misfit, stable=True)[: setting.most_runs]
     excess = np.minimum(np.nan_to_num(misfit[rows] - misfit[rows[0]]), 1e50)
-    core = min(len(rows), max(_CORE_RUNS * inputs + 1, int((excess <= _CORE_NATS * p).sum())))
+    core = core_size(setting, int((excess <= _CORE_NATS * p).sum()), len(rows))
     # A random simulator's mean is found by averaging, which takes many runs.
     core = max(core, int(_RANDOM_CORE_SHARE * len(rows) * sample.random))
     remoteness = (excess / max(np.median(excess[:core]), 2 * p)) ** 2
-    judged = np.arange(min(core, max(2 * inputs, core // 2)))
+    judged = judged_runs(setting, core)
     runs = WeightedRuns(sample.unit[rows], sample.y[rows], remoteness, core, judged, noise_sd, d)
     if sample.random:
         # The mean of transformed runs would not be the transform of their mean.

@@ -1,12 +1,18 @@
 """`report`: write the HTML report, as the commands that compute also do when they end."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxcalib.report import page
+from jaxcalib._util.compiling import one_blas_thread
+from jaxcalib._util.text import columns, listed
+from jaxcalib.loop.series import spell_places
+from jaxcalib.report import calibration, methods, page, runs, series
 from jaxcalib.simulators.supervisor import write_whole
-from jaxcalib.study import advice, kept, problem, tasks
+from jaxcalib.study import advice, kept, problem, products, tasks
 from jaxcalib.study.commands import Answer
+from jaxcalib.study.forecast import StudyForecast
 from jaxcalib.study.runner import solve
 from jaxcalib.study.study import RETRY, Study
 
@@ -25,23 +31,53 @@ def _current(study: Study, known: dict[str, Any]) -> dict[str, Any]:
     return {name: result for name, result in results.items() if result is not None}
 
 
-def _write(path: Path, study: Study, results: dict[str, Any]) -> None:
-    sections = []
-    if calibration := results.get("calibration"):
-        outputs = [output.name for output in problem.measured_outputs(study)]
-        sections += [page.parameters(calibration), page.fit(calibration, outputs)]
-        sections.append(page.surrogate("The surrogate", calibration.surrogate, outputs))
+def _calibration_sections(forecast: StudyForecast, best: list[str]) -> list[page.ReportSection]:
+    return [
+        calibration.parameters(forecast),
+        calibration.fit(forecast),
+        *series.unmeasured(forecast),
+        calibration.best_run(forecast, best),
+        series.effects(forecast),
+        calibration.surrogate(forecast),
+    ]
+
+
+def _simulator_read(study: Study) -> Iterator[str]:
+    """What each run's files give."""
+    if not study.spec.simulator.runnable:
+        return
+    files, tables = study.program.result_files, next(iter(study.witnesses()), [])
+    usual = "the function's result" if files.function else "the printed output"
+    main = files.output_file if files.required and not files.function else usual
+    for source, table in zip(files.series, tables, strict=False):
+        first, last = spell_places(table.axis.values[[0, -1]], table.axis.kind)
+        yield (
+            f"Read {source.file or main} (each run): series {listed(table.names)}; in the first "
+            f"run {len(table.axis.values):,} steps of {table.heading!r}, from {first} to {last}."
+        )
+    names = defaultdict(list, {main: list(files.outputs)})
+    for name, marker in files.markers.items():
+        names[marker.file or ("the printed output" if files.function else main)].append(name)
+    for instructions in files.instructions:
+        names[instructions.file] += instructions.names
+    yield from (f"Read {file} (each run): {listed(own)}." for file, own in names.items() if own)
+
+
+def _write(
+    path: Path, study: Study, results: dict[str, Any], sections: list[page.ReportSection]
+) -> None:
+    """Write the page, which starts with the calibration's `sections`."""
     if robust := results.get("robust"):
-        sections.append(page.robust(robust, tasks.robust_strategy(study)))
-        sections.append(page.surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
+        sections.append(methods.robust(robust, tasks.robust_strategy(study)))
+        sections.append(methods.surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
     if design := results.get("design"):
-        if not calibration:
+        if "calibration" not in results:
             outputs = [output.name for output in problem.measured_outputs(study)]
-            sections.append(page.surrogate("The surrogate", design["surrogate"], outputs))
-        sections.append(page.design(design["design"]))
-    sections.append(page.runs(study.runs(), list(study.spec.inputs), study.spec.fixed))
+            sections.append(methods.surrogate("The surrogate", design["surrogate"], outputs))
+        sections.append(methods.design(design["design"]))
+    sections.append(runs.runs(study.runs(), study.spec))
     study.check_tables()
-    if sentences := [reading.sentence for reading in study.readings]:
+    if sentences := [*(reading.sentence for reading in study.readings), *_simulator_read(study)]:
         sections.append(page.ReportSection("What was read", sentences, [], {}))
     verdict = [finding.text for finding in advice.findings(results)]
     headline, steps = advice.headline(results), advice.next_steps(study, results)
@@ -56,8 +92,18 @@ def with_report(
     results = _current(study, results)
     if "design" not in results and kept.was_kept(study, "design"):
         study.notes.append("The report leaves out the last design, which is outdated or damaged.")
+    sections = []
+    if "calibration" in results:
+        forecast = StudyForecast(study, results["calibration"])
+        with one_blas_thread():
+            table, best = products.write_forecast(forecast), products.write_best(forecast)
+            sections = _calibration_sections(forecast, best)
+        figures |= products.figures(forecast) | {"forecast": table and str(table)}
+        figures["best_files"] = [str(study.results / name) for name in best]
+        if "parameters" in figures and forecast.series:
+            text += f"\n\n{columns(series.scores(forecast))}"
     with study.files.writing("report.html") as path:
-        _write(path, study, results)
+        _write(path, study, results, sections)
     if failed := sum(run.failed for run in study.store.runs()):
         study.notes.append(f"{failed} run(s) failed, and jaxcalib status says why. {RETRY}")
     figures |= {"runs": study.counts(), "folder": str(study.results), "report": str(path)}
