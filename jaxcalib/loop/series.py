@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 def spell_places(values: Sequence[float] | np.ndarray, kind: AxisKind) -> list[str]:
     """Places on an axis as text. Dates have a time of day only if one of them needs it."""
     if kind == "numbers":
-        return [f"{value:.12g}" for value in values]
+        return [f"{value:.9g}" for value in values]
     milliseconds = np.rint(np.multiply(values, 86_400_000)).astype("int64")
     unit = "ms" if (milliseconds % 1000).any() else "s"
     unit = unit if (milliseconds % 86_400_000).any() else "D"

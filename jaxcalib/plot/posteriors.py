@@ -85,7 +85,6 @@ def marginals(posterior: Posterior, names: Sequence[str] | None = None) -> Figur
             style = {"facecolor": (MAIN, 0.6), "edgecolor": MAIN, "lw": 1, "label": "posterior"}
             axes.stairs(counts / counts.max(), np.exp(edges) if log else edges, fill=True, **style)
             axes.set(xscale="log" if log else "linear", yticks=[], xlabel=name)
-            axes.tick_params(which="minor", labelbottom=not log or before[-1] < 5 * before[0])
             axes.spines["left"].set_visible(False)
         figure.legend(handles=grid[0, 0].patches, loc="outside upper center", ncols=2)
     return figure

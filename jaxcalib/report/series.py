@@ -128,7 +128,7 @@ def effects(forecast: StudyForecast) -> ReportSection:
         for each in forecast.series:
             peak = each.axis.values[each.effects[index].argmax()]
             place = (
-                f"{peak:.3g}"
+                f"{peak:.4g}"
                 if each.axis.kind == "numbers"
                 else spell_places([peak], each.axis.kind)[0]
             )

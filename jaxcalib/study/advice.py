@@ -79,6 +79,7 @@ def _remedies(study: Study, results: dict[str, Any]) -> dict[Cause, str]:
         keys.append("output_coordinates")
     bias = f" If the model is biased, set {' and '.join(keys)} in [field]." if keys else ""
     better = _better_errors(study, results.get("calibration"))
+    bias = "" if better and study.axes else bias
     steps[Cause.MISFIT] = f"Check the units, the model and [field] noise_sd.{bias}{better}"
     steps[Cause.CORRELATED] = f"Look at the residuals for what the model leaves out.{bias}{better}"
     steps[Cause.ERRORS] = f"State the errors as they are.{better}"

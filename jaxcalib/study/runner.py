@@ -180,6 +180,7 @@ def _running(study: Study, task: Task) -> Iterator[Loop]:
         lost = {call.id for run in error.lost for call in run.calls}
         study.retry([run for run in failures(study, task) if run.id in lost])
         mend = "Once it works, run again: those runs are then made again." if lost else RETRY
+        mend = f"Each run's files and logs are in {study.results / 'runs'}. {mend}"
         raise RuntimeError(f"{error}\n{mend}") from error
     finally:
         delete_spares(study.results)
