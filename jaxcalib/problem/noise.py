@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -13,7 +14,7 @@ from jaxcalib._util.callables import renewed
 from jaxcalib._util.names import Names, positions
 from jaxcalib.problem.distributions import Distributions, joined
 from jaxcalib.problem.likelihoods import Autocorrelated, Likelihood, Normal
-from jaxcalib.problem.likelihoods.wrappers import as_likelihood, given_form
+from jaxcalib.problem.likelihoods.wrappers import Censored, Custom, as_likelihood, given_form
 from jaxcalib.problem.positive import Grouped, Positive
 from jaxcalib.problem.series import Links
 from jaxcalib.space.box import Box
@@ -132,6 +133,28 @@ class NoiseModel(eqx.Module):
         logs = np.array([getattr(part, "log", False) for part in self.parts])
         return logs[np.array(self.places or (0,) * count)]
 
+    @property
+    def _of_one_kind(self) -> bool:
+        """Whether there are several parts that differ only in their numbers, each a single one."""
+
+        if len(self.parts) == 1 or isinstance(self.parts[0], Censored | Custom):
+            return False
+        kinds = {
+            (type(part), getattr(part, "log", False), *(n is None for n in part.numbers))
+            for part in self.parts
+        }
+        return len(kinds) == 1 and all(number.single for number in self.numbers)
+
+    def _numbers_of_all(self, mean: Array, unknown: Array) -> Iterator[Array | None]:
+        """Each of those numbers for every output, so that one family serves them all."""
+        values = iter(unknown)
+        table = [[n and n.value(values) for n in part.numbers] for part in self.parts]
+        # A product spreads them far faster than indexing does, once it is mapped over draws.
+        members = np.eye(len(self.parts))[:, self.places]
+        for numbers in zip(*table, strict=True):
+            each = None if numbers[0] is None else jnp.stack(numbers) @ members
+            yield each if each is None else jnp.broadcast_to(each.reshape(mean.shape[1:]), mean.shape)
+
     def distributions(
         self,
         x: Float[Array, "n d"],
@@ -145,6 +168,9 @@ class NoiseModel(eqx.Module):
         The first points may be `measured` ones.
         """
         columns, families, start = self.columns(mean[0].size), [], 0
+        if self._of_one_kind:
+            family = self.parts[0].family(x, mean, theta, *self._numbers_of_all(mean, unknown))
+            return Distributions((family,), (tuple(range(mean[0].size)),))
         for part, own in zip(self.parts, columns, strict=True):
             outputs = mean
             if self.places is not None:

@@ -1,5 +1,6 @@
 """A positive number of a likelihood or a discrepancy: known, a function, or unknown."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -119,6 +120,17 @@ class Positive(eqx.Module):
             return self.outputs is None
         sd: Any = self.entries[0]
         return self.constant and sd.size > 1 and (is_traced(sd) or bool(np.ptp(np.asarray(sd))))
+
+    @property
+    def single(self) -> bool:
+        """Whether it is one number, known or not, for every output and point."""
+        entry = self.entries[0]
+        return len(self.entries) == 1 and (entry is None or getattr(entry, "size", 0) == 1)
+
+    def value(self, unknown: Iterator[Array]) -> Float[Array, ""]:
+        """The value of a `single` number, which takes the next of the `unknown` ones if need be."""
+        entry: Any = self.entries[0]
+        return jnp.clip(next(unknown), 1 / _MAX_SD, _MAX_SD) if entry is None else entry.reshape(())
 
     def of_rows(self, outputs: int) -> bool:
         """Whether it has an entry for each point, where a point has this many `outputs`."""

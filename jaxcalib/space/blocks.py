@@ -1,5 +1,7 @@
 """The independent blocks of a prior: each is a base distribution followed by transforms."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import equinox as eqx
@@ -100,6 +102,22 @@ class Block(eqx.Module):
         return (
             dist.TransformedDistribution(base, list(self.transforms)) if self.transforms else base
         )
+
+
+def merged(blocks: Sequence[Block]) -> list[Block]:
+    """The blocks, with neighbours of one simple family as one, which compiles once for them all."""
+
+    def family(block: Block) -> Any:
+        simple = isinstance(block.base, Uniform | NormalBase) and not block.joint
+        logs = all(type(each) is dist.transforms.ExpTransform for each in block.transforms)
+        return (type(block.base), len(block.transforms)) if simple and logs else id(block)
+
+    def as_one(run: list[Block]) -> Block:
+        base = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(b.base for b in run))
+        return Block(sum((block.names for block in run), ()), base, run[0].transforms)
+
+    runs = (list(run) for _, run in groupby(blocks, family))
+    return [as_one(run) if len(run) > 1 else run[0] for run in runs]
 
 
 def _log_jacobian(transform: Any, before: Array, after: Array) -> Array:

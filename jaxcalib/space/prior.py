@@ -18,7 +18,7 @@ from jaxcalib._util.keys import as_key
 from jaxcalib._util.modules import with_fields
 from jaxcalib._util.names import repeated
 from jaxcalib.space.bases import Uniform
-from jaxcalib.space.blocks import Block, block_of
+from jaxcalib.space.blocks import Block, block_of, merged
 from jaxcalib.space.box import Box, check_range
 from jaxcalib.space.sobol import fixed_points, normal_points
 
@@ -122,7 +122,7 @@ class Prior(eqx.Module):
     def _spans(self) -> Iterator[tuple[Block, slice]]:
         """Each block, and its slice of the latent coordinates."""
         start = 0
-        for block in self.blocks:
+        for block in merged(self.blocks):
             yield block, slice(start, start + block.base.dimension)
             start += block.base.dimension
 
@@ -138,7 +138,7 @@ class Prior(eqx.Module):
     def log_prob(self, values: Float[Array, " free"]) -> Float[Array, ""]:
         """The log density of the free `values`; minus infinity outside the support."""
         values = in_order(values, self.free, "values")
-        terms = (block.log_prob(_pick(values, self.free, block.names)) for block in self.blocks)
+        terms = (block.log_prob(_pick(values, self.free, block.names)) for block in merged(self.blocks))
         return sum(terms, jnp.zeros(()))
 
     def from_latent(self, z: Float[Array, " latent"]) -> Float[Array, " free"]:
@@ -149,7 +149,7 @@ class Prior(eqx.Module):
     def to_latent(self, values: Float[Array, " free"]) -> Float[Array, " latent"]:
         """The latent coordinates of the free `values`."""
         return jnp.concatenate(
-            [b.to_latent(_pick(values, self.free, b.names)) for b in self.blocks]
+            [b.to_latent(_pick(values, self.free, b.names)) for b in merged(self.blocks)]
         )
 
     def latent_log_terms(self, z: Float[Array, " latent"]) -> Float[Array, " latent"]:
