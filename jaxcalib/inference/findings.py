@@ -116,7 +116,10 @@ def _of_residuals(posterior: "Posterior") -> Finding:
             f"The model cannot match the data: {symptom}. The estimates are likely biased and too "
             f"narrow: {mend}.{_alternative(checks)}",
         )
-    mend = f"or keep only one measurement in {np.ceil(2 * pattern.widening**2):.0f}"
+    thinning = int(np.ceil(2 * pattern.widening**2))
+    mend = f"or keep only one measurement in {thinning}"
+    if 3 * thinning > np.isfinite(checks.residuals).sum():
+        mend = "or state the errors as correlated"
     if not has_bias and pattern.along != ROW_ORDER:
         mend = f"{bias}, {mend}"
     return Finding(

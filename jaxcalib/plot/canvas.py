@@ -26,7 +26,9 @@ def _label_plainly(axis: Axis) -> None:
     low, high = sorted(axis.get_view_interval())
     if high < _FEW_DECADES * low:
         wide = high > _NEARLY_LINEAR * low
-        axis.set_major_locator(LogLocator(subs=(1, 3) if high > 10 * low else (1, 2, 5)) if wide else MaxNLocator(3))
+        axis.set_major_locator(
+            LogLocator(subs=(1, 3) if high > 10 * low else (1, 2, 5)) if wide else MaxNLocator(3)
+        )
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(NullFormatter())
 

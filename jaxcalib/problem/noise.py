@@ -153,7 +153,9 @@ class NoiseModel(eqx.Module):
         members = np.eye(len(self.parts))[:, self.places]
         for numbers in zip(*table, strict=True):
             each = None if numbers[0] is None else jnp.stack(numbers) @ members
-            yield each if each is None else jnp.broadcast_to(each.reshape(mean.shape[1:]), mean.shape)
+            yield (
+                each if each is None else jnp.broadcast_to(each.reshape(mean.shape[1:]), mean.shape)
+            )
 
     def distributions(
         self,

@@ -138,7 +138,9 @@ class Prior(eqx.Module):
     def log_prob(self, values: Float[Array, " free"]) -> Float[Array, ""]:
         """The log density of the free `values`; minus infinity outside the support."""
         values = in_order(values, self.free, "values")
-        terms = (block.log_prob(_pick(values, self.free, block.names)) for block in merged(self.blocks))
+        terms = (
+            block.log_prob(_pick(values, self.free, block.names)) for block in merged(self.blocks)
+        )
         return sum(terms, jnp.zeros(()))
 
     def from_latent(self, z: Float[Array, " latent"]) -> Float[Array, " free"]:
