@@ -62,7 +62,10 @@ def _panel(each: Prediction) -> Figure:
         top.plot(steps, each.model[1], color=MAIN, linewidth=0.8)
         kinds = (each.fitted, "fitted", ACCENT), (each.held_out, "validation", _HELD_OUT)
         for records, label, colour in kinds:
-            residuals = records.y - each.at(each.model, records)[1]
+            residuals = records.y - (predicted := each.at(each.model, records)[1])
+            if each.logs:
+                with np.errstate(all="ignore"):
+                    residuals = np.log(records.y / predicted)
             for side, mark in (0, "o"), (-1, "v"), (1, "^"):
                 if (own := np.sign(records.side) == side).any():
                     style = {"color": colour, "markersize": dots + 2 * abs(side), "zorder": 1.5}
@@ -71,8 +74,10 @@ def _panel(each: Prediction) -> Figure:
                     bottom.plot(records.at[own], residuals[own], mark, **style)
         if count:
             bottom.axhline(0, color=MUTED, linewidth=0.8)
-            bottom.set_ylabel("residual")
+            bottom.set_ylabel("log ratio" if each.logs else "residual")
         top.set_ylabel(each.name)
+        if each.logs and each.model[1].min() > 0:
+            top.set_yscale("log")
         _label_axis(bottom, each)
         figure.legend(loc="outside upper center", ncols=4, columnspacing=1.0, markerscale=1.5)
     return figure

@@ -46,6 +46,7 @@ class Prediction(NamedTuple):
         measured: Those of a new measurement; `None` for an output that was never measured.
         effects: As in `NearPosterior.effects`, `[parameters, steps]`.
         fitted, held_out: Its measurements, as shares if they are binomial.
+        logs: Whether their errors are normal in logs.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Prediction(NamedTuple):
     effects: np.ndarray
     fitted: Records
     held_out: Records
+    logs: bool = False
 
     @property
     def title(self) -> str:
@@ -182,6 +184,8 @@ class StudyForecast:
                 values[name].append(given[name].at(name, at) if name in given else at * np.nan)
         size = len(self.settings) * sum(map(len, steps.values()))
         count, predictions = int(np.clip(_MOST_NUMBERS // size, _FEWEST_DRAWS, _DRAWS)), []
+        kinds = zip(self.data.outputs, noise.kinds(study.spec, self.data.outputs), strict=True)
+        in_logs = {output.name for output, kind in kinds if "log" in (kind or "")}
         for name, table in tables.items():
             y = np.array(values.pop(name))
             covered = np.isfinite(y).mean(axis=0) >= _COVERED
@@ -194,7 +198,9 @@ class StudyForecast:
                 own = (r.only((r.name == name) & (r.x == x).all(axis=1)) for r in self._records)
                 bands = self._predicted(near, x, name, count)
                 predictions.append(
-                    Prediction(name, self._setting(x), table.heading, axis, *bands, *own)
+                    Prediction(
+                        name, self._setting(x), table.heading, axis, *bands, *own, name in in_logs
+                    )
                 )
         return sorted(predictions, key=lambda each: not len(each.fitted.y) + len(each.held_out.y))
 

@@ -68,6 +68,8 @@ def read_axis(table: Table, name: str, spec: Spec) -> Axis:
 
 def _check_alike(table: Table, name: str, axis: Axis, simulated: SeriesTable) -> None:
     """Refuse a measured axis that may not mean what the simulator's does."""
+    if not len(table):
+        return
     kinds = {axis.kind, simulated.axis.kind}
     both = f"{table.label} has {name!r} as {axis.kind}, and the simulator as {simulated.axis.kind}"
     if "numbers" in kinds and len(kinds) > 1:

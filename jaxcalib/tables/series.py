@@ -20,7 +20,7 @@ from jaxcalib.tables.table import Table
 from jaxcalib.tables.text_files import is_workbook, read_text
 
 # The layout of a longer table is taken from this many lines, and NumPy reads its numbers.
-_HEAD_LINES = 200
+_HEAD_LINES = 50
 # Solvers repeat a time at a jump. If more of the rows do, the table is not one series a column.
 _MOST_REPEATED = 0.25
 # One step of this share of the axis backwards is rounding.

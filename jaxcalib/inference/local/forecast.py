@@ -117,13 +117,16 @@ class NearPosterior(NamedTuple):
 
 @host_jit
 def _measured(errors: Likelihood, outputs: Array, normal: Array, numbers: Any) -> Array:
-    def one(outputs: Array, normal: Array, numbers: Any) -> Array:
+    def one(key: Array, outputs: Array, normal: Array, numbers: Any) -> Array:
         full = (n if n is None else jnp.broadcast_to(n, outputs.shape) for n in numbers)
         family = errors.family(jnp.zeros((len(outputs), 0)), outputs, jnp.zeros(0), *full)
         family = family.with_mean(family.inside(jnp.zeros(outputs.shape)))
-        return family.quantile(jnp.full(outputs.shape, normal)) / getattr(family, "trials", 1)
+        if errors.gaussian:
+            return family.quantile(jnp.full(outputs.shape, normal))
+        # Other quantiles take a quadrature, and random draws are far quicker.
+        return family.draw(key) / getattr(family, "trials", 1)
 
-    return jax.vmap(one)(outputs, normal, numbers)
+    return jax.vmap(one)(jax.random.split(jax.random.key(0), len(normal)), outputs, normal, numbers)
 
 
 def new_measurements(
