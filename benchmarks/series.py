@@ -59,7 +59,8 @@ def storing(folder, runs=100, series=20, steps=10_000):
     print(
         f"{runs} runs of {series} series by {steps:,} steps: {seconds(reading)} to read the text, "
         f"{seconds(saving)} to store, {seconds(loading)} to load; "
-        f"{study.store.path.stat().st_size >> 20} MB of {runs * path.stat().st_size >> 20} MB as text"
+        f"{study.store.path.stat().st_size >> 20} MB, and as text "
+        f"{runs * path.stat().st_size >> 20} MB"
     )
 
 

@@ -63,6 +63,8 @@ def test_the_code_of_today_and_of_the_release_runs(page, claim, tmp_path, monkey
 
 
 def test_the_study_files_of_today_and_of_the_release_are_valid(tmp_path):
-    for text in blocks("docs/study.md", "toml") + RELEASED["studies"]:
+    examples = [path.read_text() for path in sorted(ROOT.glob("examples/*/study.toml"))]
+    assert sorted(examples) == sorted(blocks("docs/series.md", "toml"))
+    for text in blocks("docs/study.md", "toml") + examples + RELEASED["studies"]:
         (tmp_path / "study.toml").write_text(text)
         assert read_spec(tmp_path / "study.toml").parameters

@@ -69,7 +69,7 @@ class JobResult(NamedTuple):
 def _last_lines(folder: Path) -> list[str]:
     for name in ERRORS, LOG:
         text = tail(folder / name, _EXCERPT_BYTES)
-        if lines := [line.strip() for line in text.splitlines() if line.strip()]:
+        if lines := [line.strip() for line in text.splitlines() if line.strip(" …")]:
             return lines[-2:]
     return []
 

@@ -195,11 +195,11 @@ class StudyForecast:
             near = self.near.of_outputs(y, np.full(y.shape[1], _RESOLUTION * spread), self.capacity)
             axis = Axis(steps[name][covered], table.axis.kind)
             for x in self.settings:
-                own = (r.only((r.name == name) & (r.x == x).all(axis=1)) for r in self._records)
+                a, b = (r.only((r.name == name) & (r.x == x).all(axis=1)) for r in self._records)
                 bands = self._predicted(near, x, name, count)
                 predictions.append(
                     Prediction(
-                        name, self._setting(x), table.heading, axis, *bands, *own, name in in_logs
+                        name, self._setting(x), table.heading, axis, *bands, a, b, name in in_logs
                     )
                 )
         return sorted(predictions, key=lambda each: not len(each.fitted.y) + len(each.held_out.y))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxcalib._util.arrays import warn
+from jaxcalib._util.text import columns
 from jaxcalib.data import Observations
 from jaxcalib.design import criteria
 from jaxcalib.design.optimize import optimize_design
@@ -16,6 +17,7 @@ from jaxcalib.design.sizes import DesignSize
 from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.frozen import placeholder_model
 from jaxcalib.problem.problem import Problem
+from jaxcalib.report.methods import design_rows
 from jaxcalib.space.box import Box
 from jaxcalib.study import kept, problem
 from jaxcalib.study.commands import Answer
@@ -126,5 +128,6 @@ def design(study: Study, points: int | None) -> Answer:
         write_csv(path, [*best.names, *outputs], (row + [None] * len(outputs) for row in rows))
     score = {name: getattr(best.score, name) for name in ("criterion", "value", "stderr", "bias")}
     figures = {"design": points_named, "score": score}
-    text = f"{best!r}\nCopy {path}, fill it in, and name it as the [field] file."
+    step = f"Copy {path}, fill it in, and name it as the [field] file."
+    text = "\n".join([columns(design_rows(best, study.spec)), *best.notes, step])
     return with_report(study, {"design": result}, figures | {"file": str(path)}, text)
