@@ -9,7 +9,7 @@ from jaxcalib._util.text import to_precision
 from jaxcalib.loop.series import spell_places
 from jaxcalib.plot.canvas import ACCENT, MAIN, MUTED, canvas
 from jaxcalib.report.page import ReportSection, embedded
-from jaxcalib.study.forecast import Effect, Prediction, StudyForecast
+from jaxcalib.study.forecast import Effect, OutputForecast, StudyForecast
 
 # This many series get a panel, and this many single values a row. forecast.csv holds them all.
 _PANELS, _ROWS = 48, 40
@@ -37,7 +37,7 @@ def scores(forecast: StudyForecast) -> list[list[str]]:
     return rows if len(rows) > 1 else []
 
 
-def _label_axis(axes: Axes, each: Prediction) -> None:
+def _label_axis(axes: Axes, each: OutputForecast) -> None:
     at = each.fitted.at
     if each.axis.kind != "numbers":
         axes.xaxis.set_major_locator(locator := matplotlib.dates.AutoDateLocator())
@@ -48,7 +48,7 @@ def _label_axis(axes: Axes, each: Prediction) -> None:
     axes.set_xlabel(each.heading + " (UTC)" * (each.axis.kind in ("UTC", "zoned dates")))
 
 
-def _panel(each: Prediction) -> Figure:
+def _panel(each: OutputForecast) -> Figure:
     """The bands and the measurements, above their residuals if there are any."""
     count, steps = len(each.fitted.y) + len(each.held_out.y), each.axis.values
     heights = [3, 1.2] if count else [1]
@@ -83,7 +83,7 @@ def _panel(each: Prediction) -> Figure:
     return figure
 
 
-def panels(series: list[Prediction]) -> dict[str, str]:
+def panels(series: list[OutputForecast]) -> dict[str, str]:
     """A figure for each series, by its caption."""
     return {each.title: embedded(_panel(each)) for each in series[:_PANELS]}
 
@@ -114,7 +114,7 @@ def _affected(effects: list[Effect], index: int, peaks: dict[str, str]) -> str:
     return "; ".join(texts) or "nothing"
 
 
-def _effect_lines(each: Prediction, names: list[str]) -> Figure:
+def _effect_lines(each: OutputForecast, names: list[str]) -> Figure:
     with canvas(1, 1, (6.5, 2.6)) as (figure, [[axes]]):
         for index in sorted(np.argsort(-(each.effects**2).sum(axis=1))[:_EFFECT_LINES]):
             axes.plot(each.axis.values, each.effects[index], linewidth=0.9)

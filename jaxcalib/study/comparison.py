@@ -19,7 +19,7 @@ _ALIKE = 3.0
 _ECHO = 1e-6
 
 
-class Comparison(NamedTuple):
+class FieldComparison(NamedTuple):
     """The measurements that are `fitted`, and those that are `held_out` for validation."""
 
     fitted: FieldData
@@ -93,10 +93,10 @@ def _with_groups(records: Records) -> Records:
 
 def compare(
     spec: Spec, tables: Sequence[Table], known: Simulated, passed_over: Sequence[str]
-) -> Comparison:
+) -> FieldComparison:
     """The measurements in the field `tables` of the outputs that are `known`."""
     records = RecordReader(spec, known, passed_over).read(tables)
     if (held_out := is_held_out(spec, records.at)).all():
         raise ValueError("[field] leaves no measurement to fit. Shorten the validate window.")
     fitted = FieldData.of_records(_with_groups(records.only(~held_out)), known.names)
-    return Comparison(fitted, records.only(held_out))
+    return FieldComparison(fitted, records.only(held_out))

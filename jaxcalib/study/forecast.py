@@ -38,7 +38,7 @@ _MOST_GROUPS = 24
 _QUANTILES = 0.025, 0.5, 0.975
 
 
-class Prediction(NamedTuple):
+class OutputForecast(NamedTuple):
     """A series at one `setting` of the controls, or a single value, whose `axis` holds NaN.
 
     Attributes:
@@ -170,7 +170,7 @@ class StudyForecast:
         return self.study.spec.named(dict(zip(self.controls, x.tolist(), strict=True)))
 
     @cached_property
-    def series(self) -> list[Prediction]:
+    def series(self) -> list[OutputForecast]:
         """Every series of the simulator, the measured ones first."""
         if not (study := self.study).axes:
             return []
@@ -198,14 +198,14 @@ class StudyForecast:
                 a, b = (r.only((r.name == name) & (r.x == x).all(axis=1)) for r in self._records)
                 bands = self._predicted(near, x, name, count)
                 predictions.append(
-                    Prediction(
+                    OutputForecast(
                         name, self._setting(x), table.heading, axis, *bands, a, b, name in in_logs
                     )
                 )
         return sorted(predictions, key=lambda each: not len(each.fitted.y) + len(each.held_out.y))
 
     @cached_property
-    def singles(self) -> list[Prediction]:
+    def singles(self) -> list[OutputForecast]:
         """The single values that were not measured."""
         measured = {output.name for output in self.data.outputs}
         if not (names := [name for name in self.study.outputs if name not in measured]):
@@ -219,7 +219,7 @@ class StudyForecast:
         for x in self.settings:
             model, _, effects = self._predicted(near, x, "", count)
             predictions += [
-                Prediction(
+                OutputForecast(
                     n,
                     self._setting(x),
                     "",

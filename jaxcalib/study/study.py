@@ -15,7 +15,7 @@ from jaxcalib.loop.store import Run
 from jaxcalib.simulators.jobs import Job, JobResult, alone, ended, forget, prune
 from jaxcalib.simulators.locks import owning
 from jaxcalib.study import run_table
-from jaxcalib.study.comparison import Comparison, check_covered, compare, echoes, simulated
+from jaxcalib.study.comparison import FieldComparison, check_covered, compare, echoes, simulated
 from jaxcalib.study.contents import Contents
 from jaxcalib.study.definition import Definition
 from jaxcalib.study.field import FieldData, Records
@@ -128,7 +128,7 @@ class Study(Contents):
         done = [run for run in self.runs() if run.status == "done"] if self.axes else []
         return [self.store.series(run) for run in done[:WITNESSES]]
 
-    def compared(self) -> tuple[Comparison, list[Table], list[str]]:
+    def compared(self) -> tuple[FieldComparison, list[Table], list[str]]:
         """The measurements beside the runs so far, their tables, and the series passed over."""
         runs = self.witnesses()
         if not self.spec.field.files:
@@ -142,12 +142,12 @@ class Study(Contents):
         return result, tables, passed_over
 
     @cached_property
-    def comparison(self) -> Comparison:
+    def comparison(self) -> FieldComparison:
         """The measurements. Those of series can be read only once a run has finished."""
         if not self.by_records:
             names = [name for name in self.outputs if name in self.field]
             fitted = FieldData.of_columns(self.field, self.varying("controls"), names)
-            return Comparison(fitted, fitted.records.only(np.zeros(0, int)))
+            return FieldComparison(fitted, fitted.records.only(np.zeros(0, int)))
         result, tables, passed_over = self.compared()
         self.account_for(tables)
         if passed_over:

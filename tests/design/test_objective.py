@@ -107,6 +107,7 @@ def test_surrogate_gradients_at_a_run_and_at_a_repeated_point(wave):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+@pytest.mark.slow
 def test_twenty_thousand_draws_and_nodes_fit_in_a_gigabyte():
     command = [sys.executable, "-m", "benchmarks.memory", "exact", "shared"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)

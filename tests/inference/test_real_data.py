@@ -37,6 +37,7 @@ def test_references(case, reference):
     assert (np.abs(draws.std(axis=0) / sd - 1) < 0.1).all()
 
 
+@pytest.mark.slow
 def test_flooding_is_not_identifiable():
     assert "identif" in " ".join(jc.sample_posterior(KEY, *real_cases.flooding()).verdict)
 

@@ -64,6 +64,7 @@ def test_sampling_integrates_the_discrepancy_out():
     assert_exact(jc.sample_posterior(KEY, LINE, DATA))
 
 
+@pytest.mark.slow
 def test_a_design_gains_only_what_the_discrepancy_lets_it():
     assert_allclose(jc.score_design(KEY, LINE, X).value, np.log(precision(X)) / 2, atol=0.01)
     grid = np.linspace(0, 1, 21)
@@ -72,6 +73,7 @@ def test_a_design_gains_only_what_the_discrepancy_lets_it():
     assert design.score.value == pytest.approx(np.log(best), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_proposed_runs_gain_allows_for_the_discrepancy():
     x, theta = map(np.asarray, jc.plan_runs(KEY, DOMAIN, SLOPE, 8))
     surrogate = jc.fit_surrogate(KEY, jc.Runs(x, theta, np.sin(3 * x * theta)[:, 0]), DOMAIN, SLOPE)
@@ -88,6 +90,7 @@ def test_a_proposed_runs_gain_allows_for_the_discrepancy():
     assert_allclose(proposal.gain[0], special.softmax(logs) @ gains, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_the_loop_finds_the_posterior_with_a_discrepancy():
     result = jc.calibrate(KEY, np.dot, DOMAIN, SLOPE, DATA, 0.1, budget=25, discrepancy=BIAS)
     assert_exact(result.posterior)

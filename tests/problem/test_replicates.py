@@ -56,6 +56,7 @@ def test_pooling_keeps_the_likelihood_of_a_discrepancy_and_of_equal_replicates()
     assert_allclose(*both)
 
 
+@pytest.mark.slow
 def test_a_calibration_of_many_replicates_has_their_posterior_and_each_residual():
     rng, domain = np.random.default_rng(0), jc.Box({"x": (0, 1)})
     x, (at, a) = np.resize([0.9, 0.2, 0.5], 3000), rng.uniform([0, 1], [1, 3], (20, 2)).T

@@ -19,6 +19,7 @@ def fitted(cost, count=30):
     return jc.fit_surrogate(KEY, jc.Runs(u, theta, costs), *SPACES[::-1])
 
 
+@pytest.mark.slow
 def test_forty_five_runs_give_alpha_despite_failures(tmp_path):
     calls = []
 

@@ -80,6 +80,7 @@ def test_twenty_kills_and_faulty_runs_lose_nothing(tmp_path):
     assert found["runs"]["timed_out"] and not alive(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_dask_worker_may_die_mid_run(tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
@@ -172,6 +173,7 @@ def test_names_stay_text(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("awk"), reason="the simulator is an awk program")
+@pytest.mark.slow
 def test_a_templated_program_goes_through_design_and_robust(tmp_path):
     (tmp_path / "deck.in.template").write_text("TIME {time}\nRATE {rate:.12e}\nHEAT {heat}\n")
     (tmp_path / "model.awk").write_text(
@@ -194,6 +196,7 @@ def test_a_templated_program_goes_through_design_and_robust(tmp_path):
     assert all(f"<h2>{title}" in page for title in ("Parameters", "Robust", "Where to", "What to"))
 
 
+@pytest.mark.slow
 def test_the_starter_runs_as_it_is(tmp_path):
     study = run("init", tmp_path)["study"]
     assert "overwritten" in run("init", tmp_path, status=2)

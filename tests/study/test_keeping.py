@@ -60,7 +60,7 @@ def test_failures_that_cannot_be_the_inputs_fault_are_retried_unasked(tmp_path, 
         with (opened := Study(study)).locked():
             task = tasks.surrogate_task(opened)
             task.strategy.conclude = lambda *_: None
-            solve(opened, task)
+            solve(opened, lambda _: task)
 
     with suppress(RuntimeError):
         attempt()

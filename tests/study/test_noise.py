@@ -53,7 +53,7 @@ def test_only_outputs_of_one_kind_share_an_unknown_sd(measured, rows, shared, tm
 
 
 def test_a_robust_cost_weighs_each_kind_by_its_spread_or_refuses():
-    names, y = ["pressure", "strain"], np.array([[101_000, 0.002]])
+    names, y = [Output("pressure"), Output("strain")], np.array([[101_000, 0.002]])
     many = y * [[0.9], [1.0], [1.1]]
     assert_allclose(misfit_sd(spec(), names, many, np.nan * many)[0], many.std(axis=0))
     with pytest.raises(ValueError, match="how to weigh 'pressure'"):
@@ -63,6 +63,7 @@ def test_a_robust_cost_weighs_each_kind_by_its_spread_or_refuses():
         misfit_sd(spec(noise_sd={"pressure": 9, "strain": "unknown"}), names, y, np.nan * y)
 
 
+@pytest.mark.slow
 def test_correlated_errors_turn_the_json_the_warning_and_the_headline(tmp_path):
     study, times = kit.write(tmp_path, budget=40), np.linspace(0.1, 4, 40)
     kit.edit(study, "noise_sd = 0.1", 'errors = "normal"')

@@ -186,6 +186,7 @@ def test_a_study_forecasts_and_takes_new_measurements_without_new_runs(tmp_path)
     assert kit.run("report", study)["scores"][0]["measurements"] == 33
 
 
+@pytest.mark.slow
 def test_controls_may_be_named_levels_and_integers(tmp_path):
     t, rng, rows, slopes = np.linspace(1, 9, 9), np.random.default_rng(2), [], []
     for soil, shift, doses in ("Clay", 3, 1), ("loam", -1, 2):

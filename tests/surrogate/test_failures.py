@@ -25,6 +25,7 @@ def test_too_few_runs_on_one_side_give_no_region(failures):
 
 
 @pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.slow
 def test_random_failures_give_no_region(clustered):
     rng, regions = np.random.default_rng(0), 0
     for _ in range(100):
