@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,9 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxcalib._util.arrays import check_count, is_traced, leaf, table
 from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_POINTS
+from jaxcalib._util.modules import with_fields
+from jaxcalib.design.tabulated import ACCURATE, tabulated
+from jaxcalib.problem.solvers import NO_DERIVATIVE
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
@@ -24,6 +26,7 @@ from jaxcalib.design.search.region import UNDEFINED, Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
 from jaxcalib.design.sizes import FEWEST_DRAWS, DesignSize, pilot_sizes, search_sizes
 from jaxcalib.problem.matching import check_names
+from jaxcalib.problem.model import Model
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
 
@@ -69,6 +72,34 @@ def _exchange_rounds(average: SampleAverage, region: Region, n: int) -> list[tup
     return [(0, placed), (dropped, placed)] * pairs * (2 if region.discrete else 1)
 
 
+def _has_gradient(average: SampleAverage, x: np.ndarray) -> bool:
+    """Whether the criterion can be differentiated. Some solvers allow only one derivative."""
+    problem = average.design_problem.problem
+    if problem.model.solves(x, len(problem.prior)):
+        try:
+            jax.eval_shape(jax.grad(SampleAverage.loss, 1), average, x)
+        except NO_DERIVATIVE:
+            return False
+    return problem.model.differentiable
+
+
+def _for_search_and_score(
+    key: PRNGKeyArray, design_problem: DesignProblem, domain: Box, x: Array
+) -> tuple[DesignProblem, DesignProblem]:
+    """An ODE of one time is searched on a table of its solutions, and scored on it if it can be."""
+    problem, criterion, given = design_problem
+    is_ode = isinstance(problem.model, Model) and problem.model.batched and len(domain) == 1
+    if not (is_ode and problem.model.solves(x, len(problem.prior))):
+        return design_problem, design_problem
+    if given is not None and (given.x.min() < domain.low[0] or given.x.max() > domain.high[0]):
+        ends = min(given.x.min(), domain.low[0]), max(given.x.max(), domain.high[0])
+        domain = Box({domain.names[0]: ends})
+    if (solved := tabulated(key, problem, domain)) is None:
+        return design_problem, design_problem
+    searched = design_problem._replace(problem=solved.problem)
+    return searched, searched if criterion.simulates and solved.error <= ACCURATE else design_problem
+
+
 def search(
     rng: np.random.Generator,
     averages: Iterable[SampleAverage],
@@ -85,8 +116,8 @@ def search(
     """
     x, n = np.asarray(start), len(start)
     for average in averages:
-        differentiable = average.design_problem.problem.model.differentiable
-        gradients = method in ("auto", "gradient") and differentiable and not region.discrete
+        gradients = method in ("auto", "gradient") and not region.discrete
+        gradients = gradients and _has_gradient(average, x)
         # If the draws had to be cut to the fewest, there is time for one round. Among many points
         # even a forward pass takes too long, which leaves only the gradients.
         expensive = gradients and 1 < average.sizes.draws <= FEWEST_DRAWS
@@ -118,7 +149,7 @@ def with_domain(problem: Problem, domain: Box) -> Problem:
     if not isinstance(domain, Box) or not len(domain):
         raise ValueError(f"A design needs a jc.Box with at least one control; got {domain!r}.")
     if problem.domain is None:
-        return eqx.tree_at(lambda p: p.domain, problem, domain, is_leaf=lambda v: v is None)
+        return with_fields(problem, domain=domain, model=problem.model.for_domain(domain))
     check_names("controls", problem.domain.names, domain.names)
     problem.domain.rows(np.stack([domain.low, domain.high]), "The corner")
     return problem
@@ -170,9 +201,10 @@ def optimize_design(
     design_problem.problem.prepare(x)
     DesignSize.of(design_problem, x).check_search(criterion)
     search_rng, score_rng = numpy_generator(key).spawn(2)
-    averages = sample_averages(key, design_problem, x, OPTIMISED_GAIN)
+    searched, scored = _for_search_and_score(key, design_problem, domain, x)
+    averages = sample_averages(key, searched, x, OPTIMISED_GAIN)
     x, losses = search(search_rng, averages, region, x, repaired is None, method, steps)
-    score = score_all(score_rng, design_problem, [x])[0]
+    score = score_all(score_rng, scored, [x])[0]
     return Design(domain.names, x, score, design_problem.sign * losses)
 
 

@@ -54,7 +54,8 @@ def populations(
         if float(particles.undefined) == 1:
             raise ValueError(
                 "The likelihood is NaN or zero on the whole prior. Check that the model is finite "
-                "at the observed x, and that the noise sd is positive."
+                "at the observed x, and that the noise sd is positive. If it solves an ODE, call "
+                "it once by itself to see the solver's own error."
             )
         if not float(particles.power) >= power:
             raise ValueError(

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import labelled
 from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.modules import with_fields
+from jaxcalib.problem.solvers import guarded, solves
 from jaxcalib._util.names import Names
 from jaxcalib.gaussian import Diagonal, Gaussian
 from jaxcalib.space.box import Box
@@ -80,6 +82,14 @@ class AbstractModel(eqx.Module):
         """Whether JAX can take gradients through the model."""
         return True
 
+    def solves(self, x: Float[Array, "n d"], parameters: int) -> bool:
+        """Whether it runs a solver, which is slow and may lack some derivatives."""
+        return False
+
+    def for_domain(self, domain: Box | None) -> "AbstractModel":
+        """The model for controls that have this `domain`."""
+        return self
+
     @property
     def cost(self) -> int:
         """Roughly how many numbers `mean` holds in memory for each point; it sets block sizes."""
@@ -99,8 +109,10 @@ class Model(AbstractModel):
     """An exact JAX model: a function, or a callable pytree whose arrays gradients reach.
 
     `fn(x[d], theta[p])` returns a scalar or `[q]`. With `batched=True`, `fn(x[n, d], theta[p])`
-    returns `[n]` or `[n, q]`, as suits an ODE that is solved once for all times. Outputs in a
-    dict are matched to the measurements by name.
+    returns `[n]` or `[n, q]`, as suits an ODE that is solved once for all times. Its rows then
+    arrive in order of `time`: the index of a control, by default the one called `t` or `time`, or
+    else the first. `sort=False` leaves them as they are. Outputs in a dict are matched to the
+    measurements by name. Where a solver fails, the outputs are NaN.
 
     >>> model = jc.Model(lambda x, theta: theta[0] * jnp.cumsum(x[:, 0]), batched=True)
     >>> model.mean(jnp.ones((3, 1)), jnp.array([2.0])).tolist()
@@ -109,24 +121,45 @@ class Model(AbstractModel):
 
     fn: Carried
     batched: bool = eqx.field(static=True)
+    time: int | None = eqx.field(static=True)
+    sort: bool = eqx.field(static=True)
 
-    def __init__(self, fn: Callable[..., Any], *, batched: bool = False) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        batched: bool = False,
+        time: int | None = None,
+        sort: bool = True,
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"A model is a function of (x, theta) or a surrogate; got {fn!r}.")
         check_order(fn, "x", "theta")
-        self.fn, self.batched = Carried(fn), batched
+        self.fn, self.batched, self.time, self.sort = Carried(fn), batched, time, sort
+
+    def for_domain(self, domain: Box | None) -> "Model":
+        names = [name.lower() for name in domain.names] if domain and self.time is None else []
+        places = [names.index(name) for name in ("time", "t") if name in names]
+        return with_fields(self, time=places[0]) if self.batched and any(places[:1]) else self
+
+    def solves(self, x: Array, parameters: int) -> bool:
+        shapes = x.shape if self.batched else x.shape[1:], (parameters,)
+        return solves(_call, self.fn, *(jax.ShapeDtypeStruct(shape, float) for shape in shapes))
 
     def mean(self, x: Array, theta: Array) -> Array:
         return self.named(x, theta).outputs
 
     def named(self, x: Array, theta: Array) -> NamedOutputs:
         def call(x: Array) -> NamedOutputs:
-            returned = self.fn(x, theta)
-            outputs, names = labelled(returned, "The model's output")
-            return NamedOutputs(jnp.asarray(outputs), names, not isinstance(returned, Mapping))
+            return guarded(_call, self.fn, x, theta)
 
+        order = None
+        if self.batched and self.sort and x.size > len(x[0]) > 0:
+            if not -x.shape[1] <= (self.time or 0) < x.shape[1]:
+                raise ValueError(f"time={self.time} is no index of {x.shape[1]} control(s).")
+            order = jnp.argsort(x[:, self.time or 0])
         try:
-            result = call(x) if self.batched else jax.vmap(call)(x)
+            result = jax.vmap(call)(x) if not self.batched else call(x if order is None else x[order])
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace this model. Write it with jax.numpy, or wrap a cheap NumPy "
@@ -137,7 +170,14 @@ class Model(AbstractModel):
             got = outputs.shape if self.batched else outputs.shape[1:]
             wanted = f"({len(x)},) or ({len(x)}, q)" if self.batched else "a scalar or (q,)"
             raise ValueError(f"The model returned shape {got}; it must return {wanted}.")
-        return result
+        return result if order is None else with_fields(result, outputs=outputs[jnp.argsort(order)])
+
+
+@jax.jit
+def _call(fn: Carried, x: Array, theta: Array) -> NamedOutputs:
+    returned = fn(x, theta)
+    outputs, names = labelled(returned, "The model's output")
+    return NamedOutputs(jnp.asarray(outputs), names, not isinstance(returned, Mapping))
 
 
 @jax.jit

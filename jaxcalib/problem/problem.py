@@ -74,6 +74,7 @@ class Problem(eqx.Module):
         self.model = model if isinstance(model, AbstractModel) else Model(model)
         self.prior = as_prior(prior)
         self.domain = self.model.check_spaces(domain, self.prior)
+        self.model = self.model.for_domain(self.domain)
         noise = NoiseModel.of(noise_sd, likelihood)
         self.noise = noise and noise.arranged(self.model.output_names).for_domain(self.domain)
         if not isinstance(discrepancy, Discrepancy | None):
