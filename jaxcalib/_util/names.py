@@ -50,6 +50,25 @@ def _as_names(labels: Any) -> Names | None:
     return None if names == tuple(map(str, range(len(names)))) else names
 
 
+def element_names(name: str, size: int) -> Names:
+    """The names of a vector's elements."""
+    return tuple(f"{name}[{index}]" for index in range(size))
+
+
+def grouped(names: Names) -> dict[str, int | slice]:
+    """The place of each name among the `names`, with `k[0]`, `k[1]`, ... as one vector `k`."""
+    places: dict[str, int | slice] = {}
+    start = 0
+    while start < len(names):
+        stem, end = names[start].removesuffix("[0]"), start
+        while end < len(names) and names[end] == f"{stem}[{end - start}]":
+            end += 1
+        is_vector = end - start > 1 and stem not in names
+        places |= {stem: slice(start, end)} if is_vector else {names[start]: start}
+        start = end if is_vector else start + 1
+    return places
+
+
 def positions(given: Names | None, wanted: Names | None, what: str) -> list[int] | None:
     """Where each `wanted` name lies among those `given`; `None` if the order needs no change.
 

@@ -20,7 +20,7 @@ from jaxcalib.design.problem import DesignProblem, SampleAverage
 from jaxcalib.design.samples import SMC, SampleSizes, posterior_samples, prior_samples, stream
 from jaxcalib.design.sizes import OBJECTIVE, DesignSize, objective_sizes, within_memory
 from jaxcalib.inference.density import Target
-from jaxcalib.inference.samplers import populations
+from jaxcalib.inference.samplers import populations, to_latents
 from jaxcalib.inference.smc import Particles, temper
 from jaxcalib.problem.problem import Problem
 
@@ -61,11 +61,6 @@ def _value(objective: DesignObjective, x: Array) -> Array:
     if sizes.nodes and samples.normal.shape != expected:
         raise ValueError(f"draws[1] has shape {samples.normal.shape}; expected {expected}.")
     return SampleAverage(design_problem, samples, sizes).estimate(x).value
-
-
-@jax.jit
-def _to_latent(problem: Problem, values: Array) -> Array:
-    return jax.vmap(problem.unknowns.to_latent)(values)
 
 
 _temper = jax.jit(temper)
@@ -112,7 +107,7 @@ def design_objective(
     for name, value in ("draws", draws), ("nodes", nodes):
         if not np.isscalar(value):
             rows = table(value, f"{name}, whose columns are {problem.names},", problem.names)
-            supplied[name], value = _to_latent(problem, rows), len(rows)
+            supplied[name], value = to_latents(problem, rows), len(rows)
         counts[name] = check_count(value, name, most=MAX_SAMPLES)
     sizes = objective_sizes(design_problem, n, estimator, **counts)
     seed = jax.random.bits(as_key(key), dtype=jnp.uint32)

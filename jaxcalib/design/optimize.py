@@ -12,8 +12,6 @@ from jaxcalib._util.arrays import check_count, is_traced, leaf, table
 from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_POINTS
 from jaxcalib._util.modules import with_fields
-from jaxcalib.design.tabulated import ACCURATE, tabulated
-from jaxcalib.problem.solvers import NO_DERIVATIVE
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion
 from jaxcalib.design.criteria.posterior import KL
@@ -25,14 +23,18 @@ from jaxcalib.design.search.anneal import anneal
 from jaxcalib.design.search.region import UNDEFINED, Region, region_for
 from jaxcalib.design.search.rounds import run_rounds
 from jaxcalib.design.sizes import FEWEST_DRAWS, DesignSize, pilot_sizes, search_sizes
+from jaxcalib.design.tabulated import ACCURATE, tabulated
 from jaxcalib.problem.matching import check_names
 from jaxcalib.problem.model import Model
 from jaxcalib.problem.problem import Problem
+from jaxcalib.problem.solvers import NO_DERIVATIVE
 from jaxcalib.space.box import Box
 
 METHODS = ("auto", "forward", "gradient", "anneal")
 # A search bears more weight degeneracy than a score, since a smooth bias hardly moves the optimum.
 SEARCH_DEGENERACY = 0.08
+# A search has so few local nodes that even a near-normal posterior leaves an ESS of about 6.
+_LOCAL_DEGENERACY = 0.25
 # An optimised design is about as informative as this many copies of a space-filling one.
 OPTIMISED_GAIN = 2.0
 # A round exchanges at most this many rows, and drops at most this many, which bounds its time.
@@ -72,7 +74,7 @@ def _exchange_rounds(average: SampleAverage, region: Region, n: int) -> list[tup
     return [(0, placed), (dropped, placed)] * pairs * (2 if region.discrete else 1)
 
 
-def _has_gradient(average: SampleAverage, x: np.ndarray) -> bool:
+def _has_gradient(average: SampleAverage, x: Any) -> bool:
     """Whether the criterion can be differentiated. Some solvers allow only one derivative."""
     problem = average.design_problem.problem
     if problem.model.solves(x, len(problem.prior)):
@@ -97,7 +99,10 @@ def _for_search_and_score(
     if (solved := tabulated(key, problem, domain)) is None:
         return design_problem, design_problem
     searched = design_problem._replace(problem=solved.problem)
-    return searched, searched if criterion.simulates and solved.error <= ACCURATE else design_problem
+    return (
+        searched,
+        searched if criterion.simulates and solved.error <= ACCURATE else design_problem,
+    )
 
 
 def search(
@@ -125,7 +130,7 @@ def search(
         if method == "auto" and not expensive:
             rounds += _exchange_rounds(average, region, n)
         x, losses, degeneracy = run_rounds(rng, average, region, x, rounds, gradients)
-        if not degeneracy > SEARCH_DEGENERACY:
+        if not degeneracy > (_LOCAL_DEGENERACY if average.sizes.fits else SEARCH_DEGENERACY):
             break
         # On larger samples, only the methods with no other way to improve it rebuild the design.
         forward = forward and method in ("forward", "anneal")

@@ -7,7 +7,7 @@ parameters is fitted to these solutions, and is used only if it predicts draws t
 
 from itertools import combinations_with_replacement
 from math import comb
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ _USABLE, _USABLE_SHARE = 0.3, 0.01
 _MOST_OUTPUTS = 16
 
 
-def _legendre(unit: Float[Array, "*K p"], degree: int) -> Float[Array, "*K p degree"]:
+def _legendre(unit: Float[Any, "*K p"], degree: int) -> Float[Any, "*K p degree"]:
     """The Legendre polynomials of each coordinate in the unit cube, up to that `degree`."""
     xp, u = namespace(unit), 2 * unit - 1
     terms = [xp.ones_like(u), u]
@@ -46,7 +46,7 @@ def _legendre(unit: Float[Array, "*K p"], degree: int) -> Float[Array, "*K p deg
     return xp.stack(terms, axis=-1)
 
 
-def _features(unit: Float[Array, "*K p"], powers: Float[Array, "p degree B"]) -> Array:
+def _features(unit: Float[Any, "*K p"], powers: Float[Any, "p degree B"]) -> Any:
     """Each term of the polynomial. `powers` has a 1 at each term's degree in each coordinate."""
     polynomials = _legendre(unit, powers.shape[1] - 1)
     features = polynomials[..., 0, :] @ powers[0]
@@ -96,7 +96,9 @@ def _solutions(key: PRNGKeyArray, problem: Problem, x: Array) -> tuple[Array, Ar
 def _all_powers(varies: np.ndarray) -> np.ndarray:
     """The terms up to the highest total degree, in the coordinates that vary."""
     count = int(varies.sum())
-    degree = max(d for d in range(1, _MOST_DEGREE + 1) if comb(count + d, d) <= _MOST_TERMS or d == 1)
+    degree = max(
+        d for d in range(1, _MOST_DEGREE + 1) if comb(count + d, d) <= _MOST_TERMS or d == 1
+    )
     choices = combinations_with_replacement([*np.flatnonzero(varies), len(varies)], degree)
     degrees = np.array([np.bincount(each, minlength=len(varies) + 1)[:-1] for each in choices])
     return np.eye(degree + 1)[degrees].transpose(1, 2, 0)
@@ -139,7 +141,9 @@ def tabulated(key: PRNGKeyArray, problem: Problem, domain: Box) -> TabulatedProb
         errors = np.sqrt(np.mean((missed / sd) ** 2, axis=0))
         if errors.max() <= ACCURATE:
             break
-    bearable = np.maximum(_USABLE, _USABLE_SHARE * (y[-_TESTS:] - y.mean(axis=0)).std(axis=0) / sd.mean(axis=0))
+    bearable = np.maximum(
+        _USABLE, _USABLE_SHARE * (y[-_TESTS:] - y.mean(axis=0)).std(axis=0) / sd.mean(axis=0)
+    )
     usable = (errors <= bearable).all()
     return TabulatedProblem(with_model(problem, model), float(errors.max())) if usable else None
 

@@ -1,6 +1,6 @@
 """The posterior density, in users' units and in the latent coordinates that samplers move in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import equinox as eqx
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import one_or_many
 from jaxcalib._util.mapping import blocked
+from jaxcalib._util.names import element_names, grouped
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.problem.problem import Problem
@@ -53,26 +54,45 @@ def log_posterior(problem: Problem, data: Observations, values: Any) -> Float[Ar
     return _log_posterior(problem, data, values.reshape(size))
 
 
-def numpyro_model(problem: Problem, data: Observations) -> Callable[[], dict[str, Array]]:
+def numpyro_model(
+    problem: Problem, data: Observations, name: str | None = None
+) -> Callable[..., dict[str, Array]]:
     """The posterior as a NumPyro model, which returns its values by name for use in yours.
 
+    Call it with values by name, such as another model's result, to share the parameters among them:
+    those then have no prior here. A `name` goes before those of its sites, to keep them apart.
+
     >>> from numpyro.handlers import seed
-    >>> list(seed(jc.numpyro_model(problem, data), 0)())
+    >>> first, second = (jc.numpyro_model(problem, data, name) for name in ("first", "second"))
+    >>> list(seed(lambda: second(first()), 0)())
     ['a']
     """
-    data = problem.check(data)
+    data, prefix, free = problem.check(data), f"{name}." if name else "", problem.prior.free
     problem.need_gradients("A NumPyro model")
+    places = grouped(free) | {n: i for i, n in enumerate(problem.names) if i >= len(free)}
 
-    def model() -> dict[str, Array]:
-        named = {}
+    def model(shared: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        given: dict[str, Array] = {}
+        for label, value in (shared or {}).items():
+            labels = element_names(label, jnp.size(value)) if jnp.ndim(value) else (label,)
+            given |= {n: v for n, v in zip(labels, jnp.ravel(value), strict=True) if n in free}
+        if shared and not given:
+            raise ValueError(f"None of {list(shared)} is a free parameter; those are {free}.")
+        named = dict(given)
         for block in problem.unknowns.blocks:
-            site, source = f"prior[{', '.join(block.names)}]", block.base.distribution()
+            if not (own := [label for label in block.names if label not in given]):
+                continue
+            if block.joint and len(own) < len(block.names):
+                raise ValueError(f"{block.names} have a joint prior; share all of them or none.")
+            site, source = f"{prefix}prior[{', '.join(block.names)}]", block.base.distribution()
             values = block.transformed(jnp.asarray(numpyro.sample(site, source.to_event())))
-            for name, value in zip(block.names, values, strict=True):
-                named[name] = jnp.asarray(numpyro.deterministic(name, value))
-        values = jnp.stack([named[name] for name in problem.names])
-        numpyro.factor("observations", _log_likelihood(problem, data, values))
-        return named
+            named = dict(zip(block.names, values, strict=True)) | named
+        values = jnp.stack([named[label] for label in problem.names])
+        numpyro.factor(f"{prefix}observations", _log_likelihood(problem, data, values))
+        result = {label: values[place] for label, place in places.items()}
+        for label in (label for label in result if not given.keys() & {label, f"{label}[0]"}):
+            numpyro.deterministic(prefix + label, result[label])
+        return result
 
     return model
 

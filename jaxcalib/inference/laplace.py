@@ -136,15 +136,15 @@ def _search(target: Target, log_prior: Callable[[Array], Array]) -> LevenbergMar
 
 
 def find_modes(
-    target: Target, z: Float[Array, "K r"], log_density: Float[Array, " K"]
+    target: Target, z: Float[Array, "K r"], log_density: Float[Array, " K"], half: int = 0
 ) -> SearchState:
     """The ends of searches from some of the prior draws `z`. Several may be at the same mode.
 
-    Half start from the best draws and half from arbitrary ones, since draws near a narrow mode can
-    have low density.
+    One `half` start from the best draws and one from arbitrary ones, since draws near a narrow mode
+    can have low density.
     """
     search, dimension = _search(target, target.problem.unknowns.latent_log_prob), z.shape[1]
-    half = 16 + 2 * min(dimension, 8)  # More dimensions can hide more modes.
+    half = half or 16 + 2 * min(dimension, 8)  # More dimensions can hide more modes.
     starts = jnp.concatenate([z[jnp.argsort(-log_density)[:half]], z[:half]])
     cost = target.cost * (dimension + 1)
     return blocked(lambda z: search.find_mode(z, tolerance=0.005, max_steps=60), starts, cost)

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_PREDICTED
+from jaxcalib._util.names import grouped
 from jaxcalib._util.result import Result, saved
 from jaxcalib._util.text import to_precision
 from jaxcalib.data import Observations
@@ -26,6 +28,24 @@ from jaxcalib.problem.replicates import pooled
 
 # The search for the mode starts from the best few of at most this many draws.
 _MODE_CANDIDATES = 256
+
+
+@jax.tree_util.register_pytree_node_class
+class _Draws(dict[str, Any]):
+    """Draws by name, in which an element such as `k[3]` is found too."""
+
+    def __missing__(self, name: str) -> Any:
+        stem, _, index = str(name).rstrip("]").rpartition("[")
+        if stem in self and index.isdecimal() and int(index) < self[stem].shape[-1]:
+            return self[stem][..., int(index)]
+        raise KeyError(name)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], parts: Any) -> "_Draws":
+        return cls(zip(names, parts, strict=True))
 
 
 class Summary(Result, dict[str, dict[str, float]]):
@@ -117,9 +137,12 @@ class Posterior(Result, Judged):
         return self.problem.names
 
     @cached_property
-    def samples(self) -> dict[str, Float[Array, "chain draw"]]:
-        """The draws of each value, by name."""
-        return {name: leaf(np.asarray(self.values)[..., i]) for i, name in enumerate(self.names)}
+    def samples(self) -> dict[str, Float[Array, "chain draw *size"]]:
+        """The draws by name, `[chain, draw]`; those of a vector are `[chain, draw, size]`."""
+        free, values = self.problem.prior.free, np.asarray(self.values)
+        places = grouped(free) | {name: i for i, name in enumerate(self.names) if i >= len(free)}
+        draws = {name: leaf(values[..., place]) for name, place in places.items()}
+        return draws if len(draws) == len(self.names) else _Draws(draws)
 
     @property
     def pooled(self) -> np.ndarray:

@@ -36,13 +36,14 @@ def sample_posterior(
 ) -> Posterior:
     """Draw from the posterior of `problem.names`, given `data`.
 
-    Every sampler starts with tempered SMC from the whole prior. A result that is not `reliable`
-    comes with a warning.
+    Every sampler starts with a search of the whole prior. A result that is not `reliable` comes
+    with a warning.
 
     Args:
         sampler: `"blackjax"` or `"numpyro"` for NUTS; `"smc"` for tempered SMC, where each chain is
             an independent population. The default uses SMC, which weighs separate modes rightly,
-            and turns to NUTS where SMC's particles mix poorly.
+            and turns to NUTS where SMC's particles mix poorly, or where 16 or more unknowns have
+            one mode.
         chains, draws: The shape of each array in `samples`.
         warmup: The steps in which NUTS tunes itself.
 

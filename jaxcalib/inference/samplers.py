@@ -1,6 +1,7 @@
 """Run SMC or NUTS from the host, and try again with more effort if the chains mix poorly."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.keys import host_keys
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import thinned
+from jaxcalib.inference.from_mode import bridge_evidence, laplace_particles
 from jaxcalib.inference.moves import INDEPENDENT
 from jaxcalib.inference.nuts import NUTS
 from jaxcalib.inference.posterior import Posterior
@@ -28,6 +30,8 @@ _HOPELESS = 1.25 * INDEPENDENT
 # NUTS's target acceptance. Then that of a second attempt, and its steps for each draw: after slow
 # mixing, and after divergences, which smaller steps should avoid.
 _ACCEPTANCE, _RETRY, _RETRY_AFTER_DIVERGENCE = 0.85, (0.95, 4), (0.98, 2)
+# From this many unknowns gradients pay, and beyond the second number SMC would take too long.
+_MANY_UNKNOWNS, _MOST_FOR_SMC = 16, 32
 # Two samples agree if their distribution functions are this many Bernoulli sds apart at these
 # levels. That is several times their sampling error, and still shows a missing mode.
 _AGREEMENT, _LEVELS = 0.25, np.array([0.02, *np.arange(1, 10) / 10, 0.98])
@@ -68,6 +72,12 @@ def populations(
 @host_jit
 def _values(problem: Problem, z: Array) -> Array:
     return jax.vmap(jax.vmap(problem.unknowns.from_latent))(z)
+
+
+@jax.jit
+def to_latents(problem: Problem, values: Array) -> Array:
+    """The latent coordinates of each row of `values`."""
+    return jax.vmap(problem.unknowns.to_latent)(values)
 
 
 def _smc(stream: Iterator[Particles], target: Target, size: SampleSize) -> tuple[Posterior, float]:
@@ -113,6 +123,19 @@ def _nuts(
     return posterior
 
 
+def _from_mode(
+    key: PRNGKeyArray, target: Target, library: str, size: SampleSize
+) -> Posterior | None:
+    """NUTS from a Laplace fit; `None` if there are several modes, or SMC may do better."""
+    if (particles := laplace_particles(key, target)) is None:
+        return None
+    posterior, r = _nuts(key, target, particles, library, size), particles.z.shape[1]
+    if not posterior.converged and not posterior.diagnostics.well_mixed and r <= _MOST_FOR_SMC:
+        return None
+    z = np.asarray(to_latents(target.problem, posterior.pooled))
+    return replace(posterior, log_evidence=bridge_evidence(key, target, np.asarray(particles.z), z))
+
+
 def _agree(posterior: Posterior, particles: Particles) -> bool:
     """Whether both put about the same mass in every tenth, and in the tails, of each value."""
     values = np.asarray(_values(posterior.problem, np.asarray(particles.z)[None]))[0]
@@ -121,13 +144,23 @@ def _agree(posterior: Posterior, particles: Particles) -> bool:
 
 
 def run_sampler(key: PRNGKeyArray, target: Target, sampler: str, size: SampleSize) -> Posterior:
-    """The posterior by the named `sampler`. `"auto"` tries SMC, NUTS, then SMC with more moves."""
+    """The posterior by the named `sampler`. `"auto"` tries SMC, NUTS, then SMC with more moves.
+
+    Among many unknowns, NUTS from the mode comes first.
+    """
     smc_key, nuts_key = islice(host_keys(key), 2)
+    many = target.problem.unknowns.dimension >= _MANY_UNKNOWNS
+    if many and sampler != "smc" and target.problem.model.differentiable:
+        library = sampler if sampler in NUTS else "blackjax"
+        if posterior := _from_mode(nuts_key, target, library, size):
+            return posterior
     if sampler in NUTS:
         return _nuts(nuts_key, target, next(populations(smc_key, target)), sampler, size)
 
     # Where likelihoods are expensive, it is enough that independent populations agree.
-    if target.cost > _EXPENSIVE:
+    if target.cost > _EXPENSIVE or target.problem.model.solves(
+        target.data.x, len(target.problem.prior)
+    ):
         posterior, _ = _smc(populations(smc_key, target, effort=_LOW_EFFORT), target, size)
         if posterior.diagnostics.well_mixed:
             return posterior

@@ -94,7 +94,8 @@ def trace(posterior: Posterior) -> Figure:
     """Each chain's draws in order, and its own histogram: chains that agree look alike."""
     rows = len(posterior.names)
     with canvas(rows, 2, (4.0, 2.0), sharey="row", width_ratios=[4, 1]) as (figure, grid):
-        for (line, histogram), (name, chains) in zip(grid, posterior.samples.items(), strict=True):
+        for (line, histogram), name in zip(grid, posterior.names, strict=True):
+            chains = posterior.samples[name]
             line.plot(np.asarray(chains).T, linewidth=0.4, alpha=0.7)
             line.set_ylabel(name)
             for chain in np.asarray(chains):

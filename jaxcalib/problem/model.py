@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 from jaxcalib._util.arrays import labelled
 from jaxcalib._util.callables import Carried, check_order
 from jaxcalib._util.modules import with_fields
-from jaxcalib.problem.solvers import guarded, solves
 from jaxcalib._util.names import Names
 from jaxcalib.gaussian import Diagonal, Gaussian
+from jaxcalib.problem.solvers import guarded, solves
 from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 
@@ -159,7 +159,9 @@ class Model(AbstractModel):
                 raise ValueError(f"time={self.time} is no index of {x.shape[1]} control(s).")
             order = jnp.argsort(x[:, self.time or 0])
         try:
-            result = jax.vmap(call)(x) if not self.batched else call(x if order is None else x[order])
+            result = (
+                jax.vmap(call)(x) if not self.batched else call(x if order is None else x[order])
+            )
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace this model. Write it with jax.numpy, or wrap a cheap NumPy "

@@ -51,9 +51,10 @@ def arguments_for(
 ) -> inspect.BoundArguments:
     """Bind the inputs as the arguments' names ask: by name, as arrays by role, or as one dict.
 
-    In an array, a control with `levels` is its index.
+    In an array, a control with `levels` is its index. A vector parameter is an array.
     """
     signature = inspect.signature(function)
+    inputs = {name: np.array(v) if isinstance(v, list) else v for name, v in inputs.items()}
     kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
     names = [n for n in kinds if kinds[n] not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
     required = [name for name in names if signature.parameters[name].default is Parameter.empty]
@@ -69,7 +70,7 @@ def arguments_for(
     elif by_role and (len(required) > 1 or required == ["theta"]):
         numbers = inputs | {name: words.index(inputs[name]) for name, words in levels.items()}
         values = {
-            argument: np.array([numbers[name] for name in roles[role]], float)
+            argument: np.hstack([np.zeros(0), *(numbers[name] for name in roles[role])])
             for argument, role in by_role.items()
         }
     elif required == ["x"] or (len(required) == 1 and required[0] not in [*inputs, "theta"]):

@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from jaxcalib._util.arrays import floats, in_order, is_traced, leaf
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.modules import with_fields
-from jaxcalib._util.names import repeated
+from jaxcalib._util.names import element_names, repeated
 from jaxcalib.space.bases import Uniform
 from jaxcalib.space.blocks import Block, block_of, merged
 from jaxcalib.space.box import Box, check_range
@@ -32,7 +32,8 @@ class Prior(eqx.Module):
     """A distribution for each named parameter.
 
     An entry is a pair (uniform), a NumPyro distribution, or a number, which fixes the parameter.
-    A tuple of names takes a joint distribution. The model receives `theta`: every parameter, in
+    A tuple of names takes a joint distribution. Under one name `k`, a distribution over a vector
+    gives the parameters `k[0]`, `k[1]` and so on. The model receives `theta`: every parameter, in
     the order declared. `values` are the free parameters alone. Samplers and searches work in latent
     coordinates `z`, which are unbounded and about standard normal under the prior.
 
@@ -56,6 +57,10 @@ class Prior(eqx.Module):
             labels = label if isinstance(label, tuple) else (label,)
             if not all(isinstance(name, str) for name in labels):
                 raise TypeError(f"A parameter's name must be text; got {label!r}.")
+            if isinstance(entry, dist.Distribution) and len(labels) == len(entry.shape()) == 1:
+                labels = (
+                    element_names(labels[0], entry.shape()[0]) if entry.shape()[0] > 1 else labels
+                )
             names += labels
             if isinstance(entry, dist.Distribution):
                 blocks.append(block_of(labels, entry))

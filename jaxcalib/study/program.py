@@ -206,11 +206,12 @@ class Program:
     def _command(self, folder: Path, values: Mapping[str, Any]) -> list[str]:
         spec = self.spec
         if spec.simulator.python:
-            roles = {"x": spec.controls, "theta": spec.parameters, "u": spec.environment}
+            theta = spec.gathered(spec.parameters)
+            roles = {"x": spec.controls, "theta": theta, "u": spec.environment}
             call = {
                 "folders": [str(folder), str(self.home)] if self.model else [str(self.home)],
                 "target": self.target,
-                "inputs": {name: value for name, value in values.items() if name not in PATH_NAMES},
+                "inputs": spec.gathered({n: v for n, v in values.items() if n not in PATH_NAMES}),
                 "roles": {role: list(inputs) for role, inputs in roles.items()},
                 "levels": spec.levels,
                 "series": any(not entry.file for entry in spec.simulator.series),
@@ -260,7 +261,9 @@ class Program:
     def input_files(self, inputs: Mapping[str, float], folder: Path, number: int) -> dict[str, str]:
         """The text of each file that is written for the run with this `number`, in its `folder`."""
         received, values = self.spec.received(inputs), self._values(inputs, folder)
-        files = {"input.json": json.dumps(received)} if self._writes_json else {}
+        files = (
+            {"input.json": json.dumps(self.spec.gathered(received))} if self._writes_json else {}
+        )
         if style := self.spec.simulator.dakota:
             names = self.result_files.outputs
             text = dakota.parameters_file(received, names, number, aprepro=style == "aprepro")

@@ -71,15 +71,22 @@ class Slots:
         for template in self._pest.values():
             for name, width in template.widths.items():
                 self._widths[name] = min(width, self._widths.get(name, width))
-        self._names = "|".join(map(re.escape, [*self.inputs, *PATH_NAMES]))
+        self._vectors = spec.vectors
+        self._names = "|".join(map(re.escape, [*self.inputs, *spec.vectors, *PATH_NAMES]))
         self._pattern = re.compile(rf"(?<!\$)\{{({self._names})(?::({_FORMAT}))?\}}")
         self.formats: dict[str, set[str]] = defaultdict(set)
         for name, form in self._pattern.findall(text):
-            self.formats[name].add(form)
+            for element in self._vectors.get(name, [name]):
+                self.formats[element].add(form)
 
     def fill(self, text: str, values: Mapping[str, Any]) -> str:
-        """Some part of the text, filled in."""
-        return self._pattern.sub(lambda slot: _formatted(values[slot[1]], slot[2] or ""), text)
+        """Some part of the text, filled in. A vector's elements have spaces between them."""
+
+        def filled(slot: re.Match[str]) -> str:
+            names = self._vectors.get(slot[1], [slot[1]])
+            return " ".join(_formatted(values[name], slot[2] or "") for name in names)
+
+        return self._pattern.sub(filled, text)
 
     def filled(self, template: str, values: Mapping[str, Any]) -> str:
         """The template of this name, filled in."""

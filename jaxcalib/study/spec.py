@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib._util.text import suggestion
@@ -27,12 +27,28 @@ MAX_STUDY_BYTES = 2**20
 PATH_NAMES = ("input", "output", "study")
 
 
+def _with_elements(parameters: dict[str, Variable]) -> dict[str, Variable]:
+    """The parameters, with each vector as its elements `k[0]`, `k[1]` and so on."""
+    pairs = [
+        (f"{name}[{index}]" if variable.size else name, variable)
+        for name, variable in parameters.items()
+        for index in range(variable.size or 1)
+    ]
+    if not len(dict(pairs)) == len(pairs) <= MAX_VARIABLES:
+        raise ValueError(
+            f"with the vectors' elements, give at most {MAX_VARIABLES} distinct names."
+        )
+    return dict(pairs)
+
+
 class Spec(Section):
     """A whole study file."""
 
     seed: int = Field(default=0, ge=0, lt=2**63)
     controls: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
-    parameters: dict[str, Variable] = Field(max_length=MAX_VARIABLES)
+    parameters: Annotated[dict[str, Variable], AfterValidator(_with_elements)] = Field(
+        max_length=MAX_VARIABLES
+    )
     environment: dict[str, Variable] = Field(default={}, max_length=MAX_VARIABLES)
     simulator: SimulatorSection = SimulatorSection()
     runs: RunsSection = RunsSection()
@@ -54,6 +70,20 @@ class Spec(Section):
     def levels(self) -> dict[str, list[str]]:
         """The controls that have named levels."""
         return {name: v.levels for name, v in self.controls.items() if v.levels}
+
+    @cached_property
+    def vectors(self) -> dict[str, list[str]]:
+        """The names of each vector parameter's elements."""
+        vectors: dict[str, list[str]] = {}
+        for name in (name for name, variable in self.parameters.items() if variable.size):
+            vectors.setdefault(name.rpartition("[")[0], []).append(name)
+        return vectors
+
+    def gathered(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The `values` with each vector's elements as one list."""
+        stems = {name: stem for stem, names in self.vectors.items() for name in names}
+        lists = {stem: [values[name] for name in names] for stem, names in self.vectors.items()}
+        return {stems.get(n, n): lists[stems[n]] if n in stems else v for n, v in values.items()}
 
     def named(self, inputs: Mapping[str, float]) -> dict[str, Any]:
         """The inputs with each level by its name, and each integer as one."""
@@ -108,7 +138,13 @@ class Spec(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         seen = {"run"}
-        for name in [*self.controls, *self.parameters, *self.environment, *self.simulator.outputs]:
+        for name in [
+            *self.vectors,
+            *self.controls,
+            *self.parameters,
+            *self.environment,
+            *self.simulator.outputs,
+        ]:
             if name in seen or not name.strip() or (name in PATH_NAMES and name in self.variables):
                 raise ValueError(f"the name {name!r} is empty, reserved or used twice; change it.")
             seen.add(name)
@@ -133,8 +169,11 @@ class Spec(Section):
                     f"{name!r}: only a control can be an integer or have named levels. A range "
                     "is two numbers without quotes."
                 )
-            if (variable.tied or variable.start is not None) and name not in self.parameters:
-                raise ValueError(f"{name!r}: only a parameter can be tied, or have a start.")
+            is_special = variable.tied or variable.size or variable.start is not None
+            if is_special and name not in self.parameters:
+                raise ValueError(
+                    f"{name!r}: only a parameter can be tied, or have a size or start."
+                )
             free = [other for other in self.parameters if other in self.inputs]
             if variable.tied and variable.tied not in free:
                 mend = suggestion(variable.tied, free)

@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from jaxcalib._util.limits import MAX_VARIABLES
 from jaxcalib.study.keys import Positive, TableOptions, Word
 
 # A normal prior's values are expected within this many sds of its centre.
 _REACH = 6
 # These keys go with any prior.
-_EXTRAS = {"prior", "start", "scale", "offset", "integer"}
+_EXTRAS = {"prior", "start", "scale", "offset", "integer", "size"}
 _NEEDS = {
     "uniform": {"low", "high"},
     "loguniform": {"low", "high"},
@@ -24,7 +25,7 @@ class Variable(TableOptions):
 
     A control may be an `integer`, or one of some named `levels`, and then stands as its index. A
     parameter may be `tied` to another, whose value it takes. The simulator receives the value
-    times `scale`, plus `offset`.
+    times `scale`, plus `offset`. With a `size`, it is one element of a vector parameter.
     """
 
     prior: Annotated[Literal["uniform", "loguniform", "normal", "lognormal"], Word] = "uniform"
@@ -38,6 +39,7 @@ class Variable(TableOptions):
     file: str | None = None
     levels: list[str] | None = None
     integer: bool = False
+    size: int | None = Field(default=None, ge=2, le=MAX_VARIABLES)
     start: float | None = None
     tied: str | None = None
     scale: float = 1.0
