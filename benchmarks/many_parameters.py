@@ -1,4 +1,4 @@
-"""The default sampler beside NumPyro's NUTS, on exact models of 40 and 200 parameters.
+"""The default sampler beside NumPyro's NUTS, on exact models of 40 to 200 parameters.
 
 python -m benchmarks.many_parameters [linear-40 aquifer-100 ...]
 
@@ -90,6 +90,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", jc.CalibrationWarning)
     header = ["model      ", " sampler", "  first", "   warm", "least ESS", "a second", "error"]
     print(columns([header]))
-    for name in sys.argv[1:] or ["linear-40", "linear-200", "aquifer-40"]:
+    for name in sys.argv[1:] or ["linear-40", "aquifer-40", "aquifer-100", "linear-200"]:
         for row in rows(name):
             print(columns([header, row]).splitlines()[1], flush=True)

@@ -37,6 +37,11 @@ def code(page):
         ),
         ("docs/extending.md", "abs(design.x[0, 0] - 1) < 1e-3 and abs(best.theta[0] - 0.5) < 0.01"),
         pytest.param(
+            "docs/models.md",
+            "design.x[1, 0] > 9.9 and abs(posterior.mode['offset[2]'] - 0.4) < 0.03",
+            marks=slow,
+        ),
+        pytest.param(
             "docs/measurements.md", "posterior.converged and kept.share < 0.5", marks=slow
         ),
         pytest.param(
@@ -55,7 +60,7 @@ def code(page):
 def test_the_code_of_today_and_of_the_release_runs(page, claim, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAXCALIB_SMALL", "1")
-    versions = code(page), RELEASED["pages"][page]
+    versions = code(page), RELEASED["pages"].get(page, code(page))
     for program in {ast.dump(ast.parse(text)): text for text in versions}.values():
         exec(program, names := {})
         plt.close("all")
