@@ -31,7 +31,7 @@ def code(page):
     ("page", "claim"),
     [
         ("README.md", "result.posterior.converged"),
-        ("docs/guide.md", "result.posterior.converged"),
+        pytest.param("docs/guide.md", "result.posterior.converged", marks=slow),
         pytest.param(
             "docs/robust.md", "abs(result.estimate.alpha - best.alpha) < 0.01", marks=slow
         ),

@@ -1,6 +1,7 @@
 """Find the best design."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -210,6 +211,8 @@ def optimize_design(
     averages = sample_averages(key, searched, x, OPTIMISED_GAIN)
     x, losses = search(search_rng, averages, region, x, repaired is None, method, steps)
     score = score_all(score_rng, scored, [x])[0]
+    if scored is not design_problem:
+        score = replace(score, method=f"{score.method}, on a table of the solutions")
     return Design(domain.names, x, score, design_problem.sign * losses)
 
 

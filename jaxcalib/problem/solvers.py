@@ -2,7 +2,8 @@
 
 The model is traced, and its program is run with three changes. A failed solve gives NaN, where
 Diffrax would end a whole batch of draws. `odeint` gets rising times, since it is silently wrong on
-others. And a solver that has only forward derivatives also gets reverse ones from them.
+others. And derivatives are supplied where the solver's own will not do: reverse ones from forward
+ones; and differences for `odeint`, whose adjoint retraces a decay backwards and so can be far off.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,9 @@ from jaxtyping import Array
 _ERROR, _ODEINT = "branched_error_if_impl", "_odeint_wrapper"
 # `odeint` gives NaN at a repeat of its first time, so times are this share of their span apart.
 _LEAST_GAP = 1e-12
+# Differences take this relative step, which suits `odeint`'s default tolerance of about 1e-8. An
+# input of 0 counts as of the second size.
+_STEP, _SIZE_OF_ZERO = 1e-4, 1e-2
 # What JAX and Equinox raise for a derivative that does not exist.
 NO_DERIVATIVE = TypeError, ValueError, NotImplementedError, RuntimeError
 
@@ -89,13 +93,38 @@ def _run(jaxpr: Any, inputs: Sequence[Any], failures: list[Array], in_error: boo
     return read(jaxpr.outvars)
 
 
-def _reversible(fn: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
-    """`fn` with a derivative that can be transposed: a product with its forward Jacobian."""
+def _differences(
+    fn: Callable[..., list[Array]], inputs: Sequence[Array], index: int
+) -> list[Array]:
+    """Each output's Jacobian in one input, by central differences; one-sided if a solve fails."""
+    point = inputs[index]
+    flat = point.ravel()
+    steps = jax.lax.stop_gradient(_STEP * jnp.where(flat == 0, _SIZE_OF_ZERO, jnp.abs(flat)))
+
+    def at(moved: Array) -> list[Array]:
+        return fn(*inputs[:index], moved.reshape(point.shape), *inputs[index + 1 :])
+
+    def slopes(values: Array) -> Array:
+        up, down = values[1:].reshape(2, len(flat), *values.shape[1:])
+        rises = up - values[:1], values[:1] - down
+        rise = jnp.nanmean(jnp.stack(rises), axis=0).reshape(len(flat), -1)
+        return (rise / steps[:, None]).T.reshape(*values.shape[1:], *point.shape)
+
+    offsets = jnp.concatenate([jnp.zeros((1, len(flat))), jnp.diag(steps), -jnp.diag(steps)])
+    return list(map(slopes, jax.vmap(at)(flat[None] + offsets)))
+
+
+def _with_jacobian(fn: Callable[..., list[Array]], differenced: bool) -> Callable[..., list[Array]]:
+    """`fn` with a derivative that can be transposed: a product with its whole Jacobian."""
 
     def rule(inputs: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
         moving = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
         outputs, changes = wrapped(*inputs), []
-        for output, slopes in zip(outputs, jax.jacfwd(fn, moving)(*inputs), strict=True):
+        if differenced:
+            jacobians = zip(*(_differences(wrapped, inputs, i) for i in moving), strict=True)
+        else:
+            jacobians = jax.jacfwd(fn, moving)(*inputs)
+        for output, slopes in zip(outputs, jacobians, strict=True):
             pairs = zip(slopes, (tangents[i] for i in moving), strict=True)
             terms = (jnp.tensordot(slope, step, step.ndim) for slope, step in pairs)
             changes.append(sum(terms, jnp.zeros_like(output)))
@@ -126,11 +155,13 @@ def _guarded(jaxpr: Any) -> Callable[..., list[Array]]:
         outputs = _run(jaxpr, inputs, failures := [jnp.zeros((), bool)], in_error=False)
         return [jnp.where(jnp.stack(failures).any(), jnp.nan, output) for output in outputs]
 
+    if any(_called(equation) == _ODEINT for equation in _equations(jaxpr)):
+        return _with_jacobian(solve, differenced=True)
     shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
     # A custom reverse rule shows that there is one, which saves tracing it.
     if any(equation.primitive.name == "custom_vjp_call" for equation in _equations(jaxpr)):
         return solve
-    return _reversible(solve) if _lacks_only_reverse(solve, shapes) else solve
+    return _with_jacobian(solve, differenced=False) if _lacks_only_reverse(solve, shapes) else solve
 
 
 def _program(call: Any, *arguments: Any) -> tuple[Any, Any, Any]:

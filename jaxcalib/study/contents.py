@@ -189,7 +189,7 @@ class Contents:
         spec, cost = self.spec, self.spec.robust.cost
         if spec.simulator.runnable or spec.simulator.outputs:
             return self.program.outputs
-        if not self.measured or spec.field.long:
+        if spec.field.long or not self.measured:
             columns = [] if cost else self._simulated
         elif spec.runs.files:
             columns = list(filter(self._is_measured, self._simulated))

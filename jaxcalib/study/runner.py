@@ -140,15 +140,8 @@ def add_start(study: Study, task: Task, loop: Loop) -> None:
     as_given = [study.program.as_given(name, values[name]) for name in study.varying("parameters")]
     if not any(run.theta.tolist() in (as_given, theta.tolist()) for run in log.runs):
         x = np.array(list(problem.medians(study, "controls").values()))
-        log.add(
-            [
-                Run(
-                    study.comparison.fitted.x[0] if len(x) and study.comparable else x,
-                    theta,
-                    "start",
-                )
-            ]
-        )
+        measured = len(x) and study.comparable
+        log.add([Run(study.comparison.fitted.x[0] if measured else x, theta, "start")])
 
 
 def failures(study: Study, task: Task) -> list[Run]:

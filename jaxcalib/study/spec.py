@@ -185,6 +185,8 @@ class Spec(Section):
             )
         if (field.calibrate or field.validation) and len({entry.axis for entry in series}) > 1:
             raise ValueError("[field] calibrate and validate need all series to have one axis.")
+        if field.ignore and not (series or field.long):
+            raise ValueError("[field] ignore is for series and long tables; leave it out.")
         if field.long and isinstance(field.file, dict):
             raise ValueError("[field] has a long table or a file for each series, not both.")
         if series and (self.runs.files or field.output_coordinates):

@@ -33,6 +33,7 @@ def look_ahead(wave, runs):
 @pytest.mark.parametrize(
     ("rule", "measure"), [(RULES.EIVAR(caution=1), 0), (RULES.Information(), 1)]
 )
+@pytest.mark.slow
 def test_the_proposal_is_as_good_as_the_best_by_brute_force(wave, rule, measure):
     proposal = jc.propose_runs(KEY, wave.problem, wave.data, rule=rule)
     rivals = np.concatenate([at(wave.data.x, [theta]) for theta in np.linspace(11, 13, 7)])

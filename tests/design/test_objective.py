@@ -18,6 +18,7 @@ KL, SOV, MSE = jc.criteria.KL(), jc.criteria.SOV(), jc.criteria.MSE()
 
 
 @pytest.mark.parametrize("criterion", [KL, SOV, MSE], ids=lambda c: c.label)
+@pytest.mark.slow
 def test_linear_closed_form_and_finite_differences(criterion):
     problem, x, covariance = linear_case(2, 1.0)
     objective = jc.design_objective(KEY, problem, criterion, 10, draws=2048, estimator="shared")
@@ -28,6 +29,7 @@ def test_linear_closed_form_and_finite_differences(criterion):
     assert_allclose(both(x)[1], central_differences(lambda x: both(x)[0], x), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_default_adapts_under_jit_and_its_gradient_is_exact():
     objective = jax.jit(
         jax.value_and_grad(

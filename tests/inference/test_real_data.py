@@ -30,6 +30,7 @@ def held_out(problem, data, out):
 )
 # The mesquite bushes are listed by site, which the reference model leaves out.
 @pytest.mark.filterwarnings("ignore:.*pattern along the order of the rows")
+@pytest.mark.slow
 def test_references(case, reference):
     draws = jc.sample_posterior(KEY, *case()).pooled
     mean, sd = real_cases.reference(reference)

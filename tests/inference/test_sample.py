@@ -56,6 +56,7 @@ def test_a_correlation_of_four_nines_matches_the_closed_form(sampler):
 @pytest.mark.parametrize(
     ("sampler", "plug_in"), [("auto", False), ("blackjax", False), ("smc", True), ("numpyro", True)]
 )
+@pytest.mark.slow
 def test_a_surrogates_posterior_matches_quadrature(wave, sampler, plug_in):
     surrogate = wave.surrogate.update(wave.example.runs(jax.random.key(1), 24))
     grid = np.linspace(10.5, 13.5, 600)

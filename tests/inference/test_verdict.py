@@ -71,6 +71,7 @@ def test_data_far_in_the_tail_of_a_prior_without_bounds():
     assert judged(problem, FIVE, 0.1 + 0 * FIVE)[0] is Cause.NOTE
 
 
+@pytest.mark.slow
 def test_each_trade_off_and_an_unused_parameter_are_named_apart():
     def model(x, t):
         return t[0] + t[1] + t[3] * t[4] * x[0]
@@ -188,6 +189,7 @@ def test_a_useless_surrogate_is_named_as_the_cause(wave):
 
 
 @pytest.mark.parametrize("plug_in", [False, True])
+@pytest.mark.slow
 def test_a_poor_surrogate_of_a_perfect_model_takes_the_blame(wave, plug_in):
     problem = wave.problem.plug_in() if plug_in else wave.problem
     cause, verdict = judged(problem, wave.data.x, wave.data.y)

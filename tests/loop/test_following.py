@@ -219,6 +219,7 @@ def test_runs_that_never_vary_a_parameter_are_refused():
 
 @pytest.mark.filterwarnings("ignore::jaxcalib.CalibrationWarning")
 @pytest.mark.parametrize("calibrate", [at_points, of_series])
+@pytest.mark.slow
 def test_random_scatter_is_named(calibrate):
     rng, code = np.random.default_rng(0), series if calibrate is of_series else decay
     result = calibrate(lambda x, theta: rng.normal(code(x, theta), 0.04))

@@ -60,6 +60,7 @@ def assert_exact(posterior):
     assert_allclose([posterior.pooled.mean(), posterior.pooled.std()], [mean, sd], atol=0.08 * sd)
 
 
+@pytest.mark.slow
 def test_sampling_integrates_the_discrepancy_out():
     assert_exact(jc.sample_posterior(KEY, LINE, DATA))
 

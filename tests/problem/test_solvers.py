@@ -71,7 +71,7 @@ def data():
     [
         (by_diffrax(), 1e-3),
         (by_diffrax(adjoint=diffrax.ForwardMode()), 1e-3),
-        (by_odeint, 0.3),  # Its adjoint retraces a decay backwards, which loses digits.
+        (by_odeint, 1e-3),
         pytest.param(by_diffrax(adjoint=diffrax.DirectAdjoint()), 1e-3, marks=slow),
         pytest.param(by_diffrax(diffrax.Kvaerno5), 1e-2, marks=slow),
     ],
@@ -111,6 +111,7 @@ def test_a_failed_solve_has_no_mass_and_spoils_no_other(data):
     assert np.isfinite(outputs[0]).all() and np.isnan(outputs[1]).all()
 
 
+@pytest.mark.slow
 def test_a_table_of_solutions_is_accurate_or_is_not_used():
     found, theta = tabulated(KEY, problem_of(by_odeint), DOMAIN), jnp.asarray(TRUTH)
     expected = problem_of(closed_form).model.mean(jnp.asarray(TIMES), theta)

@@ -74,6 +74,7 @@ def test_the_interval_holds_a_polynomials_true_worst_case():
 
 
 @pytest.mark.parametrize("rule", sorted(set(R.rules.__all__) - {"Alternate", "Rule"}))
+@pytest.mark.slow
 def test_each_rule_finds_the_known_alpha_and_spreads_a_batch(rule):
     rule = getattr(R.rules, rule)()
     result = R.calibrate(KEY, EXAMPLE.cost, *SPACES, OBJECTIVE, budget=47, rule=rule)

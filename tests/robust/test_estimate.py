@@ -46,6 +46,7 @@ def branin():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_branin_meets_quadrature(branin, objective, value):
     found = branin.estimate(objective)
     assert abs(found.value - value) < 0.003

@@ -147,7 +147,7 @@ def test_the_box_holds_declared_ranges_and_log_scales():
         ({"a": transformed(dist.Normal(), dist.transforms.PowerTransform(2))}, "one to one"),
         ({"a": "wide"}, "pair"),
         ({"a": dist.Poisson(3)}, "discrete"),
-        ({"a": dist.Normal(jnp.zeros(2), 1)}, "one name for each"),
+        ({("a", "b", "c"): dist.Normal(jnp.zeros(2), 1)}, "one name for each"),
         ({"a": (0, 1), ("a", "b"): dist.Normal(jnp.zeros(2), 1)}, "twice"),
     ],
 )

@@ -43,6 +43,7 @@ def assert_each_made_once(study):
         assert own.failed or own.outputs["amount"] == pytest.approx(truth, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_study_resumes_continues_and_repeats(tmp_path):
     (tmp_path / "twin").mkdir()
     found = run("calibrate", study := write(tmp_path, 16))

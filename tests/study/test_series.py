@@ -135,6 +135,19 @@ def test_series_of_one_kind_share_their_unknown_errors(tmp_path):
     assert names == ("noise_sd[h1 and 1 more]", "noise_sd[h3]", "noise_sd[q]")
 
 
+def test_a_long_table_serves_a_table_of_runs(tmp_path):
+    (tmp_path / "runs.csv").write_text("a,u,v\n0.1,1.5,2.5\n0.7,3.5,0.5\n")
+    (tmp_path / "field.csv").write_text("probe,reading,sd\nv,2.25,0.5\n")
+    keys = f"[parameters]\na = [0, 1]\n[runs]\nfiles = 'runs.csv'\n[field]\n{LONG_KEYS}"
+    (tmp_path / "study.toml").write_text(keys)
+    fitted = Study(tmp_path / "study.toml").comparison.fitted
+    assert (fitted.outputs[0].name, fitted.y.tolist(), fitted.sd.tolist()) == (
+        "v",
+        [[2.25]],
+        [[0.5]],
+    )
+
+
 def test_the_scores_match_their_definitions():
     measured = np.array([1.0, 2, 3, 6])
     scores = fit_scores(measured, 2 * measured)

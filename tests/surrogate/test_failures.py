@@ -38,6 +38,7 @@ def test_random_failures_give_no_region(clustered):
 
 
 @pytest.mark.parametrize(("runs", "p"), [(15, 5), (16, 10), (20, 10)])
+@pytest.mark.slow
 def test_a_few_runs_find_a_half_space_among_many_parameters(runs, p):
     rng, fails = np.random.default_rng(1), REGIONS["half-space"]
     for _ in range(10):
@@ -64,6 +65,7 @@ def test_crowded_runs_give_a_sharp_boundary():
     assert accuracy(FailureRegion.fit(unit, failed), fails, crowd) == 1
 
 
+@pytest.mark.slow
 def test_more_runs_and_other_kernels_keep_the_leaves_shapes():
     rng, shapes = np.random.default_rng(4), set()
     for name, runs in ("half-space", 20), ("ball", 2000):

@@ -34,6 +34,7 @@ def study(times, outputs=1, **options):
     ("outputs", "kernel", "repeats"),
     [(1, None, 2), (1, kernels.Matern52(), 1), (2, None, 1), (8, None, 1)],
 )
+@pytest.mark.slow
 def test_twice_the_chosen_knots_keep_the_likelihood(outputs, kernel, repeats):
     problem, data = study(np.repeat(np.linspace(0, 4, 150), repeats), outputs, kernel=kernel)
     knots, enough = choose_knots(problem.model, problem, data)

@@ -30,7 +30,6 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
         study.retry(failures(study, task))
     loop, each = loop_for(study, task), len(task.points)
     log = loop.log
-    add_start(study, task, loop)
 
     def waiting() -> list[Run]:
         return [call for run in log.pending for call in run.calls if call.status == "pending"]
@@ -38,6 +37,7 @@ def ask(study: Study, count: int | None, path: Path | None, robust: bool) -> Ans
     wanted = count or (0 if waiting() else study.spec.simulator.workers or 1)
     if len(waiting()) < wanted:
         log.add(loop.plan(-(-(wanted - len(waiting())) // each)))
+    add_start(study, task, loop)
     runs = waiting()[:count]
     figures = {
         "runs": [{"run": run.id} | study.spec.named(run.inputs) for run in runs],
