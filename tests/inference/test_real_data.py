@@ -28,8 +28,9 @@ def held_out(problem, data, out):
         ),
     ],
 )
-# The mesquite bushes are listed by site, which the reference model leaves out.
-@pytest.mark.filterwarnings("ignore:.*pattern along the order of the rows")
+# The reference models take errors as independent. But the mesquite bushes are listed by site, and
+# the pelts' errors drift.
+@pytest.mark.filterwarnings("ignore:.*pattern along (the order of the rows|x)")
 @pytest.mark.slow
 def test_references(case, reference):
     draws = jc.sample_posterior(KEY, *case()).pooled
