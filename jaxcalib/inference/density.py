@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import one_or_many
 from jaxcalib._util.mapping import blocked
-from jaxcalib._util.names import element_names, grouped
+from jaxcalib._util.names import element_names
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian
 from jaxcalib.problem.problem import Problem
@@ -69,7 +69,6 @@ def numpyro_model(
     """
     data, prefix, free = problem.check(data), f"{name}." if name else "", problem.prior.free
     problem.need_gradients("A NumPyro model")
-    places = grouped(free) | {n: i for i, n in enumerate(problem.names) if i >= len(free)}
 
     def model(shared: Mapping[str, Any] | None = None) -> dict[str, Array]:
         given: dict[str, Array] = {}
@@ -89,7 +88,7 @@ def numpyro_model(
             named = dict(zip(block.names, values, strict=True)) | named
         values = jnp.stack([named[label] for label in problem.names])
         numpyro.factor(f"{prefix}observations", _log_likelihood(problem, data, values))
-        result = {label: values[place] for label, place in places.items()}
+        result = {label: values[place] for label, place in problem.places.items()}
         for label in (label for label in result if not given.keys() & {label, f"{label}[0]"}):
             numpyro.deterministic(prefix + label, result[label])
         return result

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_PREDICTED
-from jaxcalib._util.names import grouped
 from jaxcalib._util.result import Result, saved
 from jaxcalib._util.text import to_precision
 from jaxcalib.data import Observations
@@ -139,8 +138,7 @@ class Posterior(Result, Judged):
     @cached_property
     def samples(self) -> dict[str, Float[Array, "chain draw *size"]]:
         """The draws by name, `[chain, draw]`; those of a vector are `[chain, draw, size]`."""
-        free, values = self.problem.prior.free, np.asarray(self.values)
-        places = grouped(free) | {name: i for i, name in enumerate(self.names) if i >= len(free)}
+        values, places = np.asarray(self.values), self.problem.places
         draws = {name: leaf(values[..., place]) for name, place in places.items()}
         return draws if len(draws) == len(self.names) else _Draws(draws)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import is_traced, require_float64, table
 from jaxcalib._util.callables import renewed
+from jaxcalib._util.names import grouped
 from jaxcalib.data import Observations
 from jaxcalib.gaussian import Gaussian, independent_sum
 from jaxcalib.problem.discrepancy import Discrepancy, ReferenceScales
@@ -132,6 +133,12 @@ class Problem(eqx.Module):
     def names(self) -> tuple[str, ...]:
         """The names of the `values`: the free parameters, then the nuisances."""
         return self.unknowns.free
+
+    @property
+    def places(self) -> dict[str, int | slice]:
+        """Where each name lies among the `values`, with a vector parameter as one."""
+        free = self.prior.free
+        return grouped(free) | {name: i for i, name in enumerate(self.names) if i >= len(free)}
 
     @property
     def independent(self) -> bool:

@@ -49,7 +49,8 @@ def _keys(key: str, table: dict[str, Any], outputs: list[Output]) -> list[str | 
             f"[field] {key}: {others[0]!r} is no output; {suggestion(others[0], stems)}"
         )
     keys = {
-        (name, group): own.get(name) or (group if group in groups & set(table) else stems[name])
+        (name, group): own.get(name)
+        or (group if group in groups and group in table else stems[name])
         for name, group in distinct
     }
     return [keys[each.name, each.group] for each in outputs]

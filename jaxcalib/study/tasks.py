@@ -104,23 +104,21 @@ def _sampler(study: Study, outputs: list[Output]) -> OutputSampler:
     return OutputSampler(outputs, lambda run: study.store.series(run))
 
 
-def _one_call_a_run(study: Study, strategy: Strategy) -> Task:
-    sample = _sampler(study, problem.measured_outputs(study))
-    return Task("posterior", strategy, problem.held_inputs(study), [{}], sample, np.ravel)
+def _one_call_a_run(study: Study, strategy: Strategy, outputs: list[Output]) -> Task:
+    held, sample = problem.held_inputs(study), _sampler(study, outputs)
+    return Task("posterior", strategy, held, [{}], sample, np.ravel)
 
 
 def trial_task(study: Study) -> Task:
     """The first runs of a study with series, which show what the simulator gives."""
     strategy = _SurrogateStrategy(problem.domain(study), problem.prior(study), 0)
-    return Task(
-        "posterior", strategy, problem.held_inputs(study), [{}], _sampler(study, []), np.ravel
-    )
+    return _one_call_a_run(study, strategy, [])
 
 
 def surrogate_task(study: Study) -> Task:
     """The runs for `design`. They serve `calibrate` later."""
     spaces, outputs = (problem.domain(study), problem.prior(study)), problem.measured_outputs(study)
-    return _one_call_a_run(study, _SurrogateStrategy(*spaces, len(outputs)))
+    return _one_call_a_run(study, _SurrogateStrategy(*spaces, len(outputs)), outputs)
 
 
 def posterior_task(study: Study) -> Task:
@@ -128,7 +126,8 @@ def posterior_task(study: Study) -> Task:
     data, spaces = problem.observations(study), (problem.domain(study), problem.prior(study))
     errors = problem.noise_model(study, data), problem.discrepancy(study)
     tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
-    return _one_call_a_run(study, LocalStrategy(*spaces, data, *errors, tolerance))
+    strategy = LocalStrategy(*spaces, data, *errors, tolerance)
+    return _one_call_a_run(study, strategy, problem.measured_outputs(study))
 
 
 def _objective(study: Study) -> objectives.Objective:
