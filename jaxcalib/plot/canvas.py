@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 MAIN, ACCENT, MUTED = "#1f6fb2", "#d9541e", "#666666"
 # A log axis that spans less than these factors needs ticks between its decades, or even ones.
-_FEW_DECADES, _NEARLY_LINEAR = 50, 5
+_FEW_DECADES, _NEARLY_LINEAR = 50, 3
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -44,7 +44,7 @@ def pairs(
         truth = dict(zip(given or posterior.problem.prior.names, values, strict=True))
     names, truth = names or posterior.names, truth or {}
     draws = [np.asarray(posterior.samples[name]).ravel() for name in names]
-    side = max(4.0 / len(names), 1.7)
+    side = max(4.0 / len(names), 2.2)
     with canvas(len(names), len(names), (side, side), sharex="col") as (figure, grid):
         for (row, column), axes in np.ndenumerate(grid):
             if column > row:

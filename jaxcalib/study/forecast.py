@@ -27,8 +27,8 @@ _MOST_STEPS, _FEWEST_STEPS = 20_000, 500
 _DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2000, 400, 10**7
 # Series are predicted for this many settings of the controls, and effects are judged at this many.
 _SETTINGS, _EFFECT_SETTINGS = 24, 64
-# Single values are scored by their mean over this many draws.
-_SCORED_DRAWS = 8
+# Single values are scored by their mean over this many draws; fewer among very many measurements.
+_SCORED_DRAWS, _FEWEST_SCORED = 400, 8
 # A change by this share of a series' spread counts, when its surrogate is fitted.
 _RESOLUTION = 0.01
 # A step is predicted if at least this share of the runs near the posterior have a value there.
@@ -252,7 +252,9 @@ class StudyForecast:
         if not self._groups:
             return
         points, rows = np.unique(self.data.x, axis=0, return_inverse=True)
-        draws = thinned(self.posterior.pooled, _SCORED_DRAWS)[:, None]
+        size = len(points) * (len(self.near.rows) + len(self.data.outputs))
+        count = int(np.clip(_MOST_NUMBERS // size, _FEWEST_SCORED, _SCORED_DRAWS))
+        draws = thinned(self.posterior.pooled, count)[:, None]
         predicted = np.mean([self.near.mean(points, values) for values in draws], axis=0)[
             rows.ravel()
         ]
