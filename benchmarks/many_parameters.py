@@ -42,6 +42,22 @@ def aquifer(p):
     return heads, dist.Uniform(-1.5, 1.5).expand([p]), 0.02
 
 
+def numpyro_nuts(fn, prior, sd, y):
+    """NumPyro's own `MCMC`, as a compiled function from a key to the draws."""
+
+    def model():
+        numpyro.sample("y", dist.Normal(fn(numpyro.sample("k", prior)), sd), obs=y)
+
+    @jax.jit
+    def sample(key):
+        sizes = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
+        mcmc = MCMC(NUTS(model), **sizes, chain_method="sequential", progress_bar=False)
+        mcmc.run(key)
+        return mcmc.get_samples(group_by_chain=True)["k"]
+
+    return sample
+
+
 def rows(name):
     kind, p = name.split("-")
     fn, prior, sd = {"linear": linear, "aquifer": aquifer}[kind](int(p))
@@ -49,21 +65,11 @@ def rows(name):
     y = clean + sd * np.random.default_rng(0).normal(size=clean.shape)
     problem = jc.Problem(lambda x, theta: fn(theta), jc.Prior({"k": prior}), sd)
 
-    def model():
-        numpyro.sample("y", dist.Normal(fn(numpyro.sample("k", prior)), sd), obs=y)
-
     def ours(key):
         return jc.sample_posterior(key, problem, jc.Observations(None, y)).values
 
-    @jax.jit
-    def theirs(key):
-        sizes = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
-        mcmc = MCMC(NUTS(model), **sizes, chain_method="sequential", progress_bar=False)
-        mcmc.run(key)
-        return mcmc.get_samples(group_by_chain=True)["k"]
-
     found = {}
-    for label, sample in ("jaxcalib", ours), ("NumPyro", theirs):
+    for label, sample in ("jaxcalib", ours), ("NumPyro", numpyro_nuts(fn, prior, sd, y)):
         first = clock(lambda sample=sample: sample(jax.random.key(0)))[1]
         draws, warm = clock(lambda sample=sample: sample(jax.random.key(1)))
         found[label] = np.asarray(draws), first, warm

@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -25,11 +26,32 @@ def _check_rows(y: Any, **inputs: Array) -> None:
         )
 
 
+def jacobian_in_order(jacobian: Any, parameters: Names | None) -> Any:
+    """A Jacobian as floats. If its last axis has names, they are matched to the `parameters`."""
+    jacobian, names = labelled(jacobian, "jacobian", series_is_row=len(parameters or ()) > 1)
+    if names is not None and parameters is None:
+        raise ValueError("jacobian has names, but theta has none. Name both or neither.")
+    return reordered(jacobian, positions(names, parameters, "jacobian"))
+
+
+def shaped_jacobian(jacobian: Any, *shape: int) -> Any:
+    """`jacobian` in this `shape`, from which it may differ only by axes of length 1."""
+    if [n for n in jacobian.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(
+            f"The Jacobian has shape {jacobian.shape}, where {shape} is expected: that of the "
+            "outputs, and then a column for each parameter, fixed ones too."
+        )
+    return jacobian.reshape(shape)
+
+
 class Runs(eqx.Module):
     """Runs of the simulator: controls `x[M, d]`, parameters `theta[M, p]`, outputs `y`.
 
     `y` is `[M]` or `[M, q]`; a row that is not finite marks a failed run. Without controls, `x` is
     `None`. Columns with names, as in a DataFrame or a dict, are matched by name.
+
+    A `jacobian`, `[M, p]` or `[M, q, p]`, holds the derivatives of `y` in `theta`, in the order of
+    their columns as given here. It is NaN for a run that has none.
 
     >>> runs = jc.Runs([0.1, 0.5], [[2.0, 1.0], [3.0, 1.5]], [4.2, 6.9])
     >>> runs + runs
@@ -39,24 +61,30 @@ class Runs(eqx.Module):
     x: Float[Array, "M d"]
     theta: Float[Array, "M p"]
     y: Float[Array, "M *q"]
+    jacobian: Float[Array, "M *q p"] | None
     columns: Columns = eqx.field(static=True)
 
-    def __init__(self, x: Any, theta: Any, y: Any) -> None:
+    def __init__(self, x: Any, theta: Any, y: Any, jacobian: Any = None) -> None:
         parts, self.columns = read_columns(**({} if x is None else {"x": x}), theta=theta, y=y)
         self.theta, self.y = table(parts["theta"], "theta"), leaf(parts["y"])
         self.x = table(parts.get("x", np.zeros((len(self.theta), 0))), "x")
         _check_rows(self.y, x=self.x, theta=self.theta)
+        self.jacobian = None
+        if jacobian is not None:
+            jacobian = jacobian_in_order(jacobian, self.columns.theta)
+            self.jacobian = leaf(shaped_jacobian(jacobian, *self.y.shape, self.theta.shape[1]))
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __repr__(self) -> str:
         d, p, q = self.x.shape[1], self.theta.shape[1], self.outputs
-        return f"Runs({len(self)} runs: {d} controls, {p} parameters, {q} outputs)"
+        more = "" if self.jacobian is None else ", with Jacobians"
+        return f"Runs({len(self)} runs: {d} controls, {p} parameters, {q} outputs{more})"
 
     def __getitem__(self, rows: Any) -> "Runs":
         rows = np.atleast_1d(np.arange(len(self))[rows])
-        parts = (floats(part)[rows] for part in (self.x, self.theta, self.y))
+        parts = (floats(part)[rows] for part in jax.tree.leaves(self))
         return with_columns(Runs(*parts), self.columns)
 
     def __add__(self, other: "Runs") -> "Runs":
@@ -70,7 +98,14 @@ class Runs(eqx.Module):
         x, theta, y = (a or b for a, b in names)
         pinned = mixed or self.columns.pinned or other.columns.pinned
         columns = Columns(x, theta, y, self.columns.titles, pinned)
-        return with_columns(Runs(*(np.concatenate(pair) for pair in pairs)), columns)
+        parts = [np.concatenate(pair) for pair in pairs]
+        if self.jacobian is not None or other.jacobian is not None:
+            parts.append(np.concatenate([self._jacobian_or_gaps(), other._jacobian_or_gaps()]))
+        return with_columns(Runs(*parts), columns)
+
+    def _jacobian_or_gaps(self) -> Any:
+        gaps = np.broadcast_to(np.nan, (*self.y.shape, self.theta.shape[1]))
+        return gaps if self.jacobian is None else self.jacobian
 
     def arranged(
         self, controls: Names | None, parameters: Names | None, outputs: Names | None = None
@@ -82,7 +117,13 @@ class Runs(eqx.Module):
                 f"The runs have {x!r} as x and {theta!r} as theta, but the controls are {controls} "
                 f"and the parameters {parameters}. The order is jc.Runs(x, theta, y)."
             )
-        return arranged(self, "runs", Columns(controls, parameters, outputs))
+        runs = arranged(self, "runs", Columns(controls, parameters, outputs))
+        if self.jacobian is None or runs is self:
+            return runs
+        jacobian = reordered(self.jacobian, positions(self.columns.theta, parameters, "runs.theta"))
+        if (order := positions(self.columns.y, outputs, "runs.y")) is not None:
+            jacobian = floats(jacobian)[:, np.array(order)]
+        return with_columns(runs, runs.columns, jacobian=leaf(jacobian))
 
     @property
     def outputs(self) -> int:

@@ -6,6 +6,8 @@ Nothing here imports JAX, so that a study file is checked at once.
 MAX_RUNS = 10_000
 # The runs times their outputs.
 MAX_RUN_NUMBERS = 20_000_000
+# With Jacobians, the runs that a process holds times one more than the parameters.
+MAX_SLOPE_ROWS = 4096
 # Of a study: the variables in one section, and the outputs of a run.
 MAX_VARIABLES, MAX_OUTPUTS = 100, 10_000
 # The measured numbers that a surrogate is compared with, counting replicates once.

@@ -33,7 +33,7 @@ class LikelihoodError(NamedTuple):
     points: Float[np.ndarray, "n d"]
     z: Float[np.ndarray, "T p"]
     loadings: Float[np.ndarray, "T k n"]
-    explained: Float[np.ndarray, "T k M"]
+    explained: Float[np.ndarray, "T k R"]
 
     @classmethod
     def at(cls, fitted: FittedProcess, draws: Float[np.ndarray, "T unknowns"]) -> "LikelihoodError":
@@ -50,8 +50,8 @@ class LikelihoodError(NamedTuple):
         np.add.at(loadings, point_of_row, by_row.swapaxes(0, 1))
         loadings = np.moveaxis(loadings, 0, 2).copy()
         z = process.kernel.whitened(fitted.setting.unit(draws))
-        in_x = _times(loadings, process.kernel.in_x(points, process.x))
-        between = in_x * process.kernel.in_theta(z, process.z)[:, None]
+        in_x = _times(loadings, process.in_x(points))
+        between = in_x * process.in_theta(z)[:, None]
         return cls(process, points, z, loadings, _times(between, process.whitener.T))
 
     def divergence(self) -> float:

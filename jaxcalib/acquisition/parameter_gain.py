@@ -25,7 +25,9 @@ _NODES = 160
 
 def runs_are_sparse(setting: Setting, runs: int) -> bool:
     """Whether this many runs of one output leave most field points unknown at any one theta."""
-    small = setting.seen.shape[1] == 1 and len(setting.data) <= _MOST_MEASUREMENTS
+    small = (
+        setting.seen.shape[1] == 1 and len(setting.data) <= _MOST_MEASUREMENTS and not setting.many
+    )
     return small and len(setting.measured) > 1 and runs < _RUNS_PER_POINT * len(setting.measured)
 
 
@@ -42,7 +44,7 @@ class LinearisedNodes(NamedTuple):
     values: Float[np.ndarray, "T unknowns"]
     log_weights: Float[np.ndarray, " T"]
     z: Float[np.ndarray, "T p"]
-    explained: Float[np.ndarray, "T n M"]
+    explained: Float[np.ndarray, "T n R"]
     sensitivity: Float[np.ndarray, "T m n"]
     residuals: Float[np.ndarray, "T m"]
 
@@ -61,8 +63,8 @@ def _linearised(
     sensitivity = white.T * scale[:, None]
 
     z = kernel.whitened(setting.unit(values))
-    between = kernel.in_x(field.unit, process.x) * kernel.in_theta(z, process.z)[:, None]
-    explained = (between.reshape(-1, len(process.z)) @ process.whitener.T).reshape(between.shape)
+    between = process.in_x(field.unit) * process.in_theta(z)[:, None]
+    explained = (between.reshape(-1, between.shape[2]) @ process.whitener.T).reshape(between.shape)
     covariance = kernel.diagonal(z)[:, None, None] * kernel.in_x(field.unit, field.unit)
     # The jitter keeps the difference positive definite despite rounding.
     jitter = len(points) * kernel.roughness(z)[:, None, None] * points

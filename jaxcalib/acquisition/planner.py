@@ -16,6 +16,7 @@ from jaxcalib.acquisition.rules import INFLATION, INFLATION_PERIOD
 from jaxcalib.inference.local.fitted import ROUGH, FittedProcess
 from jaxcalib.inference.local.setting import Setting
 from jaxcalib.surrogate.failures import FailureRegion
+from jaxcalib.surrogate.local.disagreement import NEAR
 
 # Draws follow the likelihood to this power, so that they also cover where the posterior could be.
 _POWER = 0.5
@@ -165,6 +166,16 @@ class Planner:
                 beside = centre + _SLOPE_STEP * (self.draws - centre)
                 planned += self.at(fitted, beside, count - len(planned))
         return planned + self.lowering_divergence(count - len(planned))
+
+    def beside_best(self) -> list[Planned]:
+        """A run so near the best that the change between them tests their Jacobians."""
+        setting, best = self.setting, self.fitted.runs.unit[0]
+        step = setting.unit(self.draws[:1])[0] - best[setting.controls :]
+        step *= min(_SLOPE_STEP, 0.8 * NEAR / np.sqrt((step**2).mean()))
+        assert self.finished is not None
+        x = self.finished[0][self.fitted.rows[0]]
+        theta = setting.parameters.from_unit(best[setting.controls :] + step)
+        return [Planned(x, setting.theta(theta[None, setting.free])[0], np.nan)]
 
     def informative(self, count: int) -> list[Planned]:
         """The runs that tell most about theta, for use while `runs_are_sparse`."""

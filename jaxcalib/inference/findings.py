@@ -37,7 +37,7 @@ def _of_sampler(posterior: "Posterior") -> Finding:
     # Only the caller of `sample_posterior` can have asked for few draws, or be left with NUTS.
     if diagnostics.chains * diagnostics.draws < _USUAL_DRAWS and not posterior.divergences:
         mend = "ask for more draws="
-    elif posterior.sampler != "smc":
+    elif posterior.sampler not in ("smc", "hmc"):
         mend = 'use sampler="smc", which also weighs separate modes rightly'
     else:
         mend = "narrow the prior, or fix parameters that the data do not inform"

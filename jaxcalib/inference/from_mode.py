@@ -5,6 +5,9 @@ searches from all over the prior end at one mode, NUTS starts there instead, and
 (Meng and Wong 1996) gives the evidence.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,8 +71,16 @@ def laplace_particles(key: PRNGKeyArray, target: Target) -> Particles | None:
     )
 
 
+def log_densities(target: Target, z: np.ndarray) -> np.ndarray:
+    """The log of the prior times the likelihood, at each latent row."""
+    return np.asarray(_log_parts(target, z)).sum(axis=1)
+
+
 def bridge_evidence(
-    key: PRNGKeyArray, target: Target, fit: Float[np.ndarray, "K r"], z: Float[np.ndarray, "N r"]
+    key: PRNGKeyArray,
+    log_density: Callable[[np.ndarray], Any],
+    fit: Float[np.ndarray, "K r"],
+    z: Float[np.ndarray, "N r"],
 ) -> float:
     """The log evidence, from posterior draws `z` and the normal fit to the points `fit`."""
     centre, root = fit.mean(axis=0), np.linalg.cholesky(np.cov(fit.T))
@@ -80,7 +91,7 @@ def bridge_evidence(
         log_normal = (
             -0.5 * (white**2).sum(axis=0) - np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         )
-        return np.asarray(_log_parts(target, points)).sum(axis=1) - log_normal
+        return np.asarray(log_density(points)) - log_normal
 
     at_draws, at_proposed = log_ratio(thinned(z, PARTICLES)), log_ratio(proposed)
     estimate = np.median(at_draws)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.keys import host_keys
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import thinned
-from jaxcalib.inference.from_mode import bridge_evidence, laplace_particles
+from jaxcalib.inference.from_mode import bridge_evidence, laplace_particles, log_densities
 from jaxcalib.inference.moves import INDEPENDENT
 from jaxcalib.inference.nuts import NUTS
 from jaxcalib.inference.posterior import Posterior
@@ -133,7 +134,8 @@ def _from_mode(
     if not posterior.converged and not posterior.diagnostics.well_mixed and r <= _MOST_FOR_SMC:
         return None
     z = np.asarray(to_latents(target.problem, posterior.pooled))
-    return replace(posterior, log_evidence=bridge_evidence(key, target, np.asarray(particles.z), z))
+    evidence = bridge_evidence(key, partial(log_densities, target), np.asarray(particles.z), z)
+    return replace(posterior, log_evidence=evidence)
 
 
 def _agree(posterior: Posterior, particles: Particles) -> bool:

@@ -33,6 +33,7 @@ _OVERCONFIDENCE = 9.0
     "random",
     "failing",
     "unexplored",
+    "disagreement",
 )
 class SurrogateCheck(NamedTuple):
     """What is known of the error of a surrogate that follows the posterior.
@@ -46,6 +47,7 @@ class SurrogateCheck(NamedTuple):
         random: Whether repeated runs differ; `None` if none was repeated.
         failing: The share of the posterior that would lie where the simulator fails.
         unexplored: Whether a place apart from the runs may fit as well.
+        disagreement: How the simulator's Jacobians disagree with its runs; empty if they do not.
     """
 
     divergence: float
@@ -55,6 +57,7 @@ class SurrogateCheck(NamedTuple):
     random: bool | None
     failing: float
     unexplored: bool
+    disagreement: str = ""
 
 
 def is_far_off(checks: PosteriorChecks, check: SurrogateCheck | None) -> bool:
@@ -100,6 +103,13 @@ def of_global_surrogate(surrogate: Surrogate, checks: PosteriorChecks) -> Iterat
 def of_local_surrogate(check: SurrogateCheck) -> Iterator[Finding]:
     """The findings on a surrogate that followed the posterior."""
     cause, mend = Cause.RUNS, "Make more runs."
+    if check.disagreement:
+        yield Finding(
+            Cause.JACOBIAN,
+            f"The simulator's Jacobian disagrees with its runs: {check.disagreement}. So it was "
+            "not used. It must be in the parameters' own units and order, not their logs. Mend it; "
+            "or if the simulator is rough or random, calibrate without it.",
+        )
     if check.roughness > NOTABLE_SCATTER:
         kinds = {True: "has random scatter", False: "is rough", None: "is rough or random"}
         yield Finding(

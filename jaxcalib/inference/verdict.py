@@ -15,6 +15,7 @@ class Cause(Enum):
     """
 
     FAILING = "bad", "Do not rely on these estimates: the simulator fails where they point."
+    JACOBIAN = "bad", "Do not rely on these estimates: the Jacobian disagrees with the runs."
     SCATTER = "bad", "Do not rely on these estimates: the simulator's own scatter is too large."
     RUNS = "bad", "Do not rely on these estimates yet: they need more simulator runs."
     UNCONVERGED = "bad", "Do not use these estimates: the sampler did not converge."

@@ -80,7 +80,7 @@ KINDS = {
     "box": Kind(Box, _box_fields, Box),
     "prior": Kind(Prior, attributes("entries"), Prior),
     "record": Kind(Record, attributes("u", "names"), lambda u, names: Record(leaf(u), names)),
-    "runs": _of_data(Runs, "x", "theta", "y"),
+    "runs": _of_data(Runs, "x", "theta", "y", "jacobian"),
     "observations": _of_data(Observations, "x", "y", "sd", "cov", "below", "above"),
     "problem": Kind(Problem, _problem_fields, _problem),
 }

@@ -20,12 +20,12 @@ from jaxcalib.surrogate.local.surrogate import LocalSurrogate, PaddedProcess
 from jaxcalib.surrogate.local.transform import OutputTransform
 from jaxcalib.surrogate.outputs import Components, Outputs, SharedKernel
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
-from jaxcalib.surrogate.training import TrainingSet
+from jaxcalib.surrogate.training import TrainingSet, scaled_runs
 
 _PROCESS = "kernel", "transform", "unit", "remoteness", "offset", "errors", "rest"
 _KERNEL = (
     *("centre", "whitener", "warp", "rates", "metric", "level", "slope", "nugget", "growth"),
-    *("random", "tilt"),
+    *("random", "tilt", "slope_nugget"),
 )
 _FAILURES = "offset", "slope", "inverse_lengths", "centres", "weights"
 
@@ -113,7 +113,7 @@ def _surrogate(
 
 def _part_fields(part: PaddedProcess) -> dict[str, Any]:
     process, rows = part.trimmed()
-    return {"rows": rows} | attributes(*_PROCESS)(process)
+    return {"rows": rows, "sloped": process.slopes is not None} | attributes(*_PROCESS)(process)
 
 
 def _local_fields(surrogate: LocalSurrogate) -> dict[str, Any]:
@@ -131,15 +131,15 @@ def _local(
     distributions: Any,
     **parts: Any,
 ) -> LocalSurrogate:
-    y = np.asarray(runs.y).reshape(len(runs), -1)
+    _, y, slopes = scaled_runs(runs, domain, parameters)
 
-    def part(rows: np.ndarray, **fields: Any) -> PaddedProcess:
+    def part(rows: np.ndarray, sloped: bool, **fields: Any) -> PaddedProcess:
+        fields["slopes"] = slopes[rows] if sloped else None
         return PaddedProcess.of(SeparableProcess.condition(y=y[rows], **fields), rows)
 
     inputs = _input_transform(runs, distributions, domain, parameters, None, "constant")
-    known = inputs, TrainingSet.of(runs), runs.y.ndim == 1
     local, whole = part(**parts["local"]), part(**parts["whole"])
-    return LocalSurrogate(*known, local, whole, np.float64(trusted), failures=failures)
+    return LocalSurrogate.of(inputs, runs, local, whole, trusted, failures)
 
 
 def _of_arrays(cls: type, *names: str) -> Kind:

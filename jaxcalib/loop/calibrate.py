@@ -3,6 +3,7 @@
 from concurrent.futures import Executor
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -13,6 +14,7 @@ from jaxcalib._util.limits import MAX_RUNS
 from jaxcalib.acquisition.rules import ParameterGain, Rule
 from jaxcalib.data import Observations, Runs
 from jaxcalib.loop.calibration import Calibration
+from jaxcalib.loop.jacobians import PairReader, differentiated
 from jaxcalib.loop.local import LocalStrategy
 from jaxcalib.loop.log import RunLog
 from jaxcalib.loop.loop import Loop
@@ -40,6 +42,7 @@ def calibrate(
     *,
     likelihood: Any = None,
     budget: int | None = None,
+    jacobian: bool | str = False,
     discrepancy: Discrepancy | None = None,
     rule: Rule | None = None,
     runs: Runs | None = None,
@@ -65,6 +68,8 @@ def calibrate(
 
     Args:
         budget: The most simulator calls in all, counting given and failed ones.
+        jacobian: `True` if the simulator returns `(y, dy/dtheta)`, the second `[p]` or `[q, p]`;
+            or `"auto"` to differentiate a JAX function. Far fewer runs are then needed.
         likelihood, discrepancy: As for `Problem`.
         rule: One of `jc.rules`, to choose the runs for one global surrogate instead. The posterior
             is then that of `sample_posterior`.
@@ -88,9 +93,17 @@ def calibrate(
             f"got {simulator!r}."
         )
     data, noise = lined_up(domain, data, NoiseModel.of(noise_sd, likelihood), discrepancy, runs)
+    if jacobian not in (False, True, "auto"):
+        raise ValueError(f'jacobian= takes True, False or "auto"; got {jacobian!r}.')
+    jacobians = bool(jacobian) or getattr(runs, "jacobian", None) is not None
     strategy: Strategy
     if rule is None and kernel is None and trend == "constant":
         strategy = LocalStrategy(domain, prior, data, noise, discrepancy, tolerance)
+        strategy.jacobians = jacobians
+    elif jacobians:
+        raise ValueError(
+            "Only the default surrogate uses Jacobians: drop rule=, kernel= and trend=."
+        )
     else:
         rule = rule or ParameterGain()
         strategy = RuleStrategy(
@@ -99,7 +112,9 @@ def calibrate(
     if simulator is None:
         assert runs is not None
         return function_loop(key, strategy, _no_simulator, len(runs), runs).conclude("given")
-    loop = function_loop(key, strategy, simulator, budget, runs, initial, executor, workers)
+    loop = function_loop(
+        key, strategy, simulator, budget, runs, initial, executor, workers, jacobian
+    )
     return run_and_conclude(loop, callback, progress)
 
 
@@ -116,6 +131,7 @@ def function_loop(
     initial: int | None = None,
     executor: Executor | None = None,
     workers: int | None = None,
+    jacobian: bool | str = False,
 ) -> Loop:
     """Check the arguments that both `calibrate` verbs take, and build their loop in memory."""
     check_order(simulator, "x", "theta")
@@ -126,14 +142,16 @@ def function_loop(
     runner_class, executor = choose_runner(executor)
     workers = check_count(workers, "workers") if workers else None
     read = OutputReader(strategy.input_transform.output_names)
-    runner = runner_class(simulator, read, strategy.outputs, workers, executor)
+    pairs = PairReader(read, strategy.spaces[1].names) if jacobian else None
+    simulator = differentiated(simulator, strategy.sizes) if jacobian == "auto" else simulator
+    runner = runner_class(simulator, read, strategy.outputs, workers, executor, pairs)
 
     store = MemoryStore()
     if runs is not None:
         runs = check_runs(runs, strategy.input_transform)
-        for x, theta, y in zip(*map(np.asarray, (runs.x, runs.theta, runs.y)), strict=True):
+        for x, theta, *outputs in zip(*map(np.asarray, jax.tree.leaves(runs)), strict=True):
             run = Run(x, theta, "given")
-            runner.record_output(run, y)
+            runner.record_output(run, *outputs)
             store.append([run])
     return Loop(as_key(key), strategy, RunLog(store, runner, strategy.sizes), budget, initial)
 

@@ -26,7 +26,7 @@ _STOP_REASONS = {
 }
 
 # `Run` is registered here because its own module must not import JAX, as `saved` does.
-saved("run", "x", "theta", "kind", "gain", "y", "error", "predicted")(Run)
+saved("run", "x", "theta", "kind", "gain", "y", "jacobian", "error", "predicted")(Run)
 
 
 class LoopResult(Result):

@@ -5,6 +5,8 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxcalib._util.arrays import check_count
+from jaxcalib._util.limits import MAX_RUN_NUMBERS
 from jaxcalib.acquisition.base import Inputs
 from jaxcalib.acquisition.parameter_gain import runs_are_sparse
 from jaxcalib.acquisition.planner import Obstacles, Planned, Planner, at_field_points
@@ -12,7 +14,7 @@ from jaxcalib.acquisition.rivals import find_rivals, search_allowance
 from jaxcalib.inference.local import conclusion
 from jaxcalib.inference.local.fitted import ROUGH, FittedProcess
 from jaxcalib.inference.local.fitting import Fits, from_scratch, refitted
-from jaxcalib.inference.local.setting import HostRuns, Setting
+from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.inference.surrogate_findings import NOTABLE_SCATTER, SurrogateCheck
 from jaxcalib.inference.verdict import warn_of
@@ -22,12 +24,17 @@ from jaxcalib.loop.log import RunLog
 from jaxcalib.loop.posterior import PosteriorStrategy
 from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import LoopState
+from jaxcalib.surrogate.local.disagreement import Agreement, agreement
 from jaxcalib.surrogate.training import TrainingSet, refuse_constant
 
 # Space-filling runs for each input, and in all at least: enough for a linear fit and its error.
 _INITIAL_PER_INPUT, _FEWEST_INITIAL = 3, 8
+# Among many parameters this many do, as runs so far from the posterior count for little.
+_INITIAL_AMONG_MANY = 1.5
 # Refits get slower as runs accumulate, so a batch has at least one run for every this many made.
 _RUNS_PER_BATCH_RUN = 10
+# Among many parameters a refit is dear and one run tells little, so a batch has at least this many.
+_MANY_BATCH = 5
 # The last runs are checks at posterior draws: this many, at most one in this many of the budget.
 _CHECKS, _BUDGET_PER_CHECK = 3, 12
 # The estimated divergence is noisy, so once checks have begun it may be this multiple of tolerance.
@@ -37,6 +44,8 @@ _TOLERANCE_DURING_CHECKS = 4.0
 _RIVAL_RUNS, _SIGN_CHANGE_RUNS = 2, 8
 # After this many runs for each input, errors that persist may be the simulator's own scatter.
 _RUNS_BEFORE_REPEAT = 8
+# If this many runs leave it in doubt whether their Jacobians are right, one is made to find out.
+_RUNS_BEFORE_PROBE = 8
 # A random simulator gets at least this many repeated runs.
 _FEWEST_REPEATS = 6
 # Repeats that differ by less than this many noise sds are fitted as a rough simulator's runs.
@@ -66,6 +75,9 @@ class LocalStrategy(PosteriorStrategy):
     longer matters, or the budget is nearly spent, the last runs check it at posterior draws.
     """
 
+    # Whether the runs have Jacobians that are to be used.
+    jacobians = False
+    _agreement, _probed = Agreement("", False), False
     _fits: Fits | None = None
     # The last posterior that was computed, after the number of runs that it rests on.
     _last_posterior: tuple[int, Posterior] | None = None
@@ -73,12 +85,24 @@ class LocalStrategy(PosteriorStrategy):
     @cached_property
     def setting(self) -> Setting:
         """The problem and the data, as the local fits use them."""
-        return Setting(
-            self.template, self.data, self.input_transform.domain, self.input_transform.parameters
-        )
+        spaces = self.input_transform.domain, self.input_transform.parameters
+        return Setting(self.template, self.data, *spaces, jacobians=self.jacobians)
+
+    @property
+    def dimension(self) -> int:
+        return self.setting.inputs
+
+    def check_budget(self, budget: int) -> None:
+        super().check_budget(budget)
+        entries = budget * self.outputs * self.sizes[1] * self.jacobians
+        check_count(entries, "The budget × the entries of a Jacobian", 0, MAX_RUN_NUMBERS)
 
     def initial_size(self, budget: int) -> int:
         wanted = max(_INITIAL_PER_INPUT * self.dimension, _FEWEST_INITIAL)
+        if self.jacobians:
+            wanted = _INITIAL_PER_INPUT * self.setting.controls
+        elif self.setting.many:
+            wanted = int(_INITIAL_AMONG_MANY * self.dimension)
         return max(min(budget // 2, wanted), self.fewest_runs)
 
     def space_filling(self, key: PRNGKeyArray, count: int) -> Inputs:
@@ -88,7 +112,7 @@ class LocalStrategy(PosteriorStrategy):
     def propose(self, state: LoopState, count: int) -> list[Run]:
         log = state.log
         globally = self._fits is None or self._fits.refits % 2 == 1
-        fits = self._refit(state, globally)
+        fits = self._checked_refit(state, globally)
         local = fits.local
         finished = log.inputs(log.finished)
         planner = Planner(state.key("planner"), local, self._obstacles(state), finished)
@@ -100,10 +124,16 @@ class LocalStrategy(PosteriorStrategy):
         tolerance = self.tolerance * (_TOLERANCE_DURING_CHECKS if checks_made else 1)
         accurate = divergence < tolerance and not errors.has_too_few_runs(local)
 
+        if self._agreement.doubtful and len(finished[0]) >= _RUNS_BEFORE_PROBE and not self._probed:
+            self._probed = True
+            return _as_runs(local, "targeted", planner.beside_best())
         if not (only_checks_left or accurate) and runs_are_sparse(self.setting, len(log.runs)):
             return _as_runs(local, "targeted", planner.informative(count))
         made = sum(run.kind != "given" for run in log.runs)
-        usual_batch = max(2, (self.dimension + 1) // 2, made // _RUNS_PER_BATCH_RUN)
+        usual_batch = max(
+            2 - self.jacobians, (self.dimension + 1) // 2, made // _RUNS_PER_BATCH_RUN
+        )
+        usual_batch = max(usual_batch, _MANY_BATCH * self.setting.many)
         batch = max(count, min(usual_batch, state.remaining - checks_wanted))
         if not only_checks_left and (globally or accurate):
             fits = fits if globally else self._refit(state, globally=True)
@@ -123,18 +153,30 @@ class LocalStrategy(PosteriorStrategy):
         warn_of(posterior)
         return Calibration(posterior, state.log.runs, stopped)
 
+    def _checked_refit(self, state: LoopState, globally: bool, final: bool = False) -> Fits:
+        """`_refit`. Jacobians that disagree with the runs are set aside, with a finding."""
+        fits = self._refit(state, globally, final)
+        _, unit, y, slopes, _ = self.setting.sample(state.log.training_set())
+        if slopes is not None:
+            names = self.setting.parameters.names
+            self._agreement = agreement(unit, y, slopes, fits.local.runs.noise_sd, names)
+        if slopes is None or not self._agreement.disagreement:
+            return fits
+        self.jacobians, self._fits = False, None
+        del self.setting
+        return self._refit(state, globally, final)
+
     def _refit(self, state: LoopState, globally: bool, final: bool = False) -> Fits:
         log, capacity = state.log, min(state.capacity, self.setting.most_runs)
         finished = log.finished
-        sample = self.setting.sample(*log.inputs(finished), np.array([run.y for run in finished]))
+        sample = self.setting.sample(log.training_set())
         if self._fits is None:
-            names = self.input_transform.domain.names + self.input_transform.parameters.names
-            refuse_constant(TrainingSet.of(log.training_set()), names, self.template.prior.free)
+            refuse_constant(
+                TrainingSet.of(log.training_set()), self.names, self.template.prior.free
+            )
             # A store holds no predictions, so resumed checks are predicted from the earlier runs.
             checks = errors.last_checks(finished)
-            earlier = HostRuns._make(
-                [*(a[: len(finished) - len(checks)] for a in sample[:3]), False]
-            )
+            earlier = sample.first(len(finished) - len(checks))
             self._fits = from_scratch(self.setting, earlier, capacity)
             if not (checks or errors.scatter_of_repeats(self._fits.local, finished)):
                 return self._fits
@@ -214,7 +256,7 @@ class LocalStrategy(PosteriorStrategy):
 
     def _sample_posterior(self, state: LoopState) -> Posterior:
         """Refit, draw from the posterior, and gather what is known of the surrogate's error."""
-        fits, obstacles = self._refit(state, globally=True, final=True), self._obstacles(state)
+        fits, obstacles = self._checked_refit(state, True, final=True), self._obstacles(state)
         finished, failures, setting = state.log.finished, obstacles.failing, self.setting
         planner = Planner(state.key("planner"), fits.local, obstacles)
         inflation = errors.variance_inflation(fits.local, finished)
@@ -222,7 +264,7 @@ class LocalStrategy(PosteriorStrategy):
         # An error that the covariance accounts for moves the posterior by at most half a nat for
         # each parameter. A misfit magnifies its effect, and the covariance must grow to cover that.
         inflation = min(max(inflation, 2 * divergence / len(setting.free)), _MAX_INFLATION)
-        pilot = conclusion.population(state.key("pilot"), fits.local, failures, ROUGH)[0]
+        pilot = conclusion.population(state.key("pilot"), fits.local, failures, ROUGH)[1]
         local = fits.local.frozen_over(pilot, inflation)
         chains, log_evidence = conclusion.chains(state.key("posterior"), local, failures)
         draws = chains.reshape(-1, chains.shape[2])
@@ -243,6 +285,7 @@ class LocalStrategy(PosteriorStrategy):
             roughness=errors.scatter_size(local, finished) if scatters else 0.0,
             random=stochastic,
             failing=posterior_share,
+            disagreement=self._agreement.disagreement,
             unexplored=rivals.promising or cut_off or errors.has_too_few_runs(local),
         )
         runs = state.log.training_set()
@@ -254,7 +297,7 @@ class LocalStrategy(PosteriorStrategy):
             chains,
             problem=self.problem_for(surrogate),
             data=self.data,
-            sampler="smc",
+            sampler="hmc" if setting.many else "smc",
             divergences=0,
             log_evidence=log_evidence,
             undefined=prior_share,

@@ -132,4 +132,8 @@ class RunLog:
     def training_set(self) -> Runs:
         """The finished runs, as a surrogate is fitted to them."""
         finished = self.finished
-        return Runs(*self.inputs(finished), np.array([run.y for run in finished]))
+        y, jacobian = np.array([run.y for run in finished]), None
+        if any(run.jacobian is not None for run in finished):
+            gaps = np.full((*y.shape[1:], self.sizes[1]), np.nan)
+            jacobian = np.array([gaps if r.jacobian is None else r.jacobian for r in finished])
+        return Runs(*self.inputs(finished), y, jacobian)

@@ -74,6 +74,7 @@ class FunctionRunner(Runner):
         read: Turns what the simulator returns into an array, which must have `outputs` numbers.
         at_once: How many runs to keep going, if the user has said.
         executor: Where the subclasses make their calls.
+        read_jacobian: If the simulator returns pairs, turns one into the outputs and the Jacobian.
     """
 
     simulator: SimulatorFunction
@@ -81,6 +82,7 @@ class FunctionRunner(Runner):
     outputs: int
     at_once: int | None
     executor: Any
+    read_jacobian: Callable[[Any], tuple[Any, np.ndarray | None]] | None = None
     _shape: tuple[int, ...] | None = None
     _has_worked: bool = False
 
@@ -107,10 +109,11 @@ class FunctionRunner(Runner):
         except (Exception, SystemExit) as error:
             run.fail(f"raised {type(error).__name__}: {error}")
         else:
-            self.record_output(run, output)
+            output, jacobian = self.read_jacobian(output) if self.read_jacobian else (output, None)
+            self.record_output(run, output, jacobian)
             self._has_worked |= not run.failed
 
-    def record_output(self, run: Run, output: Any) -> None:
+    def record_output(self, run: Run, output: Any, jacobian: np.ndarray | None = None) -> None:
         """Check an output. Wrong names or shapes fail the run, or raise if none was right yet."""
         try:
             y = self.read(output)
@@ -123,7 +126,8 @@ class FunctionRunner(Runner):
             run.fail(f"returned {output!r}")
         elif y.size == self.outputs and y.ndim <= 1:
             self._shape = y.shape if self._shape is None else self._shape
-            run.succeed(y.reshape(self._shape))
+            jacobian = None if jacobian is None else jacobian.reshape(*self._shape, -1)
+            run.succeed(y.reshape(self._shape), jacobian)
         else:
             run.fail(f"returned shape {y.shape}, where {self.outputs} output(s) are expected")
             if self._shape is None:

@@ -24,6 +24,7 @@ class Run:
             result, or `"repeat"` for a good run made again to see whether the simulator works.
         gain: The expected information gain in nats; NaN unless the run was targeted.
         y: The outputs, or `None` if the run has not succeeded.
+        jacobian: Their derivatives in `theta`, if the simulator gave them.
         error: Why it failed, or `None`.
         predicted: The mean and the sd of its outputs, `[2, q]`, as predicted before it was made.
         status: `"pending"`, `"asked"` (handed out by `ask`), `"done"`, `"failed"` or `"timed out"`.
@@ -47,6 +48,7 @@ class Run:
     y: np.ndarray | None = None
     error: str | None = None
     predicted: np.ndarray | None = None
+    jacobian: np.ndarray | None = field(default=None, repr=False)
     status: str = field(default="pending", repr=False)
     id: int | None = field(default=None, repr=False)
     inputs: dict[str, float] = field(default_factory=dict, repr=False)
@@ -77,9 +79,9 @@ class Run:
         """The simulator calls that it takes: its parts, or else itself."""
         return self.parts or [self]
 
-    def succeed(self, y: np.ndarray) -> None:
+    def succeed(self, y: np.ndarray, jacobian: np.ndarray | None = None) -> None:
         """Record the outputs."""
-        self.status, self.y = "done", y
+        self.status, self.y, self.jacobian = "done", y, jacobian
 
     def fail(self, error: str | None) -> None:
         """Record why there are no outputs."""

@@ -2,6 +2,7 @@
 
 Its one argument is JSON: the `folders` to import from, the `target` as `module:function`, the
 `inputs`, their names by `roles`, the `levels` of named controls, and whether there are `series`.
+If it gives a `jacobian`, that entry names its `outputs` and `parameters`.
 """
 
 import dataclasses
@@ -134,6 +135,34 @@ def split_series(returned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return singles, {name: _plain_array(part) for name, part in arrays.items()}
 
 
+def derivative(output: str, parameter: str) -> str:
+    """The name of an entry of the Jacobian."""
+    return f"d{output}/d{parameter}"
+
+
+def with_derivatives(y: Any, jacobian: Any, outputs: list[str], parameters: list[str]) -> Any:
+    """The parts of `y` and the entries of the `jacobian`, all by name.
+
+    That has a row for each single value, or else each output's derivatives under its name.
+    """
+    parts = named_parts(y.to_frame() if hasattr(y, "to_frame") and y.name is not None else y)
+    parts = parts or dict(zip(outputs, np.ravel(y), strict=True))
+    if not (rows := named_parts(jacobian)):
+        shape = len(parts), len(parameters)
+        if np.squeeze(jacobian).shape != tuple(size for size in shape if size != 1):
+            sys.exit(
+                f"The Jacobian has shape {np.shape(jacobian)}, for {len(parts)} output(s) and "
+                f"{len(parameters)} parameter(s). For series, give a dict of [steps, parameters]."
+            )
+        rows = dict(zip(parts, np.reshape(jacobian, shape), strict=True))
+    for name, row in rows.items():
+        if np.shape(row)[-1:] != (len(parameters),):
+            sys.exit(f"The Jacobian of {name} needs a last axis for {', '.join(parameters)}.")
+        entries = zip(parameters, np.moveaxis(np.asarray(row), -1, 0), strict=True)
+        parts |= {derivative(name, parameter): entry for parameter, entry in entries}
+    return parts
+
+
 def main(call: dict[str, Any]) -> None:
     """Call the function, and write its result to `output.json`, and any series to `RETURNED`."""
     os.environ.setdefault("JAX_ENABLE_X64", "1")
@@ -146,6 +175,8 @@ def main(call: dict[str, Any]) -> None:
         print(f"\n{error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
     returned = function(*arguments.args, **arguments.kwargs)
+    if "jacobian" in call and type(returned) is tuple and len(returned) == 2:
+        returned = with_derivatives(*returned, **call["jacobian"])
     if call["series"]:
         returned, arrays = split_series(returned)
         np.savez(folder / RETURNED, *arrays.values(), names=np.array(list(arrays), str))

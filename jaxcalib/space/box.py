@@ -94,6 +94,11 @@ class Box(eqx.Module):
         inside = xp.clip(points, *ends)
         return inside if xp is np else points + jax.lax.stop_gradient(inside - points)
 
+    def per_unit(self, points: Float[np.ndarray, "rows d"]) -> Float[Any, "rows d"]:
+        """The slope of `from_unit` at these points of the box."""
+        low, high = (self._where_log(np.log, end) for end in self._ends(np, points.shape))
+        return (high - low) * np.where(self.log, points, 1.0)
+
     def rows(self, points: Any, name: str = "x") -> Float[Array, "rows d"]:
         """`points` as rows with this box's columns, with a warning if some lie outside it."""
         points = table(points, name, self.names)

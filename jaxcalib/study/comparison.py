@@ -32,6 +32,7 @@ def simulated(spec: Spec, singles: Sequence[str], tables: Sequence[SeriesTable])
     axes = {name: entry.axis for entry, table in pairs for name in table.names}
     # A table may echo an input, or have a column for an output that is also read by itself.
     taken = {*singles, *spec.variables}
+    taken |= set(filter(spec.is_derivative, axes))
     series = {name: table for name, table in by_name(tables).items() if name not in taken}
     return Simulated(series, {name: axes[name] for name in series}, singles)
 

@@ -17,8 +17,9 @@ from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import padded_size
 from jaxcalib.study import noise, problem
 from jaxcalib.study.comparison import simulated
-from jaxcalib.study.field import Records
+from jaxcalib.study.field import Output, Records
 from jaxcalib.study.runner import default_budget
+from jaxcalib.study.sampling import JacobianSampler
 from jaxcalib.study.study import Study
 
 # The simulator's own steps are thinned to this many in all, and no fewer for each series.
@@ -104,7 +105,7 @@ class StudyForecast:
         self.near, self.data = NearPosterior.of(result.posterior), study.comparison.fitted
         self.controls, self.parameters = study.varying("controls"), study.varying("parameters")
         # At the loop's own size, its compiled fit serves again.
-        budget = study.budget or default_budget(len(self.controls + self.parameters))
+        budget = study.budget or default_budget(self.near.setting.inputs)
         self.capacity = padded_size(budget, len(result.history))
 
     @cached_property
@@ -166,6 +167,15 @@ class StudyForecast:
             measured = np.quantile(new, _QUANTILES, axis=0)
         return np.quantile(outputs, _QUANTILES, axis=0), measured, near.effects(x[None])[:, 0]
 
+    def _jacobian(self, outputs: list[Output]) -> np.ndarray | None:
+        """That of these `outputs` in the runs near the posterior, `[runs, parameters, outputs]`."""
+        if not self.near.setting.jacobians:
+            return None
+        sample = JacobianSampler(self.study.spec, outputs, self.study.store.series)
+        gaps = np.full((len(outputs), len(self.parameters)), np.nan)
+        each = (sample(self._finished[row]) for row in self.near.rows)
+        return np.array([(gaps if own is None else own).T for own in each])
+
     def _setting(self, x: np.ndarray) -> dict[str, Any]:
         return self.study.spec.named(dict(zip(self.controls, x.tolist(), strict=True)))
 
@@ -192,7 +202,9 @@ class StudyForecast:
             if not covered.any() or np.isfinite(y := y[:, covered]).all(axis=1).sum() < 2:
                 continue
             spread = np.nanstd(y[0]) or np.nanstd(y) or 1.0
-            near = self.near.of_outputs(y, np.full(y.shape[1], _RESOLUTION * spread), self.capacity)
+            sd = np.full(y.shape[1], _RESOLUTION * spread)
+            jacobian = self._jacobian([Output(name, at) for at in steps[name][covered]])
+            near = self.near.of_outputs(y, sd, self.capacity, jacobian)
             axis = Axis(steps[name][covered], table.axis.kind)
             for x in self.settings:
                 a, b = (r.only((r.name == name) & (r.x == x).all(axis=1)) for r in self._records)
@@ -212,7 +224,8 @@ class StudyForecast:
             return []
         runs = (self._finished[row].outputs or {} for row in self.near.rows)
         y = np.array([[outputs.get(name, np.nan) for name in names] for outputs in runs])
-        near = self.near.of_outputs(y, np.nanstd(y, axis=0) + 1e-300, self.capacity)
+        jacobian = self._jacobian(list(map(Output, names)))
+        near = self.near.of_outputs(y, np.nanstd(y, axis=0) + 1e-300, self.capacity, jacobian)
         count = int(np.clip(_MOST_NUMBERS // len(names), _FEWEST_DRAWS, _DRAWS))
         none, nowhere = self._records[0].only(np.zeros(0, int)), Axis(np.full(1, np.nan))
         predictions = []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcalib.simulators import dakota
+from jaxcalib.simulators.call_function import derivative
 from jaxcalib.simulators.instructions import Instructions
 from jaxcalib.simulators.jobs import Job
 from jaxcalib.simulators.markers import Marker
@@ -101,9 +102,16 @@ class Program:
             name: read_text(self.home / self.sources[name], _MOST_TEMPLATE_BYTES)
             for name in section.instructions
         }
+        plain = [name for name in section.outputs if name not in places]
+        entries = (
+            derivative(name, each)
+            for name in plain
+            if not self.spec.is_derivative(name)
+            for each in self.spec.differentiated
+        )
         return ResultFiles(
             inputs=list(self.spec.variables),
-            outputs=[name for name in section.outputs if name not in places],
+            outputs=plain + [name for name in entries if name not in section.outputs],
             output_file=self._output_file,
             required=bool(section.output_file or section.python)
             or "{output" in " ".join(self.arguments),
@@ -124,7 +132,7 @@ class Program:
         counts = Counter([*names, *self.spec.variables, "run"])
         if repeated := [name for name in names if counts[name] > 1]:
             raise ValueError(f"[simulator] instructions: the name {repeated[0]!r} is used twice.")
-        return names
+        return [name for name in names if not self.spec.is_derivative(name)]
 
     def is_run_file(self, name: str) -> bool:
         """Whether the name means a file of the run's own folder, whatever lies beside the study."""
@@ -216,6 +224,8 @@ class Program:
                 "levels": spec.levels,
                 "series": any(not entry.file for entry in spec.simulator.series),
             }
+            if spec.simulator.jacobian:
+                call["jacobian"] = {"outputs": self.outputs, "parameters": list(spec.parameters)}
             return [json.dumps(call)]
         files = {word: str(folder / place) for word, place in self.places.items()}
         if self.model and (first := os.path.normpath(self.arguments[0])) in self.model.entries:

@@ -48,6 +48,12 @@ class StudyRunner(Runner):
         if (result := future.result()).status == "refused":
             raise ValueError(result.reason)
         record_result(run, result)
+        if self.task.jacobian and run.status == "done":
+            try:
+                self.task.jacobian.entries(run)
+            except NotCovered as error:
+                run.outputs = None
+                run.fail(str(error))
 
     def select(self, stored: list[Run]) -> list[Run]:
         calls = self.study.given + stored if self.pool else self.study.runs()
@@ -88,7 +94,7 @@ class StudyRunner(Runner):
                 run.fail(str(error))
                 return
             if np.isfinite(y := np.asarray(self.task.combine(np.array(rows)))).all():
-                run.succeed(y)
+                run.succeed(y, self.task.jacobian(run.parts[0]) if self.task.jacobian else None)
             else:
                 run.fail(f"returned {y}")
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxcalib.loop.series import SeriesTable, by_name, spell_places
 from jaxcalib.loop.store import Run
+from jaxcalib.simulators.call_function import derivative
 from jaxcalib.study.field import Output
+from jaxcalib.study.spec import Spec
 
 
 class NotCovered(ValueError):
@@ -46,8 +48,35 @@ class OutputSampler:
 
     def __call__(self, run: Run) -> np.ndarray:
         values, singles = np.empty(self.size), run.outputs or {}
+        if lacking := [name for name in self.singles.values() if name not in singles]:
+            raise NotCovered(f"gave no {lacking[0]}")
         values[list(self.singles)] = [singles[name] for name in self.singles.values()]
         tables = by_name(self._series(run)) if self._places else {}
         for name, (columns, places) in self._places.items():
             values[columns] = values_at(tables, name, places)
         return values
+
+
+class JacobianSampler:
+    """Gives the derivatives `[q, p]` of a run's `outputs`, in the parameters that vary."""
+
+    def __init__(
+        self, spec: Spec, outputs: Sequence[Output], series: Callable[[Run], list[SeriesTable]]
+    ) -> None:
+        names, varying = spec.differentiated, spec.varying("parameters")
+        entries = [
+            Output(derivative(each.name, name), each.at) for each in outputs for name in names
+        ]
+        self.entries = OutputSampler(entries, series)
+        # The simulator differentiates in what it receives, which may be tied and scaled.
+        self._chain = np.zeros((len(names), len(varying)))
+        for row, name in zip(self._chain, names, strict=True):
+            variable = spec.parameters[name]
+            row[varying.index(variable.tied or name)] = variable.scale
+
+    def __call__(self, run: Run) -> np.ndarray | None:
+        """`None` for a run without them, such as one from a table."""
+        try:
+            return self.entries(run).reshape(-1, len(self._chain)) @ self._chain
+        except NotCovered:
+            return None

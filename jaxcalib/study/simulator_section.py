@@ -87,6 +87,7 @@ class SimulatorSection(Section):
     output_file: RunFile | None = None
     instructions: dict[str, RunFile] = {}
     series: Annotated[list[SeriesEntry], Listed] = []
+    jacobian: bool = False
     depends_on: Annotated[list[str], Listed] = []
     timeout: Positive | None = None
     retries: int = Field(default=0, ge=0, le=100)
@@ -113,6 +114,8 @@ class SimulatorSection(Section):
             )
         if (self.series or self.instructions) and not self.runnable:
             raise ValueError("series and instructions need a command or python to make the runs.")
+        if self.jacobian and (self.dakota or not self.runnable):
+            raise ValueError("jacobian needs a command or python to make the runs, and no dakota.")
         if self.dakota and (not self.command or self.template):
             raise ValueError("dakota needs the driver as its command, and no template.")
         if len({entry.file for entry in self.series}) < len(self.series):

@@ -125,6 +125,18 @@ class Spec(Section):
             name for name, variable in variables if variable.value is None and not variable.tied
         ]
 
+    @cached_property
+    def differentiated(self) -> list[str]:
+        """The parameters in which a run gives derivatives: those that vary, or are tied to one."""
+        varying = self.varying("parameters") if self.simulator.jacobian else []
+        return [name for name, v in self.parameters.items() if (v.tied or name) in varying]
+
+    def is_derivative(self, name: str) -> bool:
+        """Whether an output or a series of this name is an entry of the Jacobian."""
+        return (
+            "/d" in name and self.simulator.jacobian and name.rpartition("/d")[2] in self.parameters
+        )
+
     @property
     def environment_file(self) -> Variable | None:
         """The environment's file, with all that its variables say about it."""

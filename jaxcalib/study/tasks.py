@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 from jaxcalib.study import noise, problem
 from jaxcalib.study.field import Output
-from jaxcalib.study.sampling import OutputSampler
+from jaxcalib.study.sampling import JacobianSampler, OutputSampler
 from jaxcalib.study.study import Study
 from jaxcalib.surrogate.fit import input_transform_for
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -46,7 +46,7 @@ class Task:
     """One of the loop's runs is a simulator call at each of the `points`, with some inputs `held`.
 
     `sample` takes the outputs from a call, and `combine` turns them, `[points, outputs]`, into the
-    run's result.
+    run's result. A `jacobian` takes their derivatives.
     """
 
     purpose: str
@@ -55,6 +55,7 @@ class Task:
     points: list[dict[str, float]]
     sample: OutputSampler
     combine: Callable[[np.ndarray], Any]
+    jacobian: JacobianSampler | None = None
 
     def _can_use(self, call: Run) -> bool:
         has_inputs = {*self.strategy.names, *self.held, *self.points[0]} == set(call.inputs)
@@ -127,7 +128,10 @@ def posterior_task(study: Study) -> Task:
     errors = problem.noise_model(study, data), problem.discrepancy(study)
     tolerance = TOLERANCE if study.spec.runs.tolerance is None else study.spec.runs.tolerance
     strategy = LocalStrategy(*spaces, data, *errors, tolerance)
-    return _one_call_a_run(study, strategy, problem.measured_outputs(study))
+    strategy.jacobians, outputs = study.spec.simulator.jacobian, problem.measured_outputs(study)
+    jacobian = JacobianSampler(study.spec, outputs, lambda run: study.store.series(run))
+    task = _one_call_a_run(study, strategy, outputs)
+    return replace(task, jacobian=jacobian) if strategy.jacobians else task
 
 
 def _objective(study: Study) -> objectives.Objective:

@@ -10,17 +10,19 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib._util.arrays import check_count, is_traced, table, warn
 from jaxcalib._util.callables import Carried, check_order
+from jaxcalib._util.compiling import one_blas_thread
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_RUN_NUMBERS, MAX_RUNS
 from jaxcalib._util.names import Names
 from jaxcalib.data import Runs
 from jaxcalib.space.box import Box
-from jaxcalib.space.prior import Prior, as_box
+from jaxcalib.space.prior import Prior, as_box, as_prior
 from jaxcalib.space.record import Record, as_record
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.hyperparameters import MAX_STARTS
 from jaxcalib.surrogate.inputs import TRENDS, InputTransform
 from jaxcalib.surrogate.kernels import UnitKernel
+from jaxcalib.surrogate.local.whole import with_jacobians
 from jaxcalib.surrogate.search import STARTS, search
 from jaxcalib.surrogate.stationary import GlobalSurrogate, condition
 from jaxcalib.surrogate.surrogate import Surrogate
@@ -67,12 +69,13 @@ def fit_surrogate(
     kernel: Any = None,
     trend: str | Callable[[Array, Array], Array] = "constant",
     starts: int = STARTS,
-) -> GlobalSurrogate:
+) -> Any:
     """Fit a Gaussian process in `(x, theta)` to the finished `runs`.
 
     Up to six outputs get a process each. More share one kernel and one factorisation, unless
     leave-one-out errors show that their principal components need kernels of their own. If failed
-    runs fill a region of the parameters, posteriors have no mass there.
+    runs fill a region of the parameters, posteriors have no mass there. Runs with a `jacobian` get
+    one kernel that uses it, as in `calibrate`; that fit takes no options, and cannot be traced.
 
     Args:
         domain, prior: The inputs' ranges or distributions, which the surrogate keeps. For a cost,
@@ -93,12 +96,32 @@ def fit_surrogate(
     runs = check_runs(runs, inputs)
     inputs = replace(inputs, output_names=runs.columns.y)
     starts = check_count(starts, "starts", most=MAX_STARTS)
-    if is_traced(runs) or runs.finished.all():
-        return fit(as_key(key), runs, inputs, starts=starts)
-    failed = np.flatnonzero(~runs.finished)
-    warn(f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}.")
-    failures = FailureRegion.fit(inputs.parameters.to_unit(np.asarray(runs.theta)), ~runs.finished)
-    return fit(as_key(key), runs, inputs, starts=starts).with_failures(failures)
+    failures = None
+    if not is_traced(runs) and len(failed := np.flatnonzero(~runs.finished)):
+        warn(
+            f"{len(failed)} run(s) are not finite and were left out, first of all run {failed[0]}."
+        )
+        unit = inputs.parameters.to_unit(np.asarray(runs.theta))
+        failures = FailureRegion.fit(unit, ~runs.finished)
+    if runs.jacobian is None:
+        return fit(as_key(key), runs, inputs, starts=starts).with_failures(failures)
+    if is_traced(runs) or kernel is not None or trend != "constant":
+        raise ValueError(
+            "Runs with a jacobian are fitted outside jit, and with no kernel= or trend=. To fit "
+            "their values alone, pass jc.Runs(runs.x, runs.theta, runs.y)."
+        )
+    _check_finished(int(runs.finished.sum()), inputs)
+    free = np.isin(inputs.parameters.names, as_prior(prior).free)
+    with one_blas_thread():
+        return with_jacobians(runs[runs.finished], inputs, free).with_failures(failures)
+
+
+def _check_finished(count: int, inputs: InputTransform) -> None:
+    if count < 2:
+        raise ValueError(
+            f"A surrogate needs at least 2 finished runs, and there are {count}. "
+            f"Make about {10 * (len(inputs.domain) + len(inputs.parameters))}, with jc.plan_runs."
+        )
 
 
 def check_runs(runs: Runs, inputs: InputTransform) -> Runs:
@@ -108,6 +131,8 @@ def check_runs(runs: Runs, inputs: InputTransform) -> Runs:
     runs = runs.arranged(inputs.domain.names, inputs.parameters.names, inputs.output_names)
     check_count(len(runs), "The number of runs", 0, MAX_RUNS)
     check_count(runs.y.size, "The number of runs × their outputs", 0, MAX_RUN_NUMBERS)
+    entries = 0 if runs.jacobian is None else runs.jacobian.size
+    check_count(entries, "The number of entries in the Jacobians", 0, MAX_RUN_NUMBERS)
     for name, values, box in ("x", runs.x, inputs.domain), ("theta", runs.theta, inputs.parameters):
         table(values, f"runs.{name}, whose columns are {box.names},", len(box))
         for column in np.flatnonzero(box.log):
@@ -127,11 +152,7 @@ def fit(
 ) -> GlobalSurrogate:
     """Fit with room for `capacity` runs, starting one search where a `previous` fit ended."""
     finished = len(runs) if is_traced(runs) else int(runs.finished.sum())
-    if finished < 2:
-        raise ValueError(
-            f"A surrogate needs at least 2 finished runs, and there are {finished}. "
-            f"Make about {10 * (len(inputs.domain) + len(inputs.parameters))}, with jc.plan_runs."
-        )
+    _check_finished(finished, inputs)
     padded = TrainingSet.of(runs, capacity)
     earlier = previous.settings if isinstance(previous, GlobalSurrogate) else None
     inputs, outputs, inverse_lengths, nugget = search(key, inputs, padded, starts, earlier)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxcalib._util.arrays import floats, is_traced, leaf, warn
 from jaxcalib.data import Runs
+from jaxcalib.space.box import Box
 from jaxcalib.space.prior import Prior
 
 # Values that differ by less than this share of their size are one value, rounded.
@@ -56,6 +57,19 @@ class TrainingSet(NamedTuple):
         """The runs without the padding; `y` is `[M]` if `scalar`."""
         x, theta, y = (np.asarray(part)[: self.size] for part in (self.x, self.theta, self.y))
         return Runs(x, theta, y[:, 0] if scalar else y)
+
+
+def scaled_runs(runs: Runs, domain: Box, parameters: Box) -> tuple[Any, ...]:
+    """The inputs `[M, D]` in units of their ranges, the outputs `[M, q]`, and their slopes.
+
+    Those are `[M, p, q]`, in the same units; or `None` if no run has a Jacobian.
+    """
+    x, theta, y, slopes = *map(np.asarray, (runs.x, runs.theta, runs.y)), None
+    if runs.jacobian is not None:
+        jacobian = np.asarray(runs.jacobian).reshape(len(y), runs.outputs, theta.shape[1])
+        slopes = jacobian.swapaxes(1, 2) * parameters.per_unit(theta)[:, :, None]
+    unit = np.column_stack([domain.to_unit(x), parameters.to_unit(theta)])
+    return unit, y.reshape(len(y), runs.outputs), slopes
 
 
 def constant_inputs(training: TrainingSet, names: tuple[str, ...]) -> dict[str, float]:

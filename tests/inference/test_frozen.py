@@ -67,7 +67,7 @@ def fitted():
     setting = Setting(jc.Problem(placeholder_model(data), prior, 0.2), data, domain, prior.box())
     x, theta = map(np.asarray, jc.plan_runs(KEY, domain, prior, 14))
     y = np.array([code(*row) for row in zip(x, theta, strict=True)])
-    return from_scratch(setting, setting.sample(x, theta, y), 32).local
+    return from_scratch(setting, setting.sample(jc.Runs(x, theta, y)), 32).local
 
 
 def covariance(process, unit):

@@ -12,12 +12,13 @@ from jaxcalib.data import Runs
 from jaxcalib.inference.checks import Linearised, PosteriorChecks, check_posterior
 from jaxcalib.inference.diagnostics import diagnose, thinned
 from jaxcalib.inference.local.fitted import FittedProcess
+from jaxcalib.inference.local.hamiltonian import log_evidence
 from jaxcalib.inference.local.sampler import POPULATION
 from jaxcalib.inference.samplers import DEFAULT_SIZE
+from jaxcalib.inference.smc import Particles
 from jaxcalib.surrogate.failures import FailureRegion
 from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.local.surrogate import LocalSurrogate, PaddedProcess
-from jaxcalib.surrogate.training import TrainingSet
 
 # Multiples of SMC's usual moves: at first, and if the populations then disagree.
 _EFFORTS = 0.4, 4.0
@@ -30,15 +31,15 @@ _GLOBAL_INFLATION = 2.0
 
 def population(
     key: PRNGKeyArray, fitted: FittedProcess, failures: FailureRegion | None, effort: float
-) -> tuple[np.ndarray, float]:
-    """One population's values, and its log evidence."""
+) -> tuple[Particles, np.ndarray]:
+    """One population, and its values."""
     particles, values = fitted.draw(key, failures, 1.0, effort)
     if particles.power < 1:
         raise ValueError(
             "No posterior could be found: near the best runs the likelihood is NaN or zero, or the "
             "simulator fails. Check the units of y and of noise_sd, and the failed runs."
         )
-    return values, float(particles.log_evidence)
+    return particles, values
 
 
 def chains(
@@ -49,12 +50,15 @@ def chains(
     keys = host_keys(key)
     for effort in _EFFORTS:
         populations = [population(k, fitted, failures, effort) for k in islice(keys, count)]
-        values, evidences = zip(*populations, strict=True)
+        particles, values = zip(*populations, strict=True)
         draws = np.reshape(values, (DEFAULT_SIZE.chains, -1, values[0].shape[1]))
         draws = np.stack([thinned(chain, DEFAULT_SIZE.draws) for chain in draws])
         if diagnose(draws).well_mixed:
             break
-    return draws, float(logsumexp(evidences) - np.log(count))
+    if fitted.setting.many:
+        z = np.concatenate([each.z for each in particles])
+        return draws, log_evidence(next(keys), fitted.target, failures, z)
+    return draws, float(logsumexp([each.log_evidence for each in particles]) - np.log(count))
 
 
 def _linearise(fitted: FittedProcess, draws: np.ndarray, probes: np.ndarray) -> Linearised:
@@ -114,5 +118,4 @@ def surrogate(
         PaddedProcess.of(local.process, local.rows),
         PaddedProcess.of(whole.process.inflated(_GLOBAL_INFLATION), whole.rows),
     )
-    scalar = runs.y.ndim == 1
-    return LocalSurrogate(inputs, TrainingSet.of(runs), scalar, *parts, trusted, failures=failures)
+    return LocalSurrogate.of(inputs, runs, *parts, trusted, failures)

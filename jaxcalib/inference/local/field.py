@@ -42,25 +42,25 @@ class FieldMean(NamedTuple):
     kernel: Kernel
     transform: OutputTransform
     z: Float[Any, "M p"]
-    weights: Float[Any, "M m"]
+    weights: Float[Any, "R m"]
     offset: Float[Any, " m"]
     columns: np.ndarray | None = None
 
     @classmethod
     def of(cls, process: SeparableProcess, field: FieldPoints, capacity: int) -> "FieldMean":
         """The mean, padded to `capacity` runs."""
-        in_x = process.kernel.in_x(process.x, field.unit)[:, field.rows]
+        in_x = process.in_x(field.unit).T[:, field.rows]
         weights = (in_x[:, :, None] * process.weights[:, None]).reshape(len(in_x), -1)
         knee, offset = (
             np.tile(a, len(field.rows)) for a in (process.transform.knee, process.offset)
         )
         transform = process.transform._replace(knee=knee)
-        z, weights = padded(process.z, capacity), padded(weights, capacity)
+        z, weights = padded(process.z, capacity), padded(weights, capacity * process.rows_per_run)
         return cls(process.kernel, transform, z, weights, offset)
 
     def __call__(self, unit: Float[Any, "B p"]) -> Float[Any, "B m"]:
         """The outputs, flattened row by row, at each scaled theta."""
-        between = self.kernel.in_theta(self.kernel.whitened(unit), self.z)
+        between = self.kernel.to_rows(self.kernel.whitened(unit), self.z, len(self.weights))
         means = self.transform.inverse(self.offset[None] + between @ self.weights)
         return means if self.columns is None else means[:, self.columns]
 

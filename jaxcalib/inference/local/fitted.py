@@ -9,6 +9,7 @@ from jaxtyping import Float, PRNGKeyArray
 from jaxcalib.inference.diagnostics import thinned
 from jaxcalib.inference.frozen import LikelihoodTerms
 from jaxcalib.inference.local.field import FieldMean, error_factor
+from jaxcalib.inference.local.hamiltonian import hamiltonian_draws
 from jaxcalib.inference.local.sampler import (
     STARTS,
     LocalTarget,
@@ -29,6 +30,9 @@ _TIGHT = 4
 ROUGH = 0.03
 # The variance at a theta is judged from at most this many field points.
 _POINTS = 24
+# The information is averaged over the optima of these ranks, by differences over this share of
+# each range.
+_SOME, _DIFFERENCE = slice(0, STARTS // 2, 4), 1e-5
 
 
 class FittedProcess(NamedTuple):
@@ -74,6 +78,17 @@ class FittedProcess(NamedTuple):
         """The likelihood at each row of `values`."""
         return self.target.likelihood.evaluate(self.outputs(values), values)
 
+    def precision(self) -> Float[np.ndarray, "p p"]:
+        """Roughly that of the scaled parameters: the prior's, plus the data's at some optima."""
+        total, some = self.setting.prior_precision, np.argsort(-self.optima.log_density)[_SOME]
+        steps = _DIFFERENCE * np.vstack([0 * total[0], np.sign(total)])
+        for values in self.optima.values[some]:
+            outputs = self.target.mean(self.setting.unit(values[None]) + steps)
+            white = self.setting.exact.evaluate(outputs, values).residuals
+            slopes = np.nan_to_num((white[1:] - white[0]) / _DIFFERENCE, posinf=0.0, neginf=0.0)
+            total = total + slopes @ slopes.T / len(some)
+        return total
+
     def noise_at(self, unit: Float[np.ndarray, "K D"]) -> Float[np.ndarray, "K q"]:
         """The measurement errors at the field point nearest to each run; infinite in its gaps."""
         setting, x = self.setting, unit[:, None, : self.setting.controls]
@@ -91,6 +106,8 @@ class FittedProcess(NamedTuple):
         self, key: PRNGKeyArray, failures: FailureRegion | None, power: float, effort: float
     ) -> tuple[Particles, np.ndarray]:
         """A population at this `power` of the likelihood, and its values."""
+        if self.setting.many:
+            return hamiltonian_draws(key, self.target, self.optima, failures, power, effort)
         reference, numbers = laplace_mixture(self.optima, power), np.array([power, effort], float)
         return jax.device_get(bridge(key, self.target, reference, failures, *numbers))
 

@@ -16,6 +16,7 @@ from jaxcalib.inference.local.setting import Setting
 from jaxcalib.inference.posterior import Posterior
 from jaxcalib.problem.likelihoods import Censored, Likelihood, Normal
 from jaxcalib.surrogate.local.fit import WeightedRuns, fit_separable
+from jaxcalib.surrogate.local.frame import PosteriorShape
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.local.transform import TRANSFORMS
 from jaxcalib.surrogate.validation import Validation
@@ -43,7 +44,8 @@ class NearPosterior(NamedTuple):
     def of(cls, posterior: Posterior) -> "NearPosterior":
         """That of the measured outputs. The posterior's model is a `LocalSurrogate`."""
         model: Any = posterior.problem.model
-        setting = Setting(posterior.problem, posterior.data, model.domain, model.parameters)
+        spaces, sloped = (model.domain, model.parameters), model.local.process.slopes is not None
+        setting = Setting(posterior.problem, posterior.data, *spaces, jacobians=sloped)
         return cls(posterior, setting, *model.local.trimmed())
 
     @property
@@ -51,18 +53,35 @@ class NearPosterior(NamedTuple):
         near = int((self.process.remoteness <= _NEAR).sum())
         return core_size(self.setting, near, len(self.rows))
 
+    @property
+    def _shape(self) -> PosteriorShape:
+        free, precision = self.setting.free, self.setting.prior_precision
+        unit = self.setting.unit(self.posterior.pooled)[:, free]
+        precision[np.ix_(free, free)] = np.linalg.pinv(np.atleast_2d(np.cov(unit.T)))
+        return PosteriorShape(precision, 1.0)
+
     def of_outputs(
-        self, y: Float[np.ndarray, "M q"], sd: Float[np.ndarray, " q"], capacity: int
+        self,
+        y: Float[np.ndarray, "M q"],
+        sd: Float[np.ndarray, " q"],
+        capacity: int,
+        jacobian: Float[np.ndarray, "M p q"] | None = None,
     ) -> "NearPosterior":
         """That of other outputs `y` of the runs in `rows`, of which a change by `sd` matters.
 
-        A run with a gap in them is left out.
+        A run with a gap in them is left out. The `jacobian` is theirs in theta, or NaN.
         """
         kept, old = np.isfinite(y).all(axis=1), self.process
         core, random = max(int(kept[: self._core].sum()), 2), bool(old.kernel.random)
         judged = np.arange(core) if random else judged_runs(self.setting, core)
         parts = old.unit[kept], y[kept], old.remoteness[kept]
         runs = WeightedRuns(*parts, core, judged, sd, self.setting.controls, random)
+        if self.setting.jacobians or self.setting.many:
+            runs = runs._replace(shape=self._shape)
+        if self.setting.jacobians and jacobian is not None:
+            box = self.setting.parameters
+            scale = box.per_unit(box.from_unit(old.unit[:, self.setting.controls :]))
+            runs = runs._replace(slopes=(jacobian * scale[:, :, None])[kept])
         fit = fit_separable(runs, ("none",) if random else TRANSFORMS, {}, max(capacity, len(y)))
         return self._replace(process=fit.process, rows=self.rows[kept])
 

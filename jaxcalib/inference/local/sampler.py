@@ -4,6 +4,7 @@ Such a posterior can be a thin curved sheet in a millionth of the prior. The run
 it, so Laplace fits beside them make a far better start for tempering than the prior does.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -50,7 +51,7 @@ class LocalTarget(eqx.Module):
     @property
     def cost(self) -> int:
         """About how many numbers one evaluation holds."""
-        return len(self.mean.z) + self.problem.cost(self.likelihood.data.x)
+        return len(self.mean.weights) + self.problem.cost(self.likelihood.data.x)
 
     def unit(self, values: Float[Array, " unknowns"]) -> Float[Array, " p"]:
         """Theta in units of its ranges."""
@@ -62,6 +63,14 @@ class LocalTarget(eqx.Module):
         return jnp.where(
             self.mean.kernel.radius(unit)[0] < self.radius, self.mean(unit)[0], jnp.nan
         )
+
+    def log_density(self, failures: FailureRegion | None, power: Array, z: Array) -> Array:
+        """Of the prior times the likelihood to the `power`, at `z`; −∞ where runs fail."""
+        values = self.problem.unknowns.from_latent(z)
+        log_likelihood = self.likelihood.log_prob(self.outputs(values), values)
+        fails = failures is not None and failures.contains(self.unit(values)[None])[0]
+        log_density = self.problem.unknowns.latent_log_prob(z) + power * log_likelihood
+        return or_impossible(jnp.where(fails, -jnp.inf, log_density))
 
 
 class Optima(NamedTuple):
@@ -123,16 +132,8 @@ class _Bridge(NamedTuple):
         return self.target.problem
 
     def log_parts(self, z: Float[Array, "K r"]) -> Float[Array, "K 2"]:
-        target, unknowns = self.target, self.problem.unknowns
-
-        def log_density(z: Array) -> Array:
-            values = unknowns.from_latent(z)
-            log_likelihood = target.likelihood.log_prob(target.outputs(values), values)
-            unit = target.unit(values)[None]
-            fails = self.failures is not None and self.failures.contains(unit)[0]
-            log_density = unknowns.latent_log_prob(z) + self.power * log_likelihood
-            return or_impossible(jnp.where(fails, -jnp.inf, log_density))
-
+        target = self.target
+        log_density = partial(target.log_density, self.failures, self.power)
         reference = self.reference.log_prob(z)
         posterior = blocked(log_density, z, target.cost, shared=target.mean.weights.size)
         return jnp.stack([reference, posterior - reference], axis=1)

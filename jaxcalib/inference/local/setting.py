@@ -8,41 +8,61 @@ import numpy as np
 from jaxtyping import Float
 from scipy.spatial import KDTree
 
-from jaxcalib.data import Observations
+from jaxcalib._util.limits import MAX_SLOPE_ROWS
+from jaxcalib.data import Observations, Runs
 from jaxcalib.inference.frozen import FrozenLikelihood, LikelihoodTerms
 from jaxcalib.inference.local.field import FieldPoints
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 from jaxcalib.space.box import Box
 from jaxcalib.space.filling import spread_first
+from jaxcalib.surrogate.local.frame import MANY_PARAMETERS, PRIOR_PRECISION
+from jaxcalib.surrogate.training import scaled_runs
 
 # A likelihood takes a weight for each run held and each measured number. Among many measurements a
 # process holds fewer runs, between these bounds, to keep the weights below the first number.
 _MOST_WEIGHTS, _RUNS_HELD = 2**23, (256, 2048)
 # The surrogate's error is worked out at no more than this many field points.
 _BINS = 1024
+# With Jacobians a run takes a row for each slope too. A process still holds this many runs.
+_FEWEST_HELD = 16
+# With Jacobians, all the parameters together ask for as many runs as this many inputs without; and
+# for the second number if they are many.
+_INPUTS_WITH_JACOBIANS = 2, 4
 
 
 class HostRuns(NamedTuple):
     """Finished runs on the host: inputs as given and in units of their ranges, and outputs.
 
-    They are `random` if repeated runs differ by enough to matter.
+    They are `random` if repeated runs differ by enough to matter. For `slopes` see `WeightedRuns`.
     """
 
     theta: Float[np.ndarray, "M p"]
     unit: Float[np.ndarray, "M D"]
     y: Float[np.ndarray, "M q"]
+    slopes: Float[np.ndarray, "M p q"] | None
     random: bool = False
+
+    def first(self, count: int) -> "HostRuns":
+        """The first `count` of them."""
+        return HostRuns(*jax.tree.map(lambda part: part[:count], self[:-1]))
 
 
 class Setting:
     """The calibration problem, for the fits on the host. The problem's own model is not used.
 
-    `data` has the replicates of the `given` observations pooled, unless `pool` is false.
+    `data` has the replicates of the `given` observations pooled, unless `pool` is false. The runs
+    that each step needs are in proportion to `inputs`, which `jacobians` make fewer.
     """
 
     def __init__(
-        self, problem: Problem, data: Observations, domain: Box, parameters: Box, pool: bool = True
+        self,
+        problem: Problem,
+        data: Observations,
+        domain: Box,
+        parameters: Box,
+        pool: bool = True,
+        jacobians: bool = False,
     ) -> None:
         self.given, data = data, pooled(data, problem.noise) if pool else data
         self.exact = FrozenLikelihood.exact(problem, data)
@@ -51,7 +71,9 @@ class Setting:
         self.field, prior = FieldPoints.of(data, domain), problem.prior
         self.free = prior.free_columns
         self.fixed = np.array([float(prior.fixed.get(name, 0.0)) for name in prior.names])
-        self.controls, self.inputs = len(domain), len(domain) + len(self.free)
+        self.controls, self.jacobians, p = len(domain), jacobians, len(self.free)
+        self.many = p >= MANY_PARAMETERS
+        self.inputs = len(domain) + (min(p, _INPUTS_WITH_JACOBIANS[self.many]) if jacobians else p)
         self.seen = ~np.isnan(np.asarray(data.y)).reshape(len(data), -1)
         self.measured = np.unique(self.field.rows[self.seen.any(axis=1)])
 
@@ -67,7 +89,10 @@ class Setting:
     @property
     def most_runs(self) -> int:
         """How many runs a process may hold."""
-        return int(np.clip(_MOST_WEIGHTS // self.data.y.size, *_RUNS_HELD))
+        rows = _MOST_WEIGHTS // self.data.y.size
+        if self.jacobians:
+            return max(min(rows, MAX_SLOPE_ROWS) // (1 + len(self.fixed)), _FEWEST_HELD)
+        return int(np.clip(rows, *_RUNS_HELD))
 
     @cached_property
     def bins(self) -> FieldPoints:
@@ -87,9 +112,15 @@ class Setting:
         """Rows of inputs in units of their ranges."""
         return np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
 
-    def sample(self, x: np.ndarray, theta: np.ndarray, y: np.ndarray) -> HostRuns:
-        """Runs in the form that fits take."""
-        return HostRuns(theta, self.scaled(x, theta), y.reshape(len(y), -1))
+    def sample(self, runs: Runs) -> HostRuns:
+        """Finished runs in the form that fits take."""
+        unit, y, slopes = scaled_runs(runs, self.domain, self.parameters)
+        return HostRuns(np.asarray(runs.theta), unit, y, slopes if self.jacobians else None)
+
+    @property
+    def prior_precision(self) -> Float[np.ndarray, "p p"]:
+        """Roughly that of the scaled parameters; 0 for those that are fixed."""
+        return PRIOR_PRECISION * np.diag(np.isin(np.arange(len(self.fixed)), self.free))
 
     def theta(self, values: Float[np.ndarray, "K unknowns"]) -> Float[np.ndarray, "K p"]:
         """What the simulator receives."""

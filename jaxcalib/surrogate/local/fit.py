@@ -13,8 +13,9 @@ from jaxcalib._util.arrays import padded
 from jaxcalib._util.compiling import host_jit
 from jaxcalib.gaussian import cholesky
 from jaxcalib.optimize import minimize
+from jaxcalib.surrogate.local.frame import Frame, PosteriorShape, steps_along_axes
 from jaxcalib.surrogate.local.kernel import Kernel, log_prior, restarted, search_space
-from jaxcalib.surrogate.local.process import SeparableProcess, principal
+from jaxcalib.surrogate.local.process import SeparableProcess, principal, with_slopes
 from jaxcalib.surrogate.local.transform import OutputTransform
 
 # The kernel is fitted to the leading directions of what a linear fit leaves: at most this many, and
@@ -23,7 +24,9 @@ _DIRECTIONS, _SMALLEST_DIRECTION = 6, 0.03
 # A random simulator's directions count if their variance is this many times the last one's.
 _ABOVE_SCATTER = 2.0
 # The search for hyperparameters sees at most this many runs, since its cost is cubic in them.
-SEARCHED_RUNS = 256
+_SEARCHED_RUNS = 256
+# Among many parameters the linear term alone takes up that many runs, so it sees more.
+_SEARCHED_AMONG_MANY = 512
 # Evaluations of a search that starts afresh, and of one that goes on from an earlier fit.
 _COLD_EVALUATIONS, _WARM_EVALUATIONS = 60, 16
 # A transform must lower the judged runs' log squared errors by this much in all, or it may be luck.
@@ -33,8 +36,8 @@ ERROR_RANK = 32
 # Errors in new directions are given this multiple of their leave-one-out variance, which is too
 # small for a kernel fitted to the same runs. With less, intervals from tables of runs undercover.
 _UNSEEN = 4.0
-# The prior sd of the change in the log of the scatter's variance, over one sd of the core's inputs.
-_TILT = 0.7
+# With Jacobians a search sees at most this many slopes of each run, and this many rows in all.
+_SEARCHED_SLOPES, _SEARCHED_ROWS = 12, 400
 
 
 class WeightedRuns(NamedTuple):
@@ -48,6 +51,8 @@ class WeightedRuns(NamedTuple):
         noise_sd: Each output's measurement error; infinite if it is not measured.
         controls: How many of the inputs are controls.
         random: Whether repeated runs differ.
+        slopes: The outputs' derivatives in the scaled parameters, or NaN; `None` if no run has any.
+        shape: Needed with slopes and among many parameters, where the runs are too few to show it.
     """
 
     unit: Float[np.ndarray, "M D"]
@@ -58,6 +63,8 @@ class WeightedRuns(NamedTuple):
     noise_sd: Float[np.ndarray, " q"]
     controls: int
     random: bool = False
+    slopes: Float[np.ndarray, "M p q"] | None = None
+    shape: PosteriorShape | None = None
 
 
 class Fit(NamedTuple):
@@ -71,21 +78,29 @@ class Fit(NamedTuple):
 @host_jit
 def _search(
     start: Array,
-    centre: Array,
-    whitener: Array,
-    tilt_unit: Array,
+    frame: Frame,
+    steps: Float[Array, "r p"] | None,
     unit: Float[Array, "M D"],
     remoteness: Float[Array, " M"],
-    mask: Float[Array, " M"],
-    y: Float[Array, "M k"],
+    mask: Float[Array, " R"],
+    y: Float[Array, "R k"],
     evaluations: Array,
 ) -> Array:
-    """Maximise the mean log likelihood of the columns of `y`, each with its own variance."""
+    """Maximise the mean log likelihood of the columns of `y`, each with its own variance.
+
+    With `steps`, each run has a row for its value and for its slope along each of them.
+    """
     used, count = (y != 0).any(axis=0), mask.sum()
     share = used / jnp.maximum(used.sum(), 1)
 
     def loss(position: Array) -> Array:
-        matrix = Kernel.at(position, centre, whitener, tilt_unit).gram(unit, remoteness)
+        kernel = Kernel.at(position, frame)
+        if steps is None:
+            matrix = kernel.gram(unit, remoteness)
+        else:
+            stretch = kernel.stretch(unit[:, len(kernel.inverse_lengths) :])
+            tangents = (stretch[:, None] * steps[None]) @ frame.whitener
+            matrix = kernel.gram_with_slopes(unit, remoteness, tangents)
         matrix = jnp.where(jnp.outer(mask, mask) > 0, matrix, np.eye(len(mask)))
         lower = cholesky(jax.lax.stop_gradient(matrix))
         inverse = solve_triangular(lower, np.eye(len(mask)), lower=True)
@@ -99,21 +114,10 @@ def _search(
         linear = 0.5 * jnp.vdot(slope, matrix)
         return value + (linear - jax.lax.stop_gradient(linear)) - share.max() * log_prior(position)
 
-    low, _, high = search_space(len(centre) - len(whitener), len(whitener))
+    low, _, high = search_space(frame)
     return minimize(
         loss, start, low, high, evaluations=evaluations, tolerance=0.01, first_step=0.5
     ).x
-
-
-def _whitener(theta: Float[np.ndarray, "M p"]) -> Float[np.ndarray, "p p"]:
-    """The symmetric inverse root of the rows' covariance, and 0 for a column that is constant."""
-    varies = np.ptp(theta, axis=0) > 0
-    offsets = (theta - theta.mean(axis=0)) * varies
-    sizes, axes = np.linalg.eigh(offsets.T @ offsets / len(theta))
-    # Too few runs span only some directions. The others get the narrowest of their widths.
-    spanned = sizes > 1e-15 * sizes[-1]
-    sizes = np.where(spanned, sizes, sizes[spanned].min(initial=1.0))
-    return axes / np.sqrt(sizes) @ axes.T * np.outer(varies, varies)
 
 
 def _directions(runs: WeightedRuns, scaled: np.ndarray, z: np.ndarray) -> Float[np.ndarray, "k q"]:
@@ -131,6 +135,47 @@ def _directions(runs: WeightedRuns, scaled: np.ndarray, z: np.ndarray) -> Float[
         squares, mixes = principal(left, _DIRECTIONS)
         kept = squares >= min(_ABOVE_SCATTER * squares[-1], squares[0])
     return mixes[kept] @ left
+
+
+def _curved_directions(runs: WeightedRuns, slopes: np.ndarray) -> Float[np.ndarray, "k q"]:
+    """The directions in which the core's `slopes[M, r, q]` differ most from their mean."""
+    core = np.nan_to_num(slopes[: runs.core])
+    weight = (1 + 1e3 * runs.remoteness[: runs.core]) ** -0.5 * core.any(axis=(1, 2))
+    mean = np.tensordot(weight**2, core, 1) / (weight @ weight + 1e-300)
+    left = (weight[:, None, None] * (core - mean)).reshape(-1, core.shape[2])
+    squares, mixes = principal(left, _DIRECTIONS)
+    return mixes[squares >= _SMALLEST_DIRECTION**2 * squares[0]] @ left
+
+
+def _searched(
+    runs: WeightedRuns, frame: Frame, scaled: np.ndarray, slopes: np.ndarray | None, capacity: int
+) -> tuple[np.ndarray | None, ...]:
+    """The arguments of `_search` from `steps` to `y`, for `scaled` outputs and their `slopes`."""
+    steps, known, size = None, np.ones(len(scaled)), min(capacity, _SEARCHED_RUNS)
+    z = (runs.unit - frame.centre)[:, runs.controls :] @ frame.whitener
+    directions, some = _directions(runs, scaled, z), np.arange(min(len(z), size))
+    if slopes is not None:
+        steps = steps_along_axes(frame.whitener)
+        steps = steps[steps.any(axis=1)]
+        steps = steps[:: -(-len(steps) // _SEARCHED_SLOPES)]
+        size, slopes = min(size, _SEARCHED_ROWS // (1 + len(steps))), steps @ slopes
+        if (curved := _curved_directions(runs, slopes)).any():
+            directions = curved
+        scaled, known = with_slopes(scaled, slopes, steps)
+    elif frame.widths is not None:
+        # The core alone would fill the search, and leave the remote runs' errors unknown.
+        size = min(capacity, _SEARCHED_AMONG_MANY)
+        some = np.linspace(0, len(z) - 1, min(len(z), size)).astype(int)
+    leading = scaled @ directions.T
+    leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
+    by_run = (
+        runs.unit,
+        runs.remoteness,
+        known.astype(float).reshape(len(z), -1),
+        leading.reshape(len(z), -1),
+    )
+    unit, remoteness, mask, y = (padded(part[some[:size]], size) for part in by_run)
+    return steps, unit, remoteness, mask.ravel(), y.reshape(-1, _DIRECTIONS)
 
 
 def _unseen_errors(
@@ -158,34 +203,30 @@ def _fit_with(
     t = transform.forward(runs.y)
     offset = t[: runs.core].mean(axis=0) if d else t[0]
     scale = transform.slope(np.sqrt((runs.y[judged] ** 2).mean(axis=0))) / runs.noise_sd
-    centre, whitener = runs.unit[: runs.core].mean(axis=0), _whitener(runs.unit[: runs.core, d:])
-    scaled = (t - offset) * scale
-    leading = scaled @ _directions(runs, scaled, (runs.unit - centre)[:, d:] @ whitener).T
-    leading = padded(leading.T / (np.abs(leading).max(axis=0)[:, None] + 1e-300), _DIRECTIONS).T
-
-    widths = runs.unit[: runs.core].std(axis=0)
-    tilt_unit = runs.random * _TILT / np.where(widths > 0, widths, np.inf)
-    size = min(capacity, SEARCHED_RUNS)
-    searched = (runs.unit, runs.remoteness, np.ones(len(t)), leading)
+    frame, slopes = Frame.of(runs.unit[: runs.core], d, runs.random, runs.shape), runs.slopes
+    if slopes is not None:
+        slopes = slopes * (scale / transform.slope(runs.y))[:, None]
     position = _search(
-        search_space(d, len(whitener), runs.random)[1] if start is None else restarted(start),
-        centre,
-        whitener,
-        tilt_unit,
-        *(padded(part[:size], size) for part in searched),
+        search_space(frame, runs.random)[1] if start is None else restarted(start),
+        frame,
+        *_searched(runs, frame, (t - offset) * scale, slopes, capacity),
         np.int64(_COLD_EVALUATIONS if start is None else _WARM_EVALUATIONS),
     )
     position, nothing = np.asarray(position), 0 * offset
-    kernel = Kernel.at(position, centre, whitener, tilt_unit)
-    process = SeparableProcess.condition(
-        kernel, transform, runs.unit, runs.remoteness, runs.y, offset, nothing[None], nothing
-    )
+    given = runs.unit, runs.remoteness, runs.y, offset, nothing[None], nothing, runs.slopes
+    process = SeparableProcess.condition(Kernel.at(position, frame), transform, *given)
     missed, variance = (part[judged] for part in process.leave_one_out())
     standard = missed / np.sqrt(len(judged) * variance[:, None])
+    if slopes is not None:
+        # The slopes' errors show far more directions, and the values' say how large they are.
+        white = process.held_out(judged)[0].reshape(-1, len(scale))
+        white /= np.sqrt(max(white.any(axis=1).sum(), 1))
+        white = principal(white * scale, ERROR_RANK)[1] @ white
+        standard = np.concatenate([standard, white]) / np.sqrt(2)
     core = t[: runs.core] - t[: runs.core].mean(axis=0)
     # Scatter shows itself in every direction that it has.
     if not runs.random:
-        unseen = _unseen_errors(standard, core, scale, len(whitener) + 1)
+        unseen = _unseen_errors(standard[: len(judged)], core, scale, len(frame.whitener) + 1)
         standard = np.concatenate([standard, unseen])
     errors = principal(standard * scale, ERROR_RANK)[1] @ standard
     rest = np.maximum((standard**2).sum(axis=0) - (errors**2).sum(axis=0), 0.0)

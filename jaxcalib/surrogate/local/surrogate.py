@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcalib._util.arrays import one_or_many, padded
+from jaxcalib._util.arrays import leaf, one_or_many, padded
+from jaxcalib._util.columns import with_columns
 from jaxcalib._util.limits import MAX_DENSE
 from jaxcalib.data import Runs
 from jaxcalib.gaussian import Dense, Gaussian, LowRank, cholesky, independent_sum
+from jaxcalib.surrogate.failures import FailureRegion
+from jaxcalib.surrogate.inputs import InputTransform
 from jaxcalib.surrogate.local.process import SeparableProcess
 from jaxcalib.surrogate.surrogate import Surrogate
-from jaxcalib.surrogate.training import TrainingSet, capacity_for
+from jaxcalib.surrogate.training import TrainingSet, capacity_for, scaled_runs
 from jaxcalib.surrogate.validation import Validation
 
 # The local process fades out while its variance grows from the trusted level to this multiple.
@@ -22,7 +25,18 @@ _FADE = 10.0
 # A back-transformed band is skewed. The sd is that of the normal band that holds it at this width.
 _BAND = 2.0
 # The fields of a process that have a row for each run.
-_PER_RUN = "unit", "remoteness", "y", "z", "weights"
+_PER_RUN = "unit", "remoteness", "y", "z", "slopes"
+
+
+def _resized(process: SeparableProcess, runs: int) -> SeparableProcess:
+    """The `process`, cut or padded with zeros to this many runs."""
+    rows, parts = runs * process.rows_per_run, {name: getattr(process, name) for name in _PER_RUN}
+    parts = jax.tree.map(lambda part: padded(part[:runs], runs), parts)
+    whitener = process.whitener[:rows, :rows]
+    whitener = np.pad(whitener, (0, rows - len(whitener)))
+    return process._replace(
+        whitener=whitener, weights=padded(process.weights[:rows], rows), **parts
+    )
 
 
 class PaddedProcess(NamedTuple):
@@ -34,17 +48,15 @@ class PaddedProcess(NamedTuple):
     @classmethod
     def of(cls, process: SeparableProcess, rows: np.ndarray) -> "PaddedProcess":
         """The padded form."""
-        size = capacity_for(len(rows))
-        grown: dict[str, Any] = {name: padded(getattr(process, name), size) for name in _PER_RUN}
-        whitener = padded(padded(process.whitener, size).T, size).T
-        return cls(process._replace(whitener=whitener, **grown), padded(rows + 1, size) - 1)
+        width = process.rows_per_run
+        size = -(-capacity_for(len(process.weights)) // width)
+        return cls(_resized(process, size), padded(rows + 1, size) - 1)
 
     def trimmed(self) -> tuple[SeparableProcess, np.ndarray]:
         """The process and its rows, on the host and without padding."""
         process, rows = jax.device_get(self)
         size = int((rows >= 0).sum())
-        cut = {name: getattr(process, name)[:size] for name in _PER_RUN}
-        return process._replace(whitener=process.whitener[:size, :size], **cut), rows[:size]
+        return _resized(process, size), rows[:size]
 
 
 def _moments(process: SeparableProcess, t: Any, variance: Any) -> tuple[Any, Any]:
@@ -91,6 +103,33 @@ class LocalSurrogate(Surrogate):
     local: PaddedProcess
     whole: PaddedProcess
     trusted: Float[Any, ""]
+    jacobian: Float[Any, "M q p"] | None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: InputTransform,
+        runs: Runs,
+        local: PaddedProcess,
+        whole: PaddedProcess,
+        trusted: Any,
+        failures: FailureRegion | None,
+    ) -> "LocalSurrogate":
+        """The surrogate whose processes hold some of these finished `runs`."""
+        training, jacobian = TrainingSet.of(runs), None
+        if runs.jacobian is not None:
+            shape = len(runs), runs.outputs, -1
+            jacobian = padded(np.asarray(runs.jacobian).reshape(shape), len(training.mask))
+        parts = local, whole, np.float64(trusted), jacobian
+        return cls(inputs, training, runs.y.ndim == 1, *parts, failures=failures)
+
+    @property
+    def runs(self) -> Runs:
+        runs = super().runs
+        if self.jacobian is None:
+            return runs
+        jacobian = np.asarray(self.jacobian)[: len(runs)].reshape(*runs.y.shape, -1)
+        return with_columns(runs, runs.columns, jacobian=leaf(jacobian))
 
     @property
     def length_scales(self) -> dict[str, np.ndarray]:
@@ -126,7 +165,7 @@ class LocalSurrogate(Surrogate):
 
     @property
     def cost(self) -> int:
-        return 2 * (len(self.whole.rows) + self.training.y.shape[1])
+        return 2 * (len(self.whole.process.weights) + self.training.y.shape[1])
 
     def gaussian_cost(self, points: int, size: int) -> int:
         return points * self.cost + size * min(size, 2 * points * len(self.whole.process.errors))
@@ -195,14 +234,14 @@ class LocalSurrogate(Surrogate):
         return Validation(y[kept], mean[kept], sd[kept])
 
     def update(self, runs: Runs) -> "LocalSurrogate":
-        training = TrainingSet.of(self.runs + runs, len(self.training.mask))
-        new = np.arange(self.training.size, training.size)
-        x, theta, y = (np.asarray(part)[new] for part in (training.x, training.theta, training.y))
-        unit = np.column_stack([self.domain.to_unit(x), self.parameters.to_unit(theta)])
+        runs = self.runs + runs
+        runs = runs[runs.finished]
+        new = np.arange(self.training.size, len(runs))
+        added = scaled_runs(runs[new], self.domain, self.parameters)
 
         def grown(part: PaddedProcess) -> PaddedProcess:
             process, rows = part.trimmed()
-            return PaddedProcess.of(process.with_runs(unit, y), np.append(rows, new))
+            return PaddedProcess.of(process.with_runs(*added), np.append(rows, new))
 
-        parts = grown(self.local), grown(self.whole), self.trusted
-        return LocalSurrogate(self.inputs, training, self.scalar, *parts, failures=self.failures)
+        parts = grown(self.local), grown(self.whole), self.trusted, self.failures
+        return self.of(self.inputs, runs, *parts)
