@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
+# Some of the peers have no build for Python 3.15 yet.
+PEERS_PYTHON ?= python3.13
 
 .PHONY: demo test test-all lint benchmark gpu notebooks peers
 
@@ -46,6 +48,6 @@ peers: .venv/.developing $(PEERS)/.installed
 	touch $@
 
 $(PEERS)/.installed: benchmarks/peers.txt
-	$(PYTHON) -m venv $(PEERS)
+	$(PEERS_PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet --requirement $<
 	touch $@

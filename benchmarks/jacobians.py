@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import jaxcalib as jc
-from benchmarks import many_parameters, suite
+from benchmarks import exact_models, suite
 from benchmarks.timing import clock
 
 # The fewest runs, of 5, 7, 10, 15 and 25 a parameter, at which seeds 0 to 2 are all close without
@@ -48,8 +48,8 @@ def row(name, seed, jacobian):
     if name in RUNS:
         exact = suite.exact(name, case, seed)
     else:
-        nuts = many_parameters.numpyro_nuts(*many_parameters.aquifer(case.p), y)
-        exact = case.unit(np.asarray(nuts(jax.random.key(0))).reshape(-1, case.p))
+        nuts = exact_models.by_numpyro(exact_models.aquifer(case.p)._replace(y=y))
+        exact = case.unit(np.asarray(nuts(0)).reshape(-1, case.p))
     draws, check = case.unit(result.posterior.pooled), result.posterior.check
     return (
         f"{name:12}seed {seed:<4}{len(result.runs):4} runs  gsKL {suite.gskl(draws, exact):<8.2g}"

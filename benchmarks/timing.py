@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 HERE = Path(__file__).parent
+PEERS_PYTHON = HERE.parent / ".venv-peers" / "bin" / "python"
 
 
 class Timed(NamedTuple):
@@ -33,12 +34,11 @@ def timed(fn, repeats=5):
 
 
 def peer(task, repeats=3, limit=None, **arrays):
-    python = HERE.parent / ".venv-peers" / "bin" / "python"
-    if not python.exists():
+    if not PEERS_PYTHON.exists():
         raise SystemExit("The peers are not installed. Run: make peers")
     with tempfile.TemporaryDirectory() as folder:
         np.savez(inputs := Path(folder) / "inputs.npz", **arrays)
-        command = [python, HERE / "peer_tasks.py", task, inputs, str(repeats)]
+        command = [PEERS_PYTHON, HERE / "peer_tasks.py", task, inputs, str(repeats)]
         output = subprocess.run(
             command, check=True, stdout=subprocess.PIPE, text=True, timeout=limit
         ).stdout

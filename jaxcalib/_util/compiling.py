@@ -11,9 +11,9 @@ from threadpoolctl import ThreadpoolController
 from jaxcalib._util.process import compiler_options
 
 
-def host_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+def host_jit(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit` for a function that only the host calls, with options that compile it sooner."""
-    return jax.jit(fn, compiler_options=compiler_options())
+    return jax.jit(fn, compiler_options=compiler_options(), **options)
 
 
 @cache

@@ -231,6 +231,7 @@ def check_posterior(
 
     `linearise(draws, probes)` takes slopes by steps of `probes`; by default, those of the model.
     """
+    approximate = linearise is not None or problem.model.approximate
     linearise = linearise or partial(_linearise, problem, data)
     free, observed = len(problem.prior.free), ~np.isnan(np.asarray(data.y))
     sd = draws[:, :free].std(axis=0)
@@ -263,9 +264,9 @@ def check_posterior(
         sd / prior_sd,
         *_identifiability(information),
         pull,
-        np.clip(1 - _widths(exact) / _widths(information), 0, 1),
+        np.clip(1 - _widths(exact) / _widths(information), 0, 1) if approximate else np.zeros(free),
         float(np.nanmean(linear.surrogate_variance)),
-        _divergence(information, exact),
+        _divergence(information, exact) if approximate else 0.0,
     )
     stated, size = linear.log_likelihood[best], checks.misfit_size
     if not checks.misfit:

@@ -41,7 +41,7 @@ def _prior_draws(key: PRNGKeyArray, target: Target) -> Array:
 
 @host_jit
 def _modes(target: Target, z: Array, log_parts: Array) -> SearchState:
-    return find_modes(target, z, jnp.sum(log_parts, axis=1), _STARTS)
+    return find_modes(target, z, jnp.sum(log_parts, axis=1), _STARTS, necks=False)
 
 
 def laplace_particles(key: PRNGKeyArray, target: Target) -> Particles | None:

@@ -6,10 +6,11 @@ so a poor one costs efficiency and not accuracy.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
@@ -31,6 +32,9 @@ _DAMPING_RELIEF = 6
 _MAX_STEP = 3
 # Laplace's masses are rough, so each mode also gets this multiple of the root of its share.
 _SMALL_MODE_BOOST = 0.3
+# Further searches give the prior only these weights. They end along the way from a mode to the best
+# fit, which in a funnel is a neck too narrow for the particles to find.
+_PRIOR_WEIGHTS = np.geomspace(0.5, 0.01, 8)
 # The highest mode is searched for from this many of the best posterior draws.
 _MAP_STARTS = 4
 
@@ -58,12 +62,16 @@ class SearchState(NamedTuple):
 
 
 class LevenbergMarquardt(NamedTuple):
-    """Maximises `N(y; gaussian(z)) · exp(log_prior(z))`, for a prior of about unit precision."""
+    """Maximises `N(y; gaussian(z)) · exp(log_prior(z))`, for a prior of about unit precision.
+
+    The prior is raised to the power `prior_weight`.
+    """
 
     gaussian: Callable[[Array], Gaussian]
     y: Float[Array, " m"]
     log_prior: Callable[[Array], Array]
     constant_covariance: bool
+    prior_weight: Array | float = 1.0
 
     def _linearise(self, z: Array, steps: Array) -> tuple[Array, Array, Array]:
         """The log density, its gradient and the Fisher information at `z`."""
@@ -73,7 +81,7 @@ class LevenbergMarquardt(NamedTuple):
         slopes = (nearby.mean[1:] - here.mean[None]) / steps[:, None]
         white = here.whiten(jnp.column_stack([self.y - here.mean, slopes.T]))
         residual, jacobian = white[:, 0], white[:, 1:]
-        log_prior, gradient = jax.value_and_grad(self.log_prior)(z)
+        log_prior, gradient = jax.value_and_grad(lambda z: self.prior_weight * self.log_prior(z))(z)
         gradient += residual @ jacobian
         information = jacobian.T @ jacobian
         if not self.constant_covariance:
@@ -100,7 +108,7 @@ class LevenbergMarquardt(NamedTuple):
             SearchState(z, log_density, gradient, information, damping, state.step),
             state._replace(damping=state.damping + 2 * curvature),
         )
-        root = precision_root(state.information, 1 + state.damping)
+        root = precision_root(state.information, self.prior_weight + state.damping)
         step = cho_solve((root, True), state.gradient)
         shrinkage = jax.lax.rsqrt(1 + (step @ step / _MAX_STEP**2) ** 2) ** 0.5
         return state._replace(step=shrinkage * step)
@@ -111,7 +119,7 @@ class LevenbergMarquardt(NamedTuple):
         return jax.lax.scan(lambda state, _: (self.step(state), None), first, length=steps)[0]
 
     def find_mode(
-        self, start: Array, tolerance: float, max_steps: int, difference: float = _DIFFERENCE
+        self, start: Array, tolerance: Any, max_steps: int, difference: float = _DIFFERENCE
     ) -> SearchState:
         """Take steps until less than about `tolerance` nats are left to gain."""
 
@@ -136,18 +144,29 @@ def _search(target: Target, log_prior: Callable[[Array], Array]) -> LevenbergMar
 
 
 def find_modes(
-    target: Target, z: Float[Array, "K r"], log_density: Float[Array, " K"], half: int = 0
+    target: Target,
+    z: Float[Array, "K r"],
+    log_density: Float[Array, " K"],
+    half: int = 0,
+    necks: bool = True,
 ) -> SearchState:
     """The ends of searches from some of the prior draws `z`. Several may be at the same mode.
 
     One `half` start from the best draws and one from arbitrary ones, since draws near a narrow mode
-    can have low density.
+    can have low density. With `necks`, a few more end nearer to the best fit.
     """
     search, dimension = _search(target, target.problem.unknowns.latent_log_prob), z.shape[1]
     half = half or 16 + 2 * min(dimension, 8)  # More dimensions can hide more modes.
-    starts = jnp.concatenate([z[jnp.argsort(-log_density)[:half]], z[:half]])
-    cost = target.cost * (dimension + 1)
-    return blocked(lambda z: search.find_mode(z, tolerance=0.005, max_steps=60), starts, cost)
+    ranked, weights = z[jnp.argsort(-log_density)], _PRIOR_WEIGHTS[: None if necks else 0]
+    starts = jnp.concatenate([ranked[:half], z[:half], ranked[: len(weights)]])
+
+    def find(row: tuple[Array, Array]) -> SearchState:
+        start, weight = row
+        end = search._replace(prior_weight=weight).find_mode(start, 0.005 * weight, max_steps=60)
+        return end._replace(log_density=end.log_density + (1 - weight) * search.log_prior(end.z))
+
+    rows = starts, jnp.asarray(np.append(np.ones(2 * half), weights))
+    return blocked(find, rows, target.cost * (dimension + 1))
 
 
 def tempered_mixture(modes: SearchState, power: Array) -> Mixture:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcalib._util.arrays import leaf
+from jaxcalib._util.compiling import one_blas_thread
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_PREDICTED
 from jaxcalib._util.result import Result, saved
@@ -160,7 +161,8 @@ class Posterior(Result, Judged):
     @cached_property
     def examination(self) -> PosteriorChecks:
         """The posterior checks: residuals, identifiability, and the surrogate's share of error."""
-        return check_posterior(self.problem, self.data, self.pooled)
+        with one_blas_thread():
+            return check_posterior(self.problem, self.data, self.pooled)
 
     @cached_property
     def mode(self) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Run SMC or NUTS from the host, and try again with more effort if the chains mix poorly."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -13,9 +12,11 @@ from scipy.special import logsumexp
 
 from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.keys import host_keys
+from jaxcalib._util.modules import with_fields
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import thinned
 from jaxcalib.inference.from_mode import bridge_evidence, laplace_particles, log_densities
+from jaxcalib.inference.hamiltonian import ShortChains, Tuning, better_spread, short_chains
 from jaxcalib.inference.moves import INDEPENDENT
 from jaxcalib.inference.nuts import NUTS
 from jaxcalib.inference.posterior import Posterior
@@ -33,6 +34,10 @@ _HOPELESS = 1.25 * INDEPENDENT
 _ACCEPTANCE, _RETRY, _RETRY_AFTER_DIVERGENCE = 0.85, (0.95, 4), (0.98, 2)
 # From this many unknowns gradients pay, and beyond the second number SMC would take too long.
 _MANY_UNKNOWNS, _MOST_FOR_SMC = 16, 32
+# Hamiltonian Monte Carlo runs about this many chains, at first for a pilot run. Then come a target
+# acceptance and the moves for each draw, and those of a second attempt.
+_SHORT_CHAINS, _PILOT = 32, Tuning(warmup=20, moves=32, acceptance=0.8)
+_HMC_ATTEMPTS = (0.9, 1), (0.98, 1)
 # Two samples agree if their distribution functions are this many Bernoulli sds apart at these
 # levels. That is several times their sampling error, and still shows a missing mode.
 _AGREEMENT, _LEVELS = 0.25, np.array([0.02, *np.arange(1, 10) / 10, 0.98])
@@ -124,18 +129,57 @@ def _nuts(
     return posterior
 
 
+@partial(host_jit, static_argnums=4)
+def _short_chains(
+    key: PRNGKeyArray, target: Target, starts: Array, spread: Array, draws: int, tuning: Tuning
+) -> ShortChains:
+    return short_chains(key, target.log_density, starts, spread, draws, tuning)
+
+
+def _hmc(key: PRNGKeyArray, target: Target, particles: Particles, size: SampleSize) -> Posterior:
+    """Short chains from the `particles`, joined end to end. A pilot run improves the whitening."""
+    fit, keys, each = np.asarray(particles.z), host_keys(key), -(-_SHORT_CHAINS // size.chains)
+    draws, undefined = max(-(-size.draws // each), _PILOT.moves), float(particles.undefined)
+
+    def run(starts: np.ndarray, spread: np.ndarray, tuning: Tuning) -> ShortChains:
+        white = np.linalg.solve(spread.T, starts.T).T
+        return jax.device_get(_short_chains(next(keys), target, white, spread, draws, tuning))
+
+    covariance = np.cov(fit.T)
+    spread = np.linalg.cholesky(covariance + np.diag(1e-13 * np.diag(covariance))).T
+    pilot = run(np.resize(fit, (each * size.chains, len(spread))), spread, _PILOT)
+    z, gradient = (part[:, : _PILOT.moves] for part in (pilot.z, pilot.gradient))
+    for acceptance, thinning in _HMC_ATTEMPTS:
+        spread, length = better_spread(spread, *map(np.concatenate, (z, np.nan_to_num(gradient))))
+        tuning = Tuning(_PILOT.warmup, thinning * draws, acceptance, length)
+        z, _, gradient, diverged = run(z[:, -1], spread, tuning)
+        joined = z.reshape(size.chains, -1, z.shape[2])[:, : size.draws]
+        values = _values(target.problem, joined)
+        posterior = Posterior(
+            target.problem, target.data, values, "hmc", int(diverged), np.nan, undefined
+        )
+        if posterior.diagnostics.well_mixed:
+            break
+    return posterior
+
+
 def _from_mode(
-    key: PRNGKeyArray, target: Target, library: str, size: SampleSize
+    key: PRNGKeyArray, target: Target, sampler: str, size: SampleSize
 ) -> Posterior | None:
-    """NUTS from a Laplace fit; `None` if there are several modes, or SMC may do better."""
+    """Chains from a Laplace fit; `None` if there are several modes, or SMC may do better."""
     if (particles := laplace_particles(key, target)) is None:
         return None
-    posterior, r = _nuts(key, target, particles, library, size), particles.z.shape[1]
+    posterior, r = (
+        _hmc(key, target, particles, size) if sampler == "auto" else None,
+        len(particles.z.T),
+    )
+    if not (posterior and posterior.diagnostics.well_mixed):
+        posterior = _nuts(key, target, particles, sampler if sampler in NUTS else "blackjax", size)
     if not posterior.converged and not posterior.diagnostics.well_mixed and r <= _MOST_FOR_SMC:
         return None
     z = np.asarray(to_latents(target.problem, posterior.pooled))
     evidence = bridge_evidence(key, partial(log_densities, target), np.asarray(particles.z), z)
-    return replace(posterior, log_evidence=evidence)
+    return with_fields(posterior, log_evidence=evidence)
 
 
 def _agree(posterior: Posterior, particles: Particles) -> bool:
@@ -148,14 +192,13 @@ def _agree(posterior: Posterior, particles: Particles) -> bool:
 def run_sampler(key: PRNGKeyArray, target: Target, sampler: str, size: SampleSize) -> Posterior:
     """The posterior by the named `sampler`. `"auto"` tries SMC, NUTS, then SMC with more moves.
 
-    Among many unknowns, NUTS from the mode comes first.
+    Among many unknowns, chains from the mode come first.
     """
     smc_key, nuts_key = islice(host_keys(key), 2)
     many = target.problem.unknowns.dimension >= _MANY_UNKNOWNS
-    if many and sampler != "smc" and target.problem.model.differentiable:
-        library = sampler if sampler in NUTS else "blackjax"
-        if posterior := _from_mode(nuts_key, target, library, size):
-            return posterior
+    by_gradients = many and sampler != "smc" and target.problem.model.differentiable
+    if by_gradients and (posterior := _from_mode(nuts_key, target, sampler, size)):
+        return posterior
     if sampler in NUTS:
         return _nuts(nuts_key, target, next(populations(smc_key, target)), sampler, size)
 
