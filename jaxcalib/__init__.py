@@ -18,9 +18,13 @@ lazy from .analysis.sensitivity import sobol_indices as sobol_indices
 lazy from .data import Observations as Observations
 lazy from .data import Runs as Runs
 lazy from .design import criteria as criteria
+lazy from .design.campaign import Campaign as Campaign
+lazy from .design.campaign import simulate_campaigns as simulate_campaigns
 lazy from .design.objective import design_objective as design_objective
 lazy from .design.optimize import gain_curve as gain_curve
 lazy from .design.optimize import optimize_design as optimize_design
+lazy from .design.outputs import Selection as Selection
+lazy from .design.outputs import choose_outputs as choose_outputs
 lazy from .design.relax import relax_design as relax_design
 lazy from .design.results import Design as Design
 lazy from .design.results import Relaxation as Relaxation

@@ -104,7 +104,8 @@ def _stacked(columns: list[Any], names: Names | None, what: str) -> Any:
         try:
             parts.append(floats(column))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{label} does not hold numbers: {error}") from error
+            mend = "For named levels, pass the table through the Box's rows()."
+            raise ValueError(f"{label} does not hold numbers: {error}. {mend}") from error
     if len({part.shape for part in parts} - {()}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts[:8])
         raise ValueError(f"The columns of {what} have shapes {shapes}; they need one length.")

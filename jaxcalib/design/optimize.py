@@ -11,18 +11,20 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxcalib._util.arrays import check_count, is_traced, leaf, table
 from jaxcalib._util.keys import as_key, numpy_generator
-from jaxcalib._util.limits import MAX_POINTS
+from jaxcalib._util.limits import MAX_POINTS, MAX_SEARCHED_POINTS
 from jaxcalib._util.modules import with_fields
 from jaxcalib.data import Observations
-from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.budget import Budget
+from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.problem import DesignProblem, SampleAverage, evaluate
 from jaxcalib.design.results import Design, GainCurve
 from jaxcalib.design.samples import SampleSizes, independent_samples, new_seed
 from jaxcalib.design.score import score_all
 from jaxcalib.design.search.anneal import anneal
+from jaxcalib.design.search.priced import priced_search
 from jaxcalib.design.search.region import UNDEFINED, Region, region_for
-from jaxcalib.design.search.rounds import run_rounds
+from jaxcalib.design.search.rounds import SEARCH_DEGENERACY, is_accurate, run_rounds
 from jaxcalib.design.sizes import FEWEST_DRAWS, DesignSize, pilot_sizes, search_sizes
 from jaxcalib.design.tabulated import ACCURATE, tabulated
 from jaxcalib.problem.matching import check_names
@@ -32,16 +34,14 @@ from jaxcalib.problem.solvers import NO_DERIVATIVE
 from jaxcalib.space.box import Box
 
 METHODS = ("auto", "forward", "gradient", "anneal")
-# A search bears more weight degeneracy than a score, since a smooth bias hardly moves the optimum.
-SEARCH_DEGENERACY = 0.08
-# A search has so few local nodes that even a near-normal posterior leaves an ESS of about 6.
-_LOCAL_DEGENERACY = 0.25
 # An optimised design is about as informative as this many copies of a space-filling one.
 OPTIMISED_GAIN = 2.0
 # A round exchanges at most this many rows, and drops at most this many, which bounds its time.
 _MAX_EXCHANGED, _MAX_DROPPED = 24, 8
 # Beyond this many points, a criterion that simulates gets half as many rounds.
 _MANY_POINTS = 30
+# Prices such as 0.1 are rounded, which must not cost a point.
+_ROUNDED_PRICE = 1e-13
 
 
 def sample_averages(
@@ -97,6 +97,8 @@ def _for_search_and_score(
     if given is not None and (given.x.min() < domain.low[0] or given.x.max() > domain.high[0]):
         ends = min(given.x.min(), domain.low[0]), max(given.x.max(), domain.high[0])
         domain = Box({domain.names[0]: ends})
+    elif any(domain.choices):
+        domain = Box({domain.names[0]: (domain.low[0], domain.high[0])})
     if (solved := tabulated(key, problem, domain)) is None:
         return design_problem, design_problem
     searched = design_problem._replace(problem=solved.problem)
@@ -131,7 +133,7 @@ def search(
         if method == "auto" and not expensive:
             rounds += _exchange_rounds(average, region, n)
         x, losses, degeneracy = run_rounds(rng, average, region, x, rounds, gradients)
-        if not degeneracy > (_LOCAL_DEGENERACY if average.sizes.fits else SEARCH_DEGENERACY):
+        if is_accurate(average, degeneracy):
             break
         # On larger samples, only the methods with no other way to improve it rebuild the design.
         forward = forward and method in ("forward", "anneal")
@@ -141,9 +143,41 @@ def search(
     return leaf(x[np.lexsort(x.T[::-1])]), np.where(losses < UNDEFINED, losses, np.nan)
 
 
+def rows_for_budget(
+    design_problem: DesignProblem, budget: Budget, region: Region, n: int | None
+) -> tuple[Array, float]:
+    """As many rows as could be bought, or `n`; and the share of them that typical prices buy."""
+    if not isinstance(design_problem.criterion, ParameterCriterion):
+        raise TypeError(f"{design_problem.criterion.label} cannot weigh more points against fewer.")
+    prices = budget.checked_prices(region.pool)
+    most = int(float(budget.spend) / prices.min() * (1 + _ROUNDED_PRICE))
+    if n is None and most > MAX_SEARCHED_POINTS:
+        raise ValueError(
+            f"At {prices.min():g} each, {most:,} points could be bought, and the limit of a search "
+            f"is {MAX_SEARCHED_POINTS}. Give n, the most points that you would measure."
+        )
+    n = most if n is None else min(check_count(n, "n", most=MAX_SEARCHED_POINTS), most)
+    x = np.resize(np.asarray(region.pool), (n, len(region.domain)))
+    return leaf(x), min(float(budget.spend) / np.median(prices) / n, 1.0)
+
+
+def search_within(
+    rng: np.random.Generator,
+    averages: Iterable[SampleAverage],
+    region: Region,
+    budget: Budget,
+    x: Array,
+    count: int = 0,
+) -> tuple[Array, np.ndarray]:
+    """`search` within a `budget`, for at most the rows of `x`, and from its first `count`."""
+    pairs = ((each, not region.discrete and _has_gradient(each, x)) for each in averages)
+    bought, losses = priced_search(rng, pairs, replace(region, budget=budget), np.asarray(x), count)
+    return leaf(bought), losses
+
+
 def _repaired(region: Region, n: int, start: Any) -> Array | None:
     """The user's `start` made feasible, or `None` if that fails."""
-    x = table(start, "start", region.domain.names)
+    x = table(region.domain.numbered(start), "start", region.domain.names)
     if len(x) != n:
         raise ValueError(f"start has shape {x.shape}, but n = {n} needs {(n, x.shape[1])}.")
     x = region.repair(region.nearest(jnp.nan_to_num(region.domain.to_unit(x))))
@@ -165,10 +199,12 @@ def optimize_design(
     key: PRNGKeyArray,
     problem: Problem,
     domain: Box,
-    n: int,
+    n: int | None,
     criterion: Criterion = KL(),  # noqa: B008
     *,
     given: Observations | None = None,
+    cost: Any = None,
+    spend: float | None = None,
     candidates: Any = None,
     min_distance: float | None = None,
     constraint: Callable[[Array], Any] | None = None,
@@ -180,6 +216,8 @@ def optimize_design(
 
     Args:
         given: Observations already made; the design then adds to them.
+        cost: The price of a point: a JAX function of `x[d]`, a number, or one for each candidate.
+        spend: The most that the points may cost together. `n` is then the most points, or `None`.
         candidates: The only points allowed, `[C, d]`.
         min_distance: The least Euclidean distance between the design's points, in your units.
         constraint: A JAX function of one point `x[d]`, at most 0 wherever the point is allowed.
@@ -190,6 +228,8 @@ def optimize_design(
 
     >>> jc.optimize_design(key, problem, domain, n=2).x.tolist()
     [[1.0], [1.0]]
+    >>> jc.optimize_design(key, problem, domain, None, cost=lambda x: 1 + x[0], spend=6.1).x.shape
+    (3, 1)
     """
     if method not in METHODS:
         raise ValueError(f"method= takes one of {METHODS}; got {method!r}.")
@@ -200,46 +240,69 @@ def optimize_design(
         if candidates is not None:
             raise ValueError("Gradients cannot move between candidates; see jc.relax_design.")
     design_problem = DesignProblem.checked(with_domain(problem, domain), criterion, given)
-    n, steps = check_count(n, "n", most=MAX_POINTS), check_count(steps, "steps", most=10**7)
+    steps = check_count(steps, "steps", most=10**7)
     region = region_for(key := as_key(key), domain, candidates, min_distance, constraint)
-    repaired = None if start is None else _repaired(region, n, start)
-    x = region.feasible_design(key, n) if repaired is None else repaired
+    listed = None if candidates is None else domain.rows(candidates, "candidates")
+    if (budget := Budget.of(cost, spend, listed)) is None:
+        n = check_count(n, "n", most=MAX_POINTS)
+        repaired = None if start is None else _repaired(region, n, start)
+        x = region.feasible_design(key, n) if repaired is None else repaired
+    elif method != "auto" or start is not None:
+        raise ValueError("A search under a budget takes no method= and no start=.")
+    else:
+        x, weight = rows_for_budget(design_problem, budget, region, n)
     design_problem.problem.prepare(x)
     DesignSize.of(design_problem, x).check_search(criterion)
     search_rng, score_rng = numpy_generator(key).spawn(2)
     searched, scored = _for_search_and_score(key, design_problem, domain, x)
-    averages = sample_averages(key, searched, x, OPTIMISED_GAIN)
-    x, losses = search(search_rng, averages, region, x, repaired is None, method, steps)
+    if budget is None:
+        averages = sample_averages(key, searched, x, OPTIMISED_GAIN)
+        x, losses = search(search_rng, averages, region, x, repaired is None, method, steps)
+    else:
+        averages = sample_averages(key, searched, x, OPTIMISED_GAIN * weight)
+        x, losses = search_within(search_rng, averages, region, budget, x)
     score = score_all(score_rng, scored, [x])[0]
     if scored is not design_problem:
         score = replace(score, method=f"{score.method}, on a table of the solutions")
-    return Design(domain.names, x, score, design_problem.sign * losses)
+    spent = None if budget is None else float(budget.prices(x).sum())
+    return Design(domain.names, x, score, design_problem.sign * losses, spent, domain.levels)
 
 
 def gain_curve(
     key: PRNGKeyArray,
     problem: Problem,
     domain: Box,
-    sizes: Iterable[int],
+    sizes: Iterable[Any] | None,
     criterion: Criterion = KL(),  # noqa: B008
     *,
     given: Observations | None = None,
+    cost: Any = None,
+    spend: Iterable[float] | None = None,
     candidates: Any = None,
     min_distance: float | None = None,
     constraint: Callable[[Array], Any] | None = None,
 ) -> GainCurve:
     """How many measurements are needed? The best design's score for each of the `sizes`.
 
+    With a `cost`, the curve is over sums of money instead, given as `sizes` or as `spend`.
+
     >>> curve = jc.gain_curve(key, problem, domain, [1, 2], jc.criteria.Fisher("trace"))
     >>> [round(score.value) for score in curve.values()]
     [100, 200]
     """
+    if (sizes is None) == (spend is None) or (spend is not None and cost is None):
+        raise ValueError("Give the sizes to compare; or cost=, and the sums of money to compare.")
     options = {"candidates": candidates, "min_distance": min_distance, "constraint": constraint}
+
+    def best(size: Any) -> Design:
+        n, money = (size, None) if cost is None else (None, size)
+        return optimize_design(
+            key, problem, domain, n, criterion, given=given, cost=cost, spend=money, **options
+        )
+
     # The largest comes first, so that one beyond a limit is refused before any work.
-    largest_first = {
-        n: optimize_design(key, problem, domain, n, criterion, given=given, **options)
-        for n in sorted(set(sizes), reverse=True)
-    }
+    wanted: Any = spend if sizes is None else sizes
+    largest_first = {size: best(size) for size in sorted(set(wanted), reverse=True)}
     if not largest_first:
         raise ValueError("sizes is empty; give the numbers of points to compare, as in [2, 4, 8].")
     designs = dict(reversed(largest_first.items()))

@@ -11,7 +11,7 @@ from jaxcalib._util.callables import renewed
 from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.mapping import blocked, one_by_one
 from jaxcalib.data import Observations
-from jaxcalib.design.criteria.base import Criterion
+from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.estimators import CriterionValue
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, SampleSizes
@@ -42,6 +42,8 @@ class DesignProblem(NamedTuple):
             raise ValueError("Planned measurements need an error: give Problem(..., noise_sd=...).")
         if given is not None:
             given = pooled(problem.check(given), problem.noise)
+        if isinstance(criterion, ParameterCriterion) and criterion.target is not None:
+            criterion.target.check(problem)
         return cls(problem, renewed(criterion), given)
 
     @property
@@ -74,17 +76,19 @@ class SampleAverage(NamedTuple):
         return self.design_problem.sign * self.estimate(x, weight, temperature).value
 
     def losses_with_row(
-        self, x: Array, weight: Array, row: Array, points: Float[Array, "C d"]
+        self, x: Array, weight: Array, row: Array, points: Float[Array, "C d"], counts: Array
     ) -> Float[Array, " C"]:
-        """The loss with each of the `points` in turn as that `row` of the design."""
+        """The loss with each of the `points` in turn as that `row`, counted so many times."""
 
-        def loss(point: Array) -> Array:
-            return self.loss(x.at[row].set(point), weight, _RANKING_TEMPERATURE)
+        def loss(trial: tuple[Array, Array]) -> Array:
+            design = x.at[row].set(trial[0]), weight.at[row].set(trial[1])
+            return self.loss(*design, _RANKING_TEMPERATURE)
 
         if self.sizes.nodes:
-            return one_by_one(loss, points)
+            return one_by_one(loss, (points, counts))
         problem = self.design_problem.problem
-        return blocked(loss, points, self.sizes.draws * problem.cost(x) * len(problem.names))
+        size = self.sizes.draws * problem.cost(x) * len(problem.names)
+        return blocked(loss, (points, counts), size)
 
     def subsample(self, sizes: SampleSizes, block: Array) -> "SampleAverage":
         """The objective on smaller `sizes`: the `block`-th block of draws, and the first nodes."""
@@ -126,7 +130,7 @@ def explain_undefined(problem: Problem, x: Array) -> ValueError:
             )
     return ValueError(
         f"The criterion is not finite at x = {np.asarray(x).tolist()}. The model may overflow far "
-        "out in the prior, or its derivative or your own psi or loss may not be finite there."
+        "out in the prior, or its derivative or your psi, loss or target may not be finite there."
     )
 
 

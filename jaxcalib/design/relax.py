@@ -13,15 +13,22 @@ from jaxcalib._util.compiling import host_jit
 from jaxcalib._util.keys import as_key, numpy_generator
 from jaxcalib._util.limits import MAX_CANDIDATES, MAX_POINTS
 from jaxcalib.data import Observations
+from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.fisher import Fisher
 from jaxcalib.design.criteria.posterior import KL
-from jaxcalib.design.optimize import OPTIMISED_GAIN, SEARCH_DEGENERACY, sample_averages, search
+from jaxcalib.design.optimize import (
+    OPTIMISED_GAIN,
+    rows_for_budget,
+    sample_averages,
+    search,
+    search_within,
+)
 from jaxcalib.design.problem import DesignProblem, SampleAverage, explain_undefined
 from jaxcalib.design.results import Relaxation
 from jaxcalib.design.score import score_all
 from jaxcalib.design.search.region import region_for
-from jaxcalib.design.search.rounds import FIRST_TEMPERATURE
+from jaxcalib.design.search.rounds import FIRST_TEMPERATURE, SEARCH_DEGENERACY
 from jaxcalib.design.sizes import DesignSize
 from jaxcalib.optimize import minimize
 from jaxcalib.problem.problem import Problem
@@ -51,6 +58,7 @@ _compiled_loss_and_gradient = host_jit(_loss_and_gradient)
 def _optimise_weights(average: SampleAverage, candidates: Array, n: Array) -> tuple[Any, ...]:
     """The best weights, their loss, the duality gap, and the degeneracy of the nodes' weights.
 
+    All the weight on one candidate gives it its entry of `n` measurements.
     For a convex loss, no weights can gain more than the gap: the equivalence theorem.
     """
     criterion, count = average.design_problem.criterion, len(candidates)
@@ -79,7 +87,7 @@ def _optimise_weights(average: SampleAverage, candidates: Array, n: Array) -> tu
     return best, loss, best @ gradient - gradient.min(), 0.0
 
 
-def _best_weights(average: SampleAverage, candidates: np.ndarray, n: float) -> tuple[Any, ...]:
+def _best_weights(average: SampleAverage, candidates: np.ndarray, n: np.ndarray) -> tuple[Any, ...]:
     """As `_optimise_weights`, through a working set if the candidates are many."""
     if len(candidates) <= MAX_POINTS:
         return jax.device_get(_optimise_weights(average, candidates, n))
@@ -87,7 +95,7 @@ def _best_weights(average: SampleAverage, candidates: np.ndarray, n: float) -> t
     unit = candidates / np.where(ranges > 0, ranges, 1.0)
     working = spread_first(unit, _WORKING_SET)
     for _ in range(_RENEWALS):
-        working_weights = np.asarray(_optimise_weights(average, candidates[working], n)[0])
+        working_weights = np.asarray(_optimise_weights(average, candidates[working], n[working])[0])
         weights = np.bincount(working, working_weights, len(candidates)) + _MIN_WEIGHT
         weights /= weights.sum()
         loss, gradient = jax.device_get(
@@ -114,7 +122,10 @@ def _efficiency(design_problem: DesignProblem, loss: float, best_loss: float) ->
         return None
     psi = criterion.psi
     if psi.maximize and psi.is_one_of("logdet"):
-        efficiency = math.exp(min(best_loss - loss, 0) / len(criterion.of_interest(problem)))
+        size = jax.eval_shape(
+            criterion.quantity(problem), np.zeros(problem.unknowns.dimension)
+        ).size
+        efficiency = math.exp(min(best_loss - loss, 0) / size)
     elif psi.maximize and psi.is_one_of("trace", "min_eigenvalue"):
         efficiency = loss / best_loss
     elif not psi.maximize and psi.is_one_of("trace_inverse"):
@@ -135,15 +146,18 @@ def relax_design(
     key: PRNGKeyArray,
     problem: Problem,
     candidates: Any,
-    n: int,
+    n: int | None,
     criterion: Criterion = KL(),  # noqa: B008
     *,
     given: Observations | None = None,
+    cost: Any = None,
+    spend: float | None = None,
 ) -> Relaxation:
     """Share `n` measurements among the `candidates[C, d]`.
 
     A candidate of weight w has its noise precision multiplied by `n·w`. The weights are optimised
-    by gradient and rounded, and row exchanges then improve the rounding.
+    by gradient and rounded, and row exchanges then improve the rounding. With `cost` and `spend`,
+    as in `optimize_design`, the money is shared instead, and `n` is `None`.
 
     >>> relaxed = jc.relax_design(key, problem, [0.0, 0.5, 1.0], 2, jc.criteria.Fisher())
     >>> relaxed.weights.round(3).tolist(), round(relaxed.efficiency, 3)
@@ -163,24 +177,42 @@ def relax_design(
         )
     candidates = problem.points(candidates, "candidates", given)
     check_count(len(candidates), "The number of candidates", most=MAX_CANDIDATES)
-    n, size = check_count(n, "n", most=MAX_POINTS), DesignSize.of(design_problem, candidates)
+    key, pool, size = as_key(key), np.asarray(candidates), DesignSize.of(design_problem, candidates)
+    region = region_for(key, _bounding_box(pool), pool)
+    if (budget := Budget.of(cost, spend, pool)) is None:
+        n = check_count(n, "n", most=MAX_POINTS)
+        counts = np.full(len(pool), float(n))
+    elif n is not None:
+        raise ValueError("With spend=, the money decides the number of points: give None for n.")
+    else:
+        n = len(rows_for_budget(design_problem, budget, region, None)[0])
+        counts = float(budget.spend) / budget.checked_prices(pool)
     size._replace(points=n).check_search(criterion)
     if criterion.simulates or not problem.independent:
         size.check(criterion, "The number of candidates")
 
-    key, pool = as_key(key), np.asarray(candidates)
-    for average in sample_averages(key, design_problem, candidates, OPTIMISED_GAIN * n / len(pool)):
-        weights, loss, gap, degeneracy = _best_weights(average, pool, float(n))
+    weight = OPTIMISED_GAIN * np.median(counts) / len(pool)
+    for average in sample_averages(key, design_problem, candidates, weight):
+        weights, loss, gap, degeneracy = _best_weights(average, pool, counts)
         if not np.isfinite(loss):
             raise explain_undefined(problem, candidates)
         if degeneracy <= SEARCH_DEGENERACY:
             break
 
-    search_rng, score_rng = numpy_generator(key).spawn(2)
-    rounded, region = leaf(pool[_round(weights, n)]), region_for(key, _bounding_box(pool), pool)
+    (search_rng, score_rng), counts = numpy_generator(key).spawn(2), counts * weights
     # The same key gives the same draws, so the two designs' losses can be compared.
-    averages = sample_averages(key, design_problem, rounded, OPTIMISED_GAIN)
-    x, losses = search(search_rng, averages, region, rounded)
-    bounds = (_efficiency(design_problem, each, loss - gap) for each in (losses[-1], loss))
+    if budget is None:
+        rounded = leaf(pool[_round(weights, n)])
+        averages = sample_averages(key, design_problem, rounded, OPTIMISED_GAIN)
+        x, losses = search(search_rng, averages, region, rounded)
+    else:
+        whole = np.repeat(np.arange(len(pool)), counts.astype(int))
+        rows = leaf(pool[np.resize(np.append(whole, 0), n)])
+        averages = sample_averages(key, design_problem, rows, OPTIMISED_GAIN * counts.sum() / n)
+        x, losses = search_within(search_rng, averages, region, budget, rows, len(whole))
+    bounds = [_efficiency(design_problem, each, loss - gap) for each in (losses[-1], loss)]
     score = score_all(score_rng, design_problem, [x])[0]
-    return Relaxation(candidates, leaf(weights), x, score, *bounds)
+    spent = None if budget is None else float(budget.prices(x).sum())
+    return Relaxation(
+        candidates, leaf(counts / counts.sum()), x, score, bounds[0], bounds[1], spent
+    )

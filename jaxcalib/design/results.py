@@ -1,7 +1,7 @@
 """What the design verbs return."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -79,6 +79,10 @@ class Difference(Result, tuple[float, float]):
         return ["{} ± {}, bias allowance {}".format(*_cells(*self, self.bias))]
 
 
+def _price(cost: float | None) -> list[str]:
+    return [] if cost is None else [f"The points cost {cost:g}."]
+
+
 def _cells(value: float, stderr: float, bias: float) -> list[str]:
     return [to_precision(value, float(np.hypot(stderr, bias))), f"{stderr:.2g}", f"{bias:.2g}"]
 
@@ -119,7 +123,7 @@ class Comparison(Result, dict[Any, Score]):
         return {"scores": dict(self), **vars(self)}
 
 
-@saved("design", "names", "x", "score", "history")
+@saved("design", "names", "x", "score", "history", "cost", "levels")
 @dataclass(frozen=True, repr=False, eq=False)
 class Design(Result):
     """Where to measure.
@@ -128,6 +132,8 @@ class Design(Result):
         x: The points, `[n, d]`, in the order of `names`.
         score: The criterion, on samples that the search did not use.
         history: The best value so far, on the search's samples, after each round or step.
+        cost: What the points cost together, if they have prices.
+        levels: The names of the levels of any control that has them; `x` holds their indices.
 
     >>> design = jc.optimize_design(key, problem, domain, n=2)
     >>> design.x.shape, round(design.score.value, 1)
@@ -138,15 +144,23 @@ class Design(Result):
     x: Float[Array, "n d"]
     score: Score
     history: np.ndarray
+    cost: float | None = None
+    levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[list[str]]:
+        def cell(name: str, value: float) -> str:
+            return self.levels[name][int(value)] if name in self.levels else f"{value:.5g}"
+
         points = enumerate(self.x.tolist(), start=1)
-        return [["", *self.names], *([str(i), *(f"{v:.5g}" for v in row)] for i, row in points)]
+        return [
+            ["", *self.names],
+            *([str(i), *map(cell, self.names, row, strict=True)] for i, row in points),
+        ]
 
     @property
     def notes(self) -> list[str]:
-        return self.score.notes
+        return self.score.notes + _price(self.cost)
 
     @classmethod
     def restore(cls, x: Any, **fields: Any) -> Self:
@@ -156,16 +170,18 @@ class Design(Result):
 
 @saved("gain curve")
 class GainCurve(Comparison):
-    """The best design's score for each number of points, and those `designs`."""
+    """The best design's score for each number of points or sum of money, and those `designs`."""
 
     def __init__(
-        self, scores: Mapping[int, Score], maximize: bool, designs: dict[int, Design]
+        self, scores: Mapping[Any, Score], maximize: bool, designs: dict[Any, Design]
     ) -> None:
         super().__init__(scores, maximize)
         self.designs = designs
 
 
-@saved("relaxation", "candidates", "weights", "x", "score", "efficiency", "weights_efficiency")
+@saved(
+    "relaxation", "candidates", "weights", "x", "score", "efficiency", "weights_efficiency", "cost"
+)
 @dataclass(frozen=True, repr=False, eq=False)
 class Relaxation(Result):
     """An approximate design, as weights on candidates, and the exact design rounded from it.
@@ -177,6 +193,7 @@ class Relaxation(Result):
         efficiency: A lower bound on the efficiency of `x` against any weights on the candidates.
             It is `None` unless the criterion is a concave Fisher one.
         weights_efficiency: The same bound for the `weights`: how far the optimisation converged.
+        cost: What `x` costs, if the candidates have prices.
 
     >>> jc.relax_design(key, problem, [0.0, 0.5, 1.0], 2, jc.criteria.Fisher()).x.tolist()
     [[1.0], [1.0]]
@@ -188,6 +205,7 @@ class Relaxation(Result):
     score: Score
     efficiency: float | None
     weights_efficiency: float | None
+    cost: float | None = None
 
     @property
     def rows(self) -> list[list[str]]:
@@ -201,7 +219,7 @@ class Relaxation(Result):
     @property
     def notes(self) -> list[str]:
         bound = [] if self.efficiency is None else [f"Efficiency at least {self.efficiency:.2%}"]
-        return self.score.notes + bound
+        return self.score.notes + bound + _price(self.cost)
 
     @classmethod
     def restore(cls, candidates: Any, weights: Any, x: Any, **fields: Any) -> Self:

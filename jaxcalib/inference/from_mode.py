@@ -67,7 +67,7 @@ def laplace_particles(key: PRNGKeyArray, target: Target) -> Particles | None:
     points = centres[best] + solve_triangular(root, white.T, lower=True, trans="T").T
     undefined, nothing = np.isinf(log_parts[:, 1]).mean(), np.nan
     return Particles._make(
-        map(np.asarray, [points, points[:, 0] * nothing, 1.0, nothing, undefined, 0.0])
+        map(np.asarray, [points, points[:, 0] * nothing, 1.0, nothing, undefined, 0.0, nothing])
     )
 
 

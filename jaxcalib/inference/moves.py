@@ -71,7 +71,7 @@ class _Sweeps(NamedTuple):
     log_moments: Array
 
 
-def _fit_normal(z: Float[Array, "K r"], weight: Float[Array, " K"]) -> tuple[Array, Array]:
+def fit_normal(z: Float[Array, "K r"], weight: Float[Array, " K"]) -> tuple[Array, Array]:
     """The mean of the weighted points, and the Cholesky factor of their precision."""
     weight, identity = weight / weight.sum(), np.eye(z.shape[1])
     offsets = z - (weight @ z)[None]
@@ -91,7 +91,7 @@ def _jump_mixture(z: Float[Array, "K r"], whitener: Array, modes: Mixture) -> Mi
     nearness = -distances.astype(jnp.float32)
     patches = nearness >= jax.lax.top_k(nearness, size)[0].min(axis=1, keepdims=True)
     weights = jnp.concatenate([jnp.ones((1, len(z))), patches])
-    centres, roots = jax.vmap(_fit_normal, (None, 0))(z, weights)
+    centres, roots = jax.vmap(fit_normal, (None, 0))(z, weights)
     log_weights = jnp.asarray(np.log([0.5] + [1 / len(patches)] * len(patches)))
     fits = Mixture(centres, roots, log_weights)
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), modes, fits)
@@ -148,7 +148,7 @@ def move(
     """
     start, prior = population[0], target.problem.unknowns
     size, r = start.shape
-    whitener, other_halves = _fit_normal(start, jnp.ones(size))[1], start.reshape(2, -1, r)[::-1]
+    whitener, other_halves = fit_normal(start, jnp.ones(size))[1], start.reshape(2, -1, r)[::-1]
     mixtures = jax.vmap(_jump_mixture, (0, None, None))(other_halves, whitener, modes)
     spreads = jax.vmap(lambda mixture: mixture.spread)(mixtures)
 

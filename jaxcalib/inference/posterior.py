@@ -20,9 +20,10 @@ from jaxcalib.inference.density import Target
 from jaxcalib.inference.diagnostics import Diagnostics, diagnose
 from jaxcalib.inference.findings import findings
 from jaxcalib.inference.laplace import highest_mode
-from jaxcalib.inference.prediction import Predictive, predict_model, predict_reality
+from jaxcalib.inference.prediction import Predictive, predict_model, predict_reality, predict_target
 from jaxcalib.inference.surrogate_findings import SurrogateCheck
 from jaxcalib.inference.verdict import Cause, Finding, Judged
+from jaxcalib.problem.predictand import Predictand
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 
@@ -193,14 +194,28 @@ class Posterior(Result, Judged):
         return Summary(self)
 
     def predict(
-        self, key: PRNGKeyArray, x: Any, *, noise: bool = False, discrepancy: bool = True
+        self,
+        key: PRNGKeyArray,
+        x: Any = None,
+        *,
+        noise: bool = False,
+        discrepancy: bool = True,
+        target: Any = None,
     ) -> Predictive:
         """The outputs at `x`, uncertain through the parameters and the surrogate.
 
         If the problem has a discrepancy it is included, so that these are predictions of reality;
         `discrepancy=False` gives the calibrated model alone. With `noise=True` these are new
-        measurements: the measurement error is added.
+        measurements: the measurement error is added. In place of `x`, the `target` of a criterion
+        gives the draws of that prediction.
         """
+        if (predictand := Predictand.of(target)) is not None:
+            if x is not None or (noise and predictand.fn is not None):
+                raise ValueError("With target=, give no x; and a function of theta has no noise.")
+            predictand.check(self.problem)
+            if predictand.fn is not None:
+                return predict_target(self.problem, predictand, self.pooled)
+            x = predictand.points
         if noise and self.problem.noise is None:
             raise ValueError("New measurements need an error: give Problem(..., noise_sd=...).")
         key, x = as_key(key), self.problem.points(x, data=self.data)

@@ -14,6 +14,7 @@ from jaxcalib._util.result import Result
 from jaxcalib.data import Observations
 from jaxcalib.inference.diagnostics import thinned
 from jaxcalib.inference.frozen import distinct_rows, with_outputs
+from jaxcalib.problem.predictand import Predictand
 from jaxcalib.problem.problem import Problem
 from jaxcalib.problem.replicates import pooled
 
@@ -21,12 +22,14 @@ from jaxcalib.problem.replicates import pooled
 _CONDITIONED_DRAWS = 500
 # Points are predicted in groups as large as the data, or of this many, to keep the time linear.
 _MIN_GROUP = 8
+# The numbers that a user's function is taken to hold, which sets the size of a block of draws.
+_TARGET_COST = 4096
 
 
 class Predictive(Result, eqx.Module):
     """Posterior predictive draws. They are marginal for each point: they give bands, not curves."""
 
-    samples: Float[Array, "draw n *q"]
+    samples: Float[Array, "draw *shape"]
 
     @property
     def mean(self) -> np.ndarray:
@@ -121,6 +124,12 @@ def predict_reality(
         return Predictive(samples)
     logs = problem.noise.logs(samples[0, 0].size).reshape(1, 1, *shape[1:])
     return Predictive(jnp.where(logs, jnp.exp(samples), samples))
+
+
+@jax.jit
+def predict_target(problem: Problem, predictand: Predictand, draws: Array) -> Predictive:
+    """The prediction at each row of `draws`."""
+    return Predictive(blocked(partial(predictand, problem), draws, _TARGET_COST))
 
 
 def replicated(

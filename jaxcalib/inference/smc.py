@@ -30,6 +30,7 @@ class Particles(NamedTuple):
 
     Attributes:
         log_evidence: The log of that product's integral.
+        log_ratio: The log of that integral over the first factor's, as the product over stages.
         undefined: The share of the prior on which the likelihood could not be computed.
         autocorrelation: The correlation between the draws before and after their last moves.
     """
@@ -40,6 +41,7 @@ class Particles(NamedTuple):
     log_evidence: Float[Array, ""]
     undefined: Float[Array, ""]
     autocorrelation: Float[Array, ""]
+    log_ratio: Float[Array, ""]
 
 
 class _Progress(NamedTuple):
@@ -50,6 +52,7 @@ class _Progress(NamedTuple):
     stages: Array
     log_evidence: Array
     autocorrelation: Array
+    log_ratio: Array
 
 
 def _all_at_once(
@@ -86,8 +89,13 @@ def _reweight(progress: _Progress, power: Array) -> _Progress:
     )
     state, info = kernel(progress.key, progress.state, 0, {})
     step = state.tempering_param - progress.state.tempering_param
-    log_evidence = progress.log_evidence + info.log_likelihood_increment + step * best
-    return progress._replace(state=state, stages=progress.stages + 1, log_evidence=log_evidence)
+    increment = info.log_likelihood_increment + step * best
+    return progress._replace(
+        state=state,
+        stages=progress.stages + 1,
+        log_evidence=progress.log_evidence + increment,
+        log_ratio=progress.log_ratio + increment,
+    )
 
 
 def _resample_and_move(progress: _Progress, step: Callable) -> _Progress:
@@ -104,7 +112,7 @@ def _resample_and_move(progress: _Progress, step: Callable) -> _Progress:
     autocorrelation, key, by_jumps = info.update_info
     # Importance sampling, where it works, is far more precise than the product over stages.
     log_evidence = jnp.where(jnp.isnan(by_jumps), progress.log_evidence, by_jumps)
-    return _Progress(state, key, progress.stages, log_evidence, autocorrelation)
+    return _Progress(state, key, progress.stages, log_evidence, autocorrelation, progress.log_ratio)
 
 
 def anneal(
@@ -137,9 +145,11 @@ def anneal(
 
     zero = jnp.zeros(())
     state = tempered.init((z, log_parts))._replace(tempering_param=zero)
-    end = jax.lax.while_loop(unfinished, stage, _Progress(state, key, zero, zero, zero))
+    end = jax.lax.while_loop(unfinished, stage, _Progress(state, key, zero, zero, zero, zero))
     (z, log_parts), reached = end.state.particles, power * end.state.tempering_param
-    return Particles(z, log_parts[:, 1], reached, end.log_evidence, undefined, end.autocorrelation)
+    return Particles(
+        z, log_parts[:, 1], reached, end.log_evidence, undefined, end.autocorrelation, end.log_ratio
+    )
 
 
 def temper(

@@ -6,8 +6,6 @@ The kinds' and fields' names are the file format: they stay when the classes beh
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 import jaxcalib
 from jaxcalib._util.arrays import leaf
 from jaxcalib._util.columns import Columns, with_columns
@@ -29,6 +27,7 @@ _VERBS = (
     jaxcalib.robust.calibrate,
     jaxcalib.optimize_design,
     jaxcalib.relax_design,
+    jaxcalib.choose_outputs,
     jaxcalib.sobol_indices,
     jaxcalib.history_match,
 )
@@ -44,9 +43,8 @@ def _of_data(cls: Any, *names: str) -> Kind:
 
 
 def _box_fields(box: Box) -> dict[str, Any]:
-    ranges = dict(zip(box.names, np.column_stack([box.low, box.high]), strict=True))
     return {
-        "ranges": ranges,
+        "ranges": box.entries,
         "log": [name for name, log in zip(box.names, box.log, strict=True) if log],
     }
 
@@ -77,6 +75,7 @@ def _problem(model: Any, prior: Prior, **fields: Any) -> Problem:
 KINDS = {
     **SAVED,
     **SURROGATES,
+    "range": Kind(range, attributes("start", "stop", "step"), lambda **own: range(*own.values())),
     "box": Kind(Box, _box_fields, Box),
     "prior": Kind(Prior, attributes("entries"), Prior),
     "record": Kind(Record, attributes("u", "names"), lambda u, names: Record(leaf(u), names)),

@@ -25,7 +25,9 @@ _LINE_STEPS, _MAP_STEPS = 201, 49
 
 @jax.jit
 def _with_one_more(average: SampleAverage, x: Array, points: Array) -> Array:
-    return average.losses_with_row(x, jnp.ones(len(x)), jnp.array(-1), points)
+    return average.losses_with_row(
+        x, jnp.ones(len(x)), jnp.array(-1), points, jnp.ones(len(points))
+    )
 
 
 def design(
@@ -104,8 +106,9 @@ def search(design: Design) -> Figure:
 def gain_curve(curve: GainCurve) -> Figure:
     """The best design's criterion against its size, with bars of twice its `total_error`."""
     values, errors = np.array([(score.value, 2 * score.total_error) for score in curve.values()]).T
+    priced = curve.designs[curve.best].cost is not None
     with canvas() as (figure, [[axes]]):
         axes.errorbar(list(curve), values, errors, marker="o", color=MAIN)
-        axes.set(xlabel="measurements", ylabel=curve[curve.best].criterion)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="money" if priced else "measurements", ylabel=curve[curve.best].criterion)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=not priced))
     return figure

@@ -8,7 +8,6 @@ from jaxcalib.design.results import Design
 from jaxcalib.loop.robust import RobustCalibration, RobustStrategy
 from jaxcalib.report.page import ReportSection, embedded, worst
 from jaxcalib.robust.verbs import survey
-from jaxcalib.study.spec import Spec
 from jaxcalib.surrogate.surrogate import Surrogate
 
 
@@ -41,18 +40,7 @@ def robust(result: RobustCalibration, strategy: RobustStrategy) -> ReportSection
     )
 
 
-def design_rows(result: Design, spec: Spec) -> list[list[str]]:
-    """The design's table, with each level by its name."""
-    header, *rows = result.rows
-    for name, levels in spec.levels.items():
-        for row in rows:
-            row[header.index(name)] = levels[round(float(row[header.index(name)]))]
-    return [header, *rows]
-
-
-def design(result: Design, spec: Spec) -> ReportSection:
+def design(result: Design) -> ReportSection:
     """The planned measurements."""
     text = "Measure at these settings, which jaxcalib design also wrote to a table."
-    return ReportSection(
-        "Where to measure", [f"{text} {result.score!r}."], design_rows(result, spec), {}
-    )
+    return ReportSection("Where to measure", [f"{text} {result.score!r}."], result.rows, {})

@@ -67,6 +67,7 @@ def as_ranges(box: Box | Prior) -> Box:
     """The box to search in."""
     if isinstance(box, Prior) and box.fixed:
         raise ValueError(f"Fix {list(box.fixed)} inside the cost, and give a jc.Box of the rest.")
+    as_box(box).refuse_choices("a parameter")
     if not len(ranges := as_box(box)):
         raise ValueError("The box is empty; give a range for each parameter.")
     return ranges

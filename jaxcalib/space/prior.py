@@ -278,6 +278,6 @@ def as_prior(space: Box | Prior) -> Prior:
     """A prior as it is, or the uniform prior on a box (log-uniform where the box is)."""
     if isinstance(space, Prior):
         return space
-    box = as_box(space)
+    (box := as_box(space)).refuse_choices("a parameter, or a variable with a distribution,")
     rows = zip(box.names, floats(box.low), floats(box.high), box.log, strict=True)
     return Prior({name: dist.LogUniform(a, b) if log else (a, b) for name, a, b, log in rows})

@@ -67,7 +67,12 @@ def domain(study: Study) -> Box:
     """The ranges of the controls."""
     controls = _variables(study, "controls")
     log = [name for name, variable in controls.items() if variable.prior == "loguniform"]
-    return Box({name: variable.range for name, variable in controls.items()}, log)
+    return Box({name: _choices(variable) for name, variable in controls.items()}, log)
+
+
+def _choices(control: Variable) -> Any:
+    low, high = control.range
+    return control.levels or (range(int(low), int(high) + 1) if control.integer else (low, high))
 
 
 def held_inputs(study: Study) -> dict[str, float]:

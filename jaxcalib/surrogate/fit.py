@@ -39,7 +39,7 @@ def input_transform_for(
         check_order(trend, "x", "theta")
     domain = domain if isinstance(domain, Box | Prior) else as_record(domain)
     controls = domain.box() if isinstance(domain, Record) else as_box(domain)
-    parameters = as_box(prior)
+    (parameters := as_box(prior)).refuse_choices("a parameter")
     if shared := set(controls.names) & set(parameters.names):
         raise ValueError(f"{min(shared)!r} names both a control and a parameter; rename one.")
     return InputTransform(

@@ -147,7 +147,9 @@ class Surrogate(Jittable, AbstractModel):
         A single `x[d]` or `theta[p]` serves every row of the other; if both are single, so is the
         result. The variance includes the nugget.
         """
-        x, single = one_or_many(np.zeros(0) if x is None else x, self.domain.names, "x")
+        x, single = one_or_many(
+            np.zeros(0) if x is None else self.domain.numbered(x), self.domain.names, "x"
+        )
         theta, one_theta = one_or_many(theta, self.parameters.names)
         x, theta = self.domain.rows(x), table(theta, "theta", len(self.parameters))
         if len(x) != len(theta) and 1 not in (len(x), len(theta)):

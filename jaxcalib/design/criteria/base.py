@@ -2,9 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
@@ -13,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcalib.design.estimators import CriterionValue
 from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.samples import Samples, SampleSizes
+from jaxcalib.problem.predictand import Predictand
 from jaxcalib.problem.problem import Problem
 
 # The width over which a search smooths a minimum of several terms; `None` leaves it exact.
@@ -92,14 +95,30 @@ def _names(names: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 class ParameterCriterion(Criterion):
-    """A criterion about some or all of the parameters, in their own units or in prior sds."""
+    """A criterion about some or all of the parameters, in their own units or in prior sds.
+
+    With a `target` it is about that prediction instead: a JAX function of theta, or points at which
+    the model's outputs are to be predicted.
+    """
 
     parameters: Any = eqx.field(static=True, default=None, kw_only=True, converter=_names)
     scale: str | None = eqx.field(static=True, default=None, kw_only=True)
+    target: Any = eqx.field(default=None, kw_only=True, converter=Predictand.of)
 
     def __check_init__(self) -> None:
+        if self.target is not None and self.parameters is not None:
+            raise ValueError("Give target= or parameters=, not both.")
         if self.scale not in (None, "prior"):
             raise ValueError(f'scale= takes "prior", or None for your units; got {self.scale!r}.')
+
+    @property
+    def subject(self) -> str:
+        """What follows the criterion's name in its label."""
+        return "" if self.target is None else " of the target"
+
+    @property
+    def label(self) -> str:
+        return super().label + self.subject
 
     def of_interest(self, problem: Problem) -> tuple[str, ...]:
         """The names of the parameters of interest."""
@@ -113,12 +132,20 @@ class ParameterCriterion(Criterion):
         """The positions of the parameters of interest among the problem's unknowns."""
         return np.array([problem.names.index(name) for name in self.of_interest(problem)])
 
-    def units(self, problem: Problem) -> Float[Array, " interest"]:
-        """The unit that each parameter of interest is measured in."""
-        columns = self.columns(problem)
-        return problem.prior.sd()[columns] if self.scale else jnp.ones(len(columns))
+    def measured(self, problem: Problem, values: Array) -> Float[Array, " interest"]:
+        """The parameters of interest, or the target's numbers, at these `values`."""
+        if self.target is None:
+            return values[self.columns(problem)]
+        return self.target(problem, values).ravel()
+
+    def units(self, problem: Problem) -> Float[Array, " interest"] | float:
+        """The unit that each of those is measured in."""
+        if not self.scale:
+            return 1.0
+        sd = jax.vmap(partial(self.measured, problem))(problem.prior.spread()).std(axis=0)
+        return jnp.where(sd > 0, sd, 1.0)
 
     def quantity(self, problem: Problem) -> Callable[[Array], Array]:
-        """The map from latent coordinates to the parameters of interest, in their units."""
-        columns, units, unknowns = self.columns(problem), self.units(problem), problem.unknowns
-        return lambda z: unknowns.from_latent(z)[columns] / units
+        """The map from latent coordinates to what is of interest, in its units."""
+        units, unknowns = self.units(problem), problem.unknowns
+        return lambda z: self.measured(problem, unknowns.from_latent(z)) / units

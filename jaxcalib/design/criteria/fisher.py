@@ -30,6 +30,8 @@ from jaxcalib.space.sobol import unit_points
 _RIDGE = 1e-13
 # The ridge for a parameter with no information at all, in units of its prior width.
 _NO_INFORMATION = 1e-40
+# A variance of this many prior variances comes from those ridges.
+_UNKNOWN = 1e6
 # The worst case is refined from a few of the worst points, unless the draws are only for screening.
 _WORST_STARTS, _WORST_EVALUATIONS, _SCREENING_DRAWS = 6, 25, 64
 
@@ -114,6 +116,8 @@ class Fisher(ParameterCriterion):
             `"det"`, `"trace"`, `"max_eigenvalue"`, or a function of the matrix, with `maximize`.
         over: `"mean"` over the prior; `"worst"` over `prior.box()`; or one theta, as an array or
             by name, for a locally optimal design.
+        target: The matrix is then the information about this prediction, to first order. With
+            `"trace_inverse"` that is c-optimal for one number, and I-optimal for many points.
 
     >>> local = jc.criteria.Fisher("trace", over=[1.5])
     >>> round(jc.score_design(key, problem, [1.0], local).value)
@@ -132,8 +136,9 @@ class Fisher(ParameterCriterion):
         maximize: bool | None = None,
         parameters: Iterable[str] | None = None,
         scale: str | None = None,
+        target: Any = None,
     ) -> None:
-        self.parameters, self.scale = parameters, scale
+        self.parameters, self.scale, self.target = parameters, scale, target
         self.psi = Psi(psi, maximize, larger_is_better=True)
         if not isinstance(over, str):
             theta, names = labelled(over, "over")
@@ -151,7 +156,7 @@ class Fisher(ParameterCriterion):
 
     @property
     def label(self) -> str:
-        return f"{self.over} Fisher {self.psi.name}"
+        return f"{self.over} Fisher {self.psi.name}{self.subject}"
 
     @property
     def logarithmic(self) -> bool:
@@ -170,15 +175,25 @@ class Fisher(ParameterCriterion):
     ) -> tuple[Array, Array]:
         """The criterion at these `values`, and whether a singular matrix makes it arbitrary."""
         problem, matrix = experiment.problem, information(experiment, values)
-        columns, units = self.columns(problem), self.units(problem)
-        if self.of_interest(problem) != problem.prior.free:
-            # The marginal information is the inverse of a block of the inverse.
-            root = inverse_root(matrix)[:, columns]
-            root = inverse_root(root.T @ root * (1 + _RIDGE * np.eye(len(columns))))
+        widths, units = problem.prior.widths(), jnp.ones(1) * self.units(problem)
+        if self.target is not None or self.of_interest(problem) != problem.prior.free:
+            # The marginal information is the inverse of the covariance of what is of interest.
+            slopes = _jacobian(partial(self.measured, problem), values[: len(matrix)])
+            root = inverse_root(matrix) @ slopes.T
+            widths = jnp.linalg.norm(slopes * widths[None], axis=1) + 1e-150
+            if self.psi.is_one_of("trace_inverse"):
+                variances = (root**2).sum(axis=0)
+                return (variances / units**2).sum(), (variances > _UNKNOWN * widths**2).any()
+            if len(slopes) > len(matrix):
+                raise ValueError(
+                    f"The target has {len(slopes)} numbers and there are {len(matrix)} parameters, "
+                    'so its information matrix does not exist. Use psi="trace_inverse".'
+                )
+            root = inverse_root(root.T @ root * (1 + _RIDGE * np.eye(len(slopes))))
             matrix = root.T @ root
         # The matrix is singular if a pivot is little more than the ridges that were added.
         pivots = jnp.diag(cholesky(matrix)) ** 2
-        empty = pivots * problem.prior.widths()[columns] ** 2 < 100 * _NO_INFORMATION
+        empty = pivots * widths**2 < 100 * _NO_INFORMATION
         singular = (empty | (pivots < 10 * _RIDGE * len(matrix) * jnp.diag(matrix))).any()
         matters = not self.psi.is_one_of("trace", "max_eigenvalue")
         return self.psi(matrix * jnp.outer(units, units), temperature), singular & matters

@@ -15,6 +15,7 @@ from jaxcalib.design.estimators import CriterionValue, expected_utility
 from jaxcalib.design.experiment import Experiment, SimulatedData
 from jaxcalib.design.importance import WeightedPosterior, marginal_log_likelihood
 from jaxcalib.design.samples import CRITERION, Samples, SampleSizes, stream
+from jaxcalib.design.target_gain import coordinates, log_density_ratio
 from jaxcalib.problem.problem import Problem
 
 # Gives the parameters of interest at latent coordinates.
@@ -26,6 +27,9 @@ class KL(ParameterCriterion):
 
     >>> round(jc.score_design(key, problem, [1.0], jc.criteria.KL()).value, 1)
     1.7
+    >>> is_large = jc.criteria.KL(target=lambda theta: theta[0] > 2)
+    >>> round(jc.score_design(key, problem, [1.0], is_large).value, 1)
+    0.6
     """
 
     simulates: ClassVar[bool] = True
@@ -34,12 +38,14 @@ class KL(ParameterCriterion):
 
     def needs_local_nodes(self, problem: Problem) -> bool:
         # Unknowns that are not of interest must be integrated out for each draw by itself.
-        return len(self.of_interest(problem)) < len(problem.names)
+        return self.target is None and len(self.of_interest(problem)) < len(problem.names)
 
     def estimate(
         self, experiment: Experiment, samples: Samples, sizes: SampleSizes, temperature: Temperature
     ) -> CriterionValue:
         problem = experiment.problem
+        if self.target is not None:
+            return self._of_target(experiment, samples, sizes)
         if not self.needs_local_nodes(problem):
             return expected_utility(
                 lambda posterior, _: (posterior.information(sizes.nested), 1.0),
@@ -59,6 +65,23 @@ class KL(ParameterCriterion):
 
         footprint = (count + sizes.local_nodes) * experiment.footprint
         return expected_utility(gain, experiment, samples, sizes, footprint)
+
+    def _of_target(
+        self, experiment: Experiment, samples: Samples, sizes: SampleSizes
+    ) -> CriterionValue:
+        problem, nodes = experiment.problem, samples.nodes
+        whitened, injective = coordinates(self.quantity(problem), nodes, problem.prior.dimension)
+        in_columns = jax.vmap(whitened, out_axes=1)
+        shared = in_columns(nodes)
+        # A prediction that fixes every unknown gains what they gain.
+        injective &= problem.unknowns.dimension == problem.prior.dimension
+
+        def gain(posterior: WeightedPosterior, _: SimulatedData) -> tuple[Array, float]:
+            points = [shared, *map(in_columns, posterior.nodes[1:])]
+            change = log_density_ratio(posterior, points, whitened(posterior.truth))
+            return jnp.where(injective, posterior.information(sizes.nested), change), 1.0
+
+        return expected_utility(gain, experiment, samples, sizes, 2 * len(nodes))
 
 
 class PosteriorCriterion(ParameterCriterion):
@@ -145,7 +168,7 @@ class MAE(PosteriorCriterion):
 class PosteriorLoss(PosteriorCriterion):
     """The expected posterior mean of `loss(theta, truth)`. Lower is better.
 
-    Both arguments hold the parameters of interest.
+    Both arguments hold the parameters of interest, or the target.
 
     >>> largest_error = jc.criteria.PosteriorLoss(lambda theta, truth: abs(theta - truth).max())
     >>> round(jc.score_design(key, problem, [1.0], largest_error).value, 1)
@@ -160,10 +183,11 @@ class PosteriorLoss(PosteriorCriterion):
         *,
         parameters: Iterable[str] | None = None,
         scale: str | None = None,
+        target: Any = None,
     ) -> None:
         if not callable(loss):
             raise TypeError(f"loss must be a function of (theta, truth); got {loss!r}.")
-        self.parameters, self.scale = parameters, scale
+        self.parameters, self.scale, self.target = parameters, scale, target
         self.loss = Carried(loss)
 
     def utility(self, posterior: WeightedPosterior, quantity: Quantity) -> Array:
@@ -193,8 +217,9 @@ class PosteriorCovariance(PosteriorCriterion):
         maximize: bool | None = None,
         parameters: Iterable[str] | None = None,
         scale: str | None = None,
+        target: Any = None,
     ) -> None:
-        self.parameters, self.scale = parameters, scale
+        self.parameters, self.scale, self.target = parameters, scale, target
         self.psi = Psi(psi, maximize, larger_is_better=False)
 
     @property
@@ -203,7 +228,7 @@ class PosteriorCovariance(PosteriorCriterion):
 
     @property
     def label(self) -> str:
-        return f"{self.psi.name} of the covariance"
+        return f"{self.psi.name} of the covariance{self.subject}"
 
     @property
     def logarithmic(self) -> bool:

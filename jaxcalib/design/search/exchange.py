@@ -64,8 +64,14 @@ def _place_row(
     count = _screened(average, x.shape[1])
 
     def ranks(objective: SampleAverage, points: Array) -> Array:
-        losses = objective.losses_with_row(x, weight, row, points)
-        return rank(losses, region.row_violation(points, x, others))
+        violation, counts = region.row_violation(points, x, others), jnp.ones(len(points))
+        if region.budget is None:
+            return rank(objective.losses_with_row(x, weight, row, points, counts), violation)
+        # The last trial leaves the row out, and so gives each point's gain.
+        trials = jnp.concatenate([points, points[:1]]), jnp.append(counts, 0.0)
+        losses = objective.losses_with_row(x, weight, row, *trials)
+        prices = region.budget.prices(points) / region.budget.spend
+        return rank((losses[:-1] - losses[-1]) / prices**region.budget.thrift, violation)
 
     def stage(best: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
         local, uniform, normal = inputs
@@ -100,14 +106,14 @@ def _place_rows(
     """Place the first `count` of the `rows`. Returns the design, the rows in use, and the rank."""
     screening = average.subsample(screening_sizes(average.sizes), block=rows[0])
 
-    def place(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def one(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (x, used, _), row = state, rows[turn]
         x, loss = _place_row(
             average, screening, region, x, used, row, (noise[0][turn], noise[1][turn])
         )
         return x, used.at[row].set(1.0), loss
 
-    return jax.lax.fori_loop(0, count, place, (x, used, jnp.zeros(())))
+    return jax.lax.fori_loop(0, count, one, (x, used, jnp.zeros(())))
 
 
 def exchange(
@@ -122,12 +128,24 @@ def exchange(
 
     Returns the design and its rank.
     """
-    (n, d), order, used = x.shape, rng.permutation(len(x)), np.ones(len(x))
+    order, used = rng.permutation(len(x)), np.ones(len(x))
     used[order[:dropped]] = 0.0
-    batch = min(n, _ROWS_PER_CALL)
+    return place(rng, average, region, x, used, order[:placed])
+
+
+def place(
+    rng: np.random.Generator,
+    average: SampleAverage,
+    region: Region,
+    x: Float[np.ndarray, "n d"],
+    used: Float[np.ndarray, " n"],
+    order: np.ndarray,
+) -> tuple[Float[np.ndarray, "n d"], float]:
+    """Put each of the rows in `order` at the best point found, beside those that are `used`."""
+    batch, d = min(len(x), _ROWS_PER_CALL), x.shape[1]
     shape = batch, 2, _screened(average, d) * (_OVERSAMPLING if region.constrained else 1)
-    for first in range(0, placed, batch):
-        rows = order[first : min(first + batch, placed)]
+    for first in range(0, len(order), batch):
+        rows = order[first : first + batch]
         noise = rng.random((*shape, 3)), rng.standard_normal((*shape, d))
         state = _place_rows(average, region, x, used, np.resize(rows, batch), len(rows), noise)
         x, used, loss = jax.device_get(state)

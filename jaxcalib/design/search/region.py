@@ -14,6 +14,7 @@ from jaxcalib._util.arrays import check_count, floats, leaf
 from jaxcalib._util.callables import Carried
 from jaxcalib._util.keys import numpy_generator
 from jaxcalib._util.limits import MAX_CANDIDATES
+from jaxcalib.design.budget import Budget
 from jaxcalib.design.criteria.geometric import distances
 from jaxcalib.optimize import minimize
 from jaxcalib.space.box import Box
@@ -35,7 +36,8 @@ class Region(eqx.Module):
     """A domain or a set of candidates, with constraints.
 
     `pool` holds feasible points: the candidates if `discrete`, else a spread over the domain.
-    `constraint_scale` is a tenth of each constraint's range, which makes them comparable.
+    `constraint_scale` is a tenth of each constraint's range, which makes them comparable. With a
+    `budget`, a design has spare rows, and only those that it marks as used count.
     """
 
     domain: Box
@@ -44,11 +46,17 @@ class Region(eqx.Module):
     constraint: Carried | None
     constraint_scale: Array
     discrete: bool = eqx.field(static=True)
+    budget: Budget | None = None
 
     @property
     def constrained(self) -> bool:
         """Whether anything but the domain restricts the design."""
-        return self.min_distance is not None or self.constraint is not None
+        return any(part is not None for part in (self.min_distance, self.constraint, self.budget))
+
+    @property
+    def used(self) -> Float[Array, " n"] | None:
+        """The rows' weights; `None` if all count."""
+        return None if self.budget is None else self.budget.used
 
     def point_excess(self, x: Float[Array, "n d"]) -> Float[Array, "n constraints"]:
         """How far each point breaks each constraint; negative where it holds."""
@@ -58,12 +66,17 @@ class Region(eqx.Module):
         return jnp.where(jnp.isnan(excess), 1e6, excess / self.constraint_scale.reshape(1, -1))
 
     def excess(self, x: Float[Array, "n d"]) -> Float[Array, " all"]:
-        """How far the design breaks each constraint and each least distance."""
-        excess = self.point_excess(x).ravel()
+        """How far the design breaks each constraint, each least distance and the budget."""
+        excess, used = self.point_excess(x), jnp.ones(len(x)) if self.used is None else self.used
+        excess = jnp.where(used[:, None] > 0, excess, -1.0).ravel()
+        if self.budget is not None:
+            excess = jnp.append(excess, self.budget.excess(self.budget.prices(x) @ used))
         if self.min_distance is None:
             return excess
-        gaps = distances(x, x)[np.triu_indices(len(x), 1)]
-        return jnp.append(excess, 1 - gaps / self.min_distance)
+        crowding = jnp.where(
+            jnp.outer(used, used) > 0, 1 - distances(x, x) / self.min_distance, -1.0
+        )
+        return jnp.append(excess, crowding[np.triu_indices(len(x), 1)])
 
     def violation(self, x: Float[Array, "n d"]) -> Float[Array, ""]:
         """Zero for a feasible design, else positive."""
@@ -74,6 +87,9 @@ class Region(eqx.Module):
     ) -> Float[Array, " C"]:
         """The violation of each point, were it added to the rows of `x` that `others` marks."""
         excess = self.point_excess(points)
+        if self.budget is not None:
+            total = self.budget.prices(x) @ others + self.budget.prices(points)
+            excess = jnp.column_stack([excess, self.budget.excess(total)])
         if self.min_distance is not None:
             crowding = (1 - distances(points, x) / self.min_distance) * others[None]
             excess = jnp.concatenate([excess, crowding], axis=1)
@@ -140,6 +156,7 @@ def region_for(
     """Check the restrictions on a design, and find points that meet them."""
     if min_distance is not None and not 0 <= min_distance < np.inf:
         raise ValueError(f"min_distance must be a number, 0 or more; got {min_distance!r}.")
+    candidates = domain.grid(_POOL_SIZE) if candidates is None else candidates
     if discrete := candidates is not None:
         pool = floats(domain.rows(candidates, "candidates"))
         check_count(len(pool), "The number of candidates", most=MAX_CANDIDATES)

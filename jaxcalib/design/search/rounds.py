@@ -19,6 +19,15 @@ FIRST_TEMPERATURE = 0.03
 _STAGE_FACTOR = 4.0
 # The exchanges have found the basin, so L-BFGS starts with this small share of the domain.
 _FIRST_STEP = 0.02
+# A search bears more weight degeneracy than a score, since a smooth bias hardly moves the optimum.
+SEARCH_DEGENERACY = 0.08
+# A search has so few local nodes that even a near-normal posterior leaves an ESS of about 6.
+_LOCAL_DEGENERACY = 0.25
+
+
+def is_accurate(average: SampleAverage, degeneracy: float) -> bool:
+    """Whether the samples will do for a design at which their weights have this `degeneracy`."""
+    return not degeneracy > (_LOCAL_DEGENERACY if average.sizes.fits else SEARCH_DEGENERACY)
 
 
 def _effort(average: SampleAverage, region: Region, n: int) -> tuple[int, int, float]:
@@ -32,7 +41,7 @@ def _effort(average: SampleAverage, region: Region, n: int) -> tuple[int, int, f
 
 
 @host_jit
-def _descend(average: SampleAverage, region: Region, x: Array, loss: Array) -> Array:
+def descend(average: SampleAverage, region: Region, x: Array, loss: Array) -> Array:
     """The local optimum near `x`, whose `loss` is roughly known, by an augmented Lagrangian."""
     domain, magnitude = region.domain, average.design_problem.criterion.magnitude(loss)
     stages, evaluations, tolerance = _effort(average, region, len(x))
@@ -49,7 +58,7 @@ def _descend(average: SampleAverage, region: Region, x: Array, loss: Array) -> A
 
         def lagrangian(unit: Array) -> Array:
             x = domain.from_unit(unit)
-            scaled = average.loss(x, None, temperature) / magnitude
+            scaled = average.loss(x, region.used, temperature) / magnitude
             return scaled + (next_multipliers(x) ** 2).sum() / (2 * penalty)
 
         stopping = {"evaluations": evaluations, "tolerance": tolerance}
@@ -61,10 +70,10 @@ def _descend(average: SampleAverage, region: Region, x: Array, loss: Array) -> A
 
 
 @host_jit
-def _assess(average: SampleAverage, region: Region, x: Array) -> tuple[Array, Array, Array]:
+def assess(average: SampleAverage, region: Region, x: Array) -> tuple[Array, Array, Array]:
     """The design after any repair, its rank, and the degeneracy of the weights there."""
     x = region.repair(x)
-    value, _, degeneracy = average.estimate(x)
+    value, _, degeneracy = average.estimate(x, region.used)
     return (
         x,
         rank(average.design_problem.sign * value, region.violation(x)),
@@ -85,7 +94,7 @@ def run_rounds(
     Returns the best design, the best rank at the start and after each round, and the degeneracy of
     the weights at that design.
     """
-    best, best_loss, degeneracy = jax.device_get(_assess(average, region, start))
+    best, best_loss, degeneracy = jax.device_get(assess(average, region, start))
     history = [best_loss]
     for dropped, placed in rounds:
         x, loss = best, float(best_loss)
@@ -93,8 +102,8 @@ def run_rounds(
             x, exchanged = exchange(rng, average, region, x, dropped, placed)
             loss = exchanged if exchanged < UNDEFINED else loss
         if gradients:
-            x = np.asarray(_descend(average, region, x, loss))
-        result = jax.device_get(_assess(average, region, x))
+            x = np.asarray(descend(average, region, x, loss))
+        result = jax.device_get(assess(average, region, x))
         if result[1] < best_loss:
             best, best_loss, degeneracy = result
         history.append(best_loss)

@@ -68,7 +68,9 @@ def hamiltonian_draws(
     drawn = _chains(key, target, starts, np.linalg.inv(root), failures, numbers, tuning)
     z, log_density, values = jax.device_get(drawn)
     reached = power * np.isfinite(log_density).all()
-    return Particles._make(map(np.asarray, [z, log_density, reached, np.nan, 0.0, 0.0])), values
+    return Particles._make(
+        map(np.asarray, [z, log_density, reached, np.nan, 0.0, 0.0, np.nan])
+    ), values
 
 
 @host_jit

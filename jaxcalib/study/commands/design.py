@@ -1,7 +1,6 @@
 """`design`: make space-filling runs, and choose where to measure."""
 
 from functools import partial
-from itertools import product
 from typing import Any
 
 import jax
@@ -17,7 +16,6 @@ from jaxcalib.design.sizes import DesignSize
 from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.frozen import placeholder_model
 from jaxcalib.problem.problem import Problem
-from jaxcalib.report.methods import design_rows
 from jaxcalib.space.box import Box
 from jaxcalib.study import kept, problem
 from jaxcalib.study.commands import Answer
@@ -34,9 +32,6 @@ _CRITERIA = {
     "maximin": criteria.Maximin(),
 }
 
-# A grid of about this many candidates is fine enough for a few controls, and quick to search.
-_GRID_POINTS = 4096
-
 
 def _check_candidates(study: Study, domain: Box) -> None:
     """Refuse a candidate that no run would come near."""
@@ -52,20 +47,6 @@ def _check_candidates(study: Study, domain: Box) -> None:
             )
 
 
-def _candidates(study: Study, domain: Box) -> np.ndarray | None:
-    """The study's own; or with a control of whole numbers or levels, a grid."""
-    controls = [study.spec.controls[name] for name in domain.names]
-    if study.candidates is not None or not any(control.discrete for control in controls):
-        return study.candidates
-    steps = max(round(_GRID_POINTS ** (1 / len(controls))), 2)
-    lines = np.asarray(domain.from_unit(np.tile(np.linspace(0, 1, steps)[:, None], len(controls))))
-    axes = [
-        np.arange(len(c.levels)) if c.levels else np.unique(line.round() if c.integer else line)
-        for c, line in zip(controls, lines.T, strict=True)
-    ]
-    return np.array(list(product(*axes)), float)
-
-
 def _design(study: Study, points: int) -> dict[str, Any]:
     section, key = study.spec.design, jax.random.key(study.seed)
     field = study.spec.field
@@ -77,7 +58,7 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     domain, prior = problem.domain(study), problem.prior(study)
     given = problem.observations(study) if study.measured else None
     limits: dict[str, Any] = {
-        "candidates": _candidates(study, domain),
+        "candidates": study.candidates,
         "min_distance": section.min_distance,
     }
 
@@ -129,5 +110,5 @@ def design(study: Study, points: int | None) -> Answer:
     score = {name: getattr(best.score, name) for name in ("criterion", "value", "stderr", "bias")}
     figures = {"design": points_named, "score": score}
     step = f"Copy {path}, fill it in, and name it as the [field] file."
-    text = "\n".join([columns(design_rows(best, study.spec)), *best.notes, step])
+    text = "\n".join([columns(best.rows), *best.notes, step])
     return with_report(study, {"design": result}, figures | {"file": str(path)}, text)

@@ -74,7 +74,7 @@ def _write(
         if "calibration" not in results:
             outputs = [output.name for output in problem.measured_outputs(study)]
             sections.append(methods.surrogate("The surrogate", design["surrogate"], outputs))
-        sections.append(methods.design(design["design"], study.spec))
+        sections.append(methods.design(design["design"]))
     sections.append(runs.runs(study.runs(), study.spec))
     study.check_tables()
     if sentences := [*(reading.sentence for reading in study.readings), *_simulator_read(study)]:
