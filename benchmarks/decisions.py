@@ -39,20 +39,27 @@ def report_bound(label, truth, x, y):
 def source(count):
     """Source location as in ALINE (Huang et al. 2025), where random points gain 5.17 nats."""
     rng = np.random.default_rng(0)
-    truth, x = rng.random((5 * count, 2)), rng.random((5 * count, STEPS, 2))
+    truth, x = rng.random((count, 2)), rng.random((count, STEPS, 2))
     y = signal(x.T, truth.T[:, None]).T + 0.5 * rng.normal(size=x.shape[:2])
     report_bound("random", truth, x, y)
     problem = jc.Problem(signal, jc.Prior({"east": (0, 1), "north": (0, 1)}), 0.5)
     arguments = KEY, problem, jc.Box({"x": (0, 1), "y": (0, 1)}), STEPS, count
-    _, first = clock(lambda: jax.jit(jc.simulate_campaigns, static_argnums=(3, 4)).lower(*arguments).compile())
+    _, first = clock(
+        lambda: jax.jit(jc.simulate_campaigns, static_argnums=(3, 4)).lower(*arguments).compile()
+    )
     campaigns, time = clock(lambda: jc.simulate_campaigns(*arguments))
     report_bound("adaptive", campaigns.truth, campaigns.x, campaigns.y)
-    print(campaigns, f"{seconds(time / count / STEPS)} a step with compiling, which takes {seconds(first)}")
+    print(
+        campaigns,
+        f"{seconds(time / count / STEPS)} a step; compiling takes {seconds(first)}",
+    )
 
 
 def sensors(_):
     """Ten of 10,000 outputs: a plume of 6 parameters, at 100 wells and 100 times."""
-    place, time = (grid.ravel() for grid in np.meshgrid(np.linspace(1, 20, 100), np.arange(1.0, 101)))
+    place, time = (
+        grid.ravel() for grid in np.meshgrid(np.linspace(1, 20, 100), np.arange(1.0, 101))
+    )
 
     def plume(x, theta):
         mass, speed, spread, decay, origin, background = theta
@@ -67,29 +74,44 @@ def sensors(_):
     for label, model in ("exact", plume), (f"100 runs, fitted in {seconds(fitting)}", surrogate):
         problem = jc.Problem(model, prior, 0.1)
         calls = [clock(lambda problem=problem: jc.choose_outputs(KEY, problem, 10)) for _ in "12"]
-        print(f"{label}: first {seconds(calls[0][1])}, warm {seconds(calls[1][1])}; {calls[0][0].score}")
+        print(
+            f"{label}: first {seconds(calls[0][1])}, warm {seconds(calls[1][1])}; {calls[0][0].score}"
+        )
 
 
 def criteria(_):
     """Each criterion of a target beside plain KL, on two decays: a first call, then a warm one."""
 
     def model(x, theta):
-        return theta[0] * jnp.exp(-theta[1] * x[0]) + theta[2] * jnp.exp(-theta[3] * x[0]) + theta[4]
+        return (
+            theta[0] * jnp.exp(-theta[1] * x[0]) + theta[2] * jnp.exp(-theta[3] * x[0]) + theta[4]
+        )
 
     def later(theta):
         return model([12.0], theta)
 
     ranges = {"a": (1, 2), "fast": (1, 3), "b": (0.5, 1), "slow": (0.05, 0.3), "floor": (0, 0.2)}
-    problem, domain, C = jc.Problem(model, jc.Prior(ranges), 0.05), jc.Box({"t": (0, 8)}), jc.criteria
+    problem, domain, C = (
+        jc.Problem(model, jc.Prior(ranges), 0.05),
+        jc.Box({"t": (0, 8)}),
+        jc.criteria,
+    )
     x = np.linspace(0, 8, 6)[:, None]
-    for criterion in C.KL(), C.KL(target=later), C.SOV(target=later), C.Fisher("trace_inverse", target=later):
+    for criterion in (
+        C.KL(),
+        C.KL(target=later),
+        C.SOV(target=later),
+        C.Fisher("trace_inverse", target=later),
+    ):
         objective = jax.jit(jc.design_objective(KEY, problem, criterion, len(x)))
         calls = {
             "score": lambda c=criterion: jc.score_design(KEY, problem, x, c),
             "jit": lambda objective=objective: objective(x),
             "search": lambda c=criterion: jc.optimize_design(KEY, problem, domain, len(x), c),
         }
-        times = (f"{name} {seconds(clock(fn)[1])}, {seconds(clock(fn)[1])}" for name, fn in calls.items())
+        times = (
+            f"{name} {seconds(clock(fn)[1])}, {seconds(clock(fn)[1])}" for name, fn in calls.items()
+        )
         print(f"{criterion.label:42}", *times, sep="   ", flush=True)
 
 

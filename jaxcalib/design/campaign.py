@@ -23,6 +23,7 @@ from jaxcalib._util.text import to_precision
 from jaxcalib.data import Observations
 from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.posterior import KL
+from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.optimize import with_domain
 from jaxcalib.design.problem import DesignProblem, SampleAverage
 from jaxcalib.design.results import standard_error
@@ -30,7 +31,7 @@ from jaxcalib.design.samples import Samples, SampleSizes
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.mixture import Mixture
 from jaxcalib.inference.moves import fit_normal
-from jaxcalib.inference.predictive import predict_model
+from jaxcalib.inference.prediction import predict_model
 from jaxcalib.inference.smc import anneal
 from jaxcalib.problem.model import output_structure
 from jaxcalib.problem.problem import Problem
@@ -38,11 +39,13 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import normal_points, unit_points
 
 # The particles of a campaign, unless the user gives their number; and the fewest that SMC can move.
-PARTICLES, _FEWEST_PARTICLES = 512, 128
+PARTICLES, _FEWEST_PARTICLES = 512, 160
 # A choice is judged on this many of them, as true values and as nodes.
 _SIZES = SampleSizes(draws=32, nodes=128)
+# So few nodes resolve a signal whose variance is up to this many times the noise's.
+_MOST_SIGNAL = 50.0
 # Each stage of the search for a point tries this many. The first are spread over the domain, the
-# next lie near earlier points, and the rest near the best so far, within these shares of the ranges.
+# next lie near earlier points, and the rest near the best so far, within these shares of a range.
 _TRIED, _REACHES = 24, (0.0, 0.1, 0.2, 0.02)
 # A step's length is log-uniform down to this share of its reach.
 _SHORTEST = 0.03
@@ -194,12 +197,28 @@ def _from_prior(key: PRNGKeyArray, problem: Problem, count: int) -> Array:
     return problem.unknowns.latent_sample(as_key(key), count)
 
 
+def _resolvable(problem: Problem, points: Array, nodes: Array) -> Float[Array, " 1"] | None:
+    """The weight at which a measurement at any of the `points` leaves several `nodes` standing.
+
+    Beyond that every point would seem equally good. More noise hardly changes their order.
+    """
+    if problem.noise is not None and not problem.noise.gaussian:
+        return None
+
+    def ratio(x: Array) -> Array:
+        forecasts = jax.vmap(Experiment(problem, x[None], None, None).forecast)(nodes)[1]
+        variance = jax.vmap(lambda forecast: forecast.variance)(forecasts)
+        return (forecasts.mean.var(axis=0) / variance.mean(axis=0)).sum()
+
+    return jnp.minimum(_MOST_SIGNAL / jnp.nanmax(jax.vmap(ratio)(points)), 1.0)[None]
+
+
 @jax.jit
 def _proposed(key: PRNGKeyArray, campaign: Campaign) -> Array:
     problem, domain, keys = campaign.problem, campaign.domain, jax.random.split(key, 4)
-    # Resampling leaves related particles side by side, so these are taken from far apart.
-    nodes = campaign.z[:: len(campaign.z) // _SIZES.nodes][: _SIZES.nodes]
-    draws = campaign.z[-1 :: -(len(campaign.z) // _SIZES.draws)][: _SIZES.draws]
+    # Resampling leaves related particles side by side. Any fixed shuffle separates them.
+    shuffled = campaign.z[np.random.default_rng(0).permutation(len(campaign.z))]
+    nodes, draws = shuffled[: _SIZES.nodes], shuffled[-_SIZES.draws :]
     normal = normal_points(keys[0], _SIZES.draws, campaign.y[0].size)
     no_local_nodes = jnp.zeros((len(draws), 0, draws.shape[1]))
     samples = Samples(jnp.zeros((), int), draws, normal, nodes, no_local_nodes, jnp.zeros(()))
@@ -211,12 +230,13 @@ def _proposed(key: PRNGKeyArray, campaign: Campaign) -> Array:
     spread = unit_points(keys[3], _TRIED, len(domain))
     latest = (campaign.count - 1 - np.arange(_TRIED) // 4) % jnp.maximum(campaign.count, 1)
     earlier = jnp.where(campaign.count > 0, domain.to_unit(campaign.x[latest]), spread)
+    weight = _resolvable(problem, domain.from_unit(spread), nodes)
 
-    def stage(best: tuple[Array, Array], inputs: tuple[Array, Array]) -> tuple[Any, None]:
+    def stage(best: tuple[Array, Array], inputs: Any) -> tuple[Any, None]:
         index, steps = inputs
         centres = jnp.where(index == 0, spread, jnp.where(index == 1, earlier, best[0][None]))
         unit = jnp.clip(centres + steps, 0.0, 1.0)
-        losses = jax.vmap(lambda x: average.loss(x[None]))(domain.from_unit(unit))
+        losses = jax.vmap(lambda x: average.loss(x[None], weight))(domain.from_unit(unit))
         losses = jnp.append(jnp.nan_to_num(losses, nan=jnp.inf), best[1])
         return (jnp.vstack([unit, best[0]])[losses.argmin()], losses.min()), None
 
@@ -278,7 +298,7 @@ def _simulated(keys: PRNGKeyArray, start: Campaign) -> SimulatedCampaigns:
         z = problem.unknowns.latent_sample(keys[0, 0], 1)[0]
         truth = problem.unknowns.from_latent(z)
 
-        def step(campaign: Campaign, keys: PRNGKeyArray) -> tuple[Campaign, tuple[Array, ...]]:
+        def step(campaign: Campaign, keys: PRNGKeyArray) -> tuple[Campaign, Any]:
             x = _proposed(keys[0], campaign)[None]
             y = predict_model(keys[1], problem, x, truth[None], noise=True).samples[0]
             campaign = _updated(keys[2], campaign, x, y)

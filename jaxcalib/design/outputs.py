@@ -273,14 +273,14 @@ def choose_outputs(
             f"Output {finite.argmin()} is not finite, or has no error, on part of the prior. "
             "Narrow the prior, or leave that output out."
         )
-    indices = np.array(best_outputs(*linear[:2], n, criterion.logarithmic))
+    indices = np.array(best_outputs(linear.slopes, linear.interest, n, criterion.logarithmic))
 
     points, outputs = np.divmod(indices, size // len(x))
     # Among many points, the score takes only those that were chosen.
     some = (x[points], np.arange(n) * (size // len(x)) + outputs) if len(x) > n else (x, indices)
-    few = _restricted(problem, *some, linear.variance[indices])
+    few = _restricted(problem, some[0], some[1], linear.variance[indices])
     scored = DesignProblem(few, _about(criterion, problem), None)
-    score = score_all(numpy_generator(key), scored, [leaf(np.zeros((1, 1)))])[0]
+    score = score_all(numpy_generator(key), scored, [leaf(np.zeros((1, 1)))], rough=True)[0]
     names = output_structure(problem.model, x, len(problem.prior)).names
     labels = tuple(names[output] if names else str(output) for output in outputs)
     return Selection(indices, np.asarray(x)[points], outputs, labels, score)

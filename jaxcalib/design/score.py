@@ -89,9 +89,13 @@ def score_all(
     design_problem: DesignProblem,
     designs: Sequence[Array],
     estimator: str = "auto",
+    rough: bool = False,
     **requested: int,
 ) -> list[Score]:
-    """Score checked designs on common random numbers, with the first sizes that suffice."""
+    """Score checked designs on common random numbers, with the first sizes that suffice.
+
+    A `rough` score takes any that need no warning, and so may have a larger bias allowance.
+    """
     ladder = score_sizes(design_problem, max(designs, key=len), estimator, **requested)
     nodes_needed = 0.0
     for sizes in ladder:
@@ -99,7 +103,7 @@ def score_all(
             continue
         expensive = sizes.nodes > _MANY_NODES or sizes.fits > _MANY_FITS
         limit = _TOLERATED_DEGENERACY if expensive else TRUSTED_DEGENERACY
-        limit = np.inf if sizes == ladder[-1] else limit
+        limit = np.inf if sizes == ladder[-1] else _WARNED_DEGENERACY if rough else limit
         scores, degeneracy = _replicate(rng, design_problem, sizes, designs, limit)
         if degeneracy <= limit:
             break
@@ -148,7 +152,9 @@ def score_design(
         if count is not None
     }
     x = _checked(key, design_problem, x, "x")
-    return score_all(numpy_generator(as_key(key)), design_problem, [x], estimator, **requested)[0]
+    return score_all(
+        numpy_generator(as_key(key)), design_problem, [x], estimator, False, **requested
+    )[0]
 
 
 def compare_designs(

@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import ndtr, ndtri
 
+from jaxcalib._util.text import suggestion
 from jaxcalib.data import Observations
 from jaxcalib.problem.discrepancy import Discrepancy
 from jaxcalib.problem.noise import NoiseModel
@@ -92,7 +93,10 @@ def measured_outputs(study: Study) -> list[Output]:
     if study.measured:
         return study.comparison.fitted.outputs
     names = [name for name in study.outputs if name != study.spec.robust.cost] or study.outputs
-    return list(map(Output, names))
+    if unknown := [name for name in study.spec.design.measure if name not in study.outputs]:
+        mend = suggestion(unknown[0], study.outputs)
+        raise ValueError(f"[design] measure: {unknown[0]!r} is not an output; {mend}")
+    return list(map(Output, study.spec.design.measure or names))
 
 
 def observations(study: Study) -> Observations:

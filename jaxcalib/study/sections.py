@@ -11,6 +11,7 @@ from jaxcalib._util.text import suggestion
 from jaxcalib.study.keys import (
     SECTIONS,
     DateOrder,
+    Listed,
     Positive,
     Section,
     TableOptions,
@@ -120,6 +121,18 @@ class FieldSection(TableOptions):
         return list(self.file.values() if isinstance(self.file, dict) else self.file)
 
 
+class TargetEntry(Section):
+    """An output to be predicted, `at` some value of each control and of its series' axis."""
+
+    output: str = Field(min_length=1)
+    at: dict[str, float | date | str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        return {"output": given} if isinstance(given, str) else given
+
+
 class DesignSection(TableOptions):
     """The measurements to plan."""
 
@@ -127,6 +140,14 @@ class DesignSection(TableOptions):
     criterion: Annotated[Literal["kl", "sov", "fisher", "maximin"], Word] = "kl"
     min_distance: Positive | None = None
     candidates: str | None = None
+    target: Annotated[list[TargetEntry], Listed] = []
+    measure: Texts = []
+
+    @model_validator(mode="after")
+    def _can_aim(self) -> Self:
+        if self.target and self.criterion == "maximin":
+            raise ValueError("maximin only spreads the points out, and takes no target.")
+        return self
 
 
 _Objective = Literal[

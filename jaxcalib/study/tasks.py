@@ -116,6 +116,19 @@ def trial_task(study: Study) -> Task:
     return _one_call_a_run(study, strategy, [])
 
 
+class _SeriesStrategy(_SurrogateStrategy):
+    """Those runs for a study with series, which are read from the store afterwards."""
+
+    def conclude(self, state: LoopState, stopped: str) -> Any:
+        return None
+
+
+def series_task(study: Study) -> Task:
+    """The runs for a choice of sensors, if the study has too few."""
+    strategy = _SeriesStrategy(problem.domain(study), problem.prior(study), 0)
+    return _one_call_a_run(study, strategy, [])
+
+
 def surrogate_task(study: Study) -> Task:
     """The runs for `design`. They serve `calibrate` later."""
     spaces, outputs = (problem.domain(study), problem.prior(study)), problem.measured_outputs(study)

@@ -17,20 +17,26 @@ from jaxcalib.inference.density import log_posterior
 from jaxcalib.inference.frozen import placeholder_model
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.box import Box
-from jaxcalib.study import kept, problem
+from jaxcalib.study import kept, problem, stored_outputs
 from jaxcalib.study.commands import Answer
 from jaxcalib.study.commands.report import with_report
 from jaxcalib.study.runner import solve
 from jaxcalib.study.study import Study
-from jaxcalib.study.tasks import surrogate_task
+from jaxcalib.study.tasks import series_task, surrogate_task
 from jaxcalib.tables.text_files import write_csv
 
-_CRITERIA = {
-    "kl": criteria.KL(),
-    "sov": criteria.SOV(scale="prior"),
-    "fisher": criteria.Fisher(),
-    "maximin": criteria.Maximin(),
-}
+# With this many finished runs for each input, and one more, a choice of sensors makes no new ones.
+_RUNS_PER_INPUT = 2
+
+
+def _criterion(name: str, target: Any = None) -> criteria.Criterion:
+    if name == "fisher":
+        return criteria.Fisher(
+            "logdet" if target is None else "trace_inverse", target=target, scale=target and "prior"
+        )
+    if name == "sov":
+        return criteria.SOV(scale="prior", target=target)
+    return criteria.KL(target=target) if name == "kl" else criteria.Maximin()
 
 
 def _check_candidates(study: Study, domain: Box) -> None:
@@ -52,9 +58,7 @@ def _design(study: Study, points: int) -> dict[str, Any]:
     field = study.spec.field
     if not study.varying("controls") or (field.noise_sd is None and field.errors is None):
         raise ValueError("A design needs [controls] with a range, and [field] noise_sd or errors.")
-    if study.axes:
-        raise ValueError("A design needs single values as outputs, and this study has series.")
-    outputs, criterion = len(problem.measured_outputs(study)), _CRITERIA[section.criterion]
+    outputs, criterion = len(problem.measured_outputs(study)), _criterion(section.criterion)
     domain, prior = problem.domain(study), problem.prior(study)
     given = problem.observations(study) if study.measured else None
     limits: dict[str, Any] = {
@@ -92,23 +96,44 @@ def _design(study: Study, points: int) -> dict[str, Any]:
 
     surrogate = solve(study, surrogate_task)
     fitted = problem_for(surrogate, stand_in(surrogate.runs.y))
+    criterion = _criterion(section.criterion, stored_outputs.target(study))
     best = optimize_design(key, fitted, domain, points, criterion, given=given, **limits)
     return {"design": best, "surrogate": surrogate}
 
 
+def _sensors(study: Study, points: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    if study.spec.design.criterion == "maximin" or study.spec.design.min_distance:
+        raise ValueError("Sensors are chosen by kl, sov or fisher, and with no min_distance.")
+    _check_candidates(study, problem.domain(study))
+    inputs = len(study.varying("controls") + study.varying("parameters"))
+    if len(stored_outputs.finished_runs(study)) < _RUNS_PER_INPUT * (inputs + 1):
+        solve(study, series_task)
+    criterion = _criterion(study.spec.design.criterion, stored_outputs.target(study))
+    best, rows = stored_outputs.sensors(study, points, criterion)
+    if study.measured:
+        study.notes.append("Sensors are chosen under the prior: the field file plays no part.")
+    return {"design": best}, rows
+
+
 def design(study: Study, points: int | None) -> Answer:
-    """Make space-filling runs, and choose where to measure next."""
-    kept.keep(study, "design", result := _design(study, points or study.spec.design.points))
-    best = result["design"]
-    outputs = [output.name for output in problem.measured_outputs(study)]
-    points_named = [
-        study.spec.named(dict(zip(best.names, x, strict=True))) for x in best.x.tolist()
-    ]
-    rows = [list(point.values()) for point in points_named]
+    """Make space-filling runs, and choose where to measure next; of series, which steps."""
+    points = points or study.spec.design.points
+    for entry in study.spec.design.target:
+        stored_outputs.target_point(study, entry)
+    if study.axes:
+        (result, chosen), blanks = _sensors(study, points), []
+        step = "The series and places to measure are in {}."
+    else:
+        best = (result := _design(study, points))["design"]
+        chosen = [study.spec.named(dict(zip(best.names, x, strict=True))) for x in best.x.tolist()]
+        blanks = [output.name for output in problem.measured_outputs(study)]
+        step = "Copy {}, fill it in, and name it as the [field] file."
+    kept.keep(study, "design", result)
     with study.files.writing("design.csv", form=True) as path:
-        write_csv(path, [*best.names, *outputs], (row + [None] * len(outputs) for row in rows))
+        rows = ([*point.values(), *[None] * len(blanks)] for point in chosen)
+        write_csv(path, [*chosen[0], *blanks], rows)
+    best = result["design"]
     score = {name: getattr(best.score, name) for name in ("criterion", "value", "stderr", "bias")}
-    figures = {"design": points_named, "score": score}
-    step = f"Copy {path}, fill it in, and name it as the [field] file."
-    text = "\n".join([columns(best.rows), *best.notes, step])
-    return with_report(study, {"design": result}, figures | {"file": str(path)}, text)
+    figures = {"design": chosen, "score": score, "file": str(path)}
+    text = "\n".join([columns(best.rows), *best.notes, step.format(path)])
+    return with_report(study, {"design": result}, figures, text)

@@ -71,7 +71,7 @@ def _write(
         sections.append(methods.robust(robust, tasks.robust_strategy(study)))
         sections.append(methods.surrogate("The cost's surrogate", robust.surrogate, ["cost"]))
     if design := results.get("design"):
-        if "calibration" not in results:
+        if "calibration" not in results and "surrogate" in design:
             outputs = [output.name for output in problem.measured_outputs(study)]
             sections.append(methods.surrogate("The surrogate", design["surrogate"], outputs))
         sections.append(methods.design(design["design"]))
