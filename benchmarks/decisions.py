@@ -1,6 +1,6 @@
 """Designs for a decision: adaptive campaigns, sensors among many outputs, and targets.
 
-python -m benchmarks.decisions [source sensors criteria] [--campaigns 200]
+python -m benchmarks.decisions [source sensors criteria] [--campaigns 300]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import argparse
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import logsumexp
 
 import jaxcalib as jc
 from benchmarks.timing import clock, seconds
@@ -16,43 +15,39 @@ from benchmarks.timing import clock, seconds
 KEY, STEPS, CONTRASTS = jax.random.key(0), 30, 10**6
 
 
-def signal(x, theta):
-    return jnp.log(0.1 + 1 / (1e-4 + (x[0] - theta[0]) ** 2 + (x[1] - theta[1]) ** 2))
+def signal(x, theta, xp=jnp):
+    return xp.log(0.1 + 1 / (1e-4 + (x[0] - theta[0]) ** 2 + (x[1] - theta[1]) ** 2))
 
 
-@jax.jit
-def contrastive_bound(key, truth, x, y):
+def contrastive_bound(rng, truth, x, y):
     """One campaign's term of the sequential contrastive lower bound (Foster et al. 2021)."""
-    theta = jnp.column_stack([truth, jax.random.uniform(key, (2, CONTRASTS))])
-    # Single precision resolves these distances, and its logarithm is several times quicker.
-    theta, x, y = (part.astype(jnp.float32) for part in (theta, x, y))
-    fits = -sum((y[step] - signal(x[step], theta)) ** 2 for step in range(STEPS)) / (2 * 0.5**2)
-    return fits[0] - logsumexp(fits) + np.log(CONTRASTS + 1)
+    own = 2 * ((y - signal(x.T, truth, np)) ** 2).sum()
+    theta, misfit = rng.random((2, CONTRASTS)), np.zeros(CONTRASTS)
+    for point, reading in zip(x[::-1], y[::-1], strict=True):
+        misfit += 2 * (reading - signal(point, theta, np)) ** 2
+        # A misfit only grows, so these draws would add less than a millionth to the sum.
+        kept = misfit < own + 28
+        theta, misfit = theta[:, kept], misfit[kept]
+    return np.log(CONTRASTS + 1) - np.log1p(np.exp(own - misfit).sum())
 
 
-def report_bound(label, truth, x, y):
-    rows = zip(jax.random.split(KEY, len(truth)), truth, x, y, strict=True)
-    terms = np.array([contrastive_bound(*row) for row in rows])
-    print(f"{label}: {terms.mean():.2f} ± {terms.std() / len(terms) ** 0.5:.2f} nats")
+def report_bound(label, *campaigns):
+    rng, rows = np.random.default_rng(1), zip(*map(np.asarray, campaigns), strict=True)
+    terms = np.array([contrastive_bound(rng, *row) for row in rows])
+    print(f"{label}: {terms.mean():.2f} ± {terms.std() / len(terms) ** 0.5:.2f} nats", flush=True)
 
 
 def source(count):
     """Source location as in ALINE (Huang et al. 2025), where random points gain 5.17 nats."""
     rng = np.random.default_rng(0)
-    truth, x = rng.random((count, 2)), rng.random((count, STEPS, 2))
+    truth, x = rng.random((200, 2)), rng.random((200, STEPS, 2))
     y = signal(x.T, truth.T[:, None]).T + 0.5 * rng.normal(size=x.shape[:2])
     report_bound("random", truth, x, y)
     problem = jc.Problem(signal, jc.Prior({"east": (0, 1), "north": (0, 1)}), 0.5)
     arguments = KEY, problem, jc.Box({"x": (0, 1), "y": (0, 1)}), STEPS, count
-    _, first = clock(
-        lambda: jax.jit(jc.simulate_campaigns, static_argnums=(3, 4)).lower(*arguments).compile()
-    )
     campaigns, time = clock(lambda: jc.simulate_campaigns(*arguments))
+    print(campaigns, f"A step takes {seconds(time / count / STEPS)}, with compiling.")
     report_bound("adaptive", campaigns.truth, campaigns.x, campaigns.y)
-    print(
-        campaigns,
-        f"{seconds(time / count / STEPS)} a step; compiling takes {seconds(first)}",
-    )
 
 
 def sensors(_):
@@ -74,9 +69,7 @@ def sensors(_):
     for label, model in ("exact", plume), (f"100 runs, fitted in {seconds(fitting)}", surrogate):
         problem = jc.Problem(model, prior, 0.1)
         calls = [clock(lambda problem=problem: jc.choose_outputs(KEY, problem, 10)) for _ in "12"]
-        print(
-            f"{label}: first {seconds(calls[0][1])}, warm {seconds(calls[1][1])}; {calls[0][0].score}"
-        )
+        print(f"{label}: first and warm", *(seconds(time) for _, time in calls), calls[0][0].score)
 
 
 def criteria(_):
@@ -118,7 +111,7 @@ def criteria(_):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", default=["source", "sensors", "criteria"])
-    parser.add_argument("--campaigns", type=int, default=200)
+    parser.add_argument("--campaigns", type=int, default=300)
     options = parser.parse_args()
     for name in options.names:
         globals()[name](options.campaigns)

@@ -38,7 +38,13 @@ def code(page):
         ("docs/extending.md", "abs(design.x[0, 0] - 1) < 1e-3 and abs(best.theta[0] - 0.5) < 0.01"),
         pytest.param(
             "docs/models.md",
-            "design.x[1, 0] > 9.9 and abs(posterior.mode['offset[2]'] - 0.4) < 0.03",
+            "design.x[1, 0] > 9.9 and abs(posterior.mode['offset[2]'] - 0.4) < 0.03"
+            " and result.posterior.reliable",
+            marks=slow,
+        ),
+        pytest.param(
+            "docs/decisions.md",
+            "85 < bought.cost <= 100 and abs(campaign.values[:, 1].mean() - 0.7) < 0.3",
             marks=slow,
         ),
         pytest.param(

@@ -39,14 +39,14 @@ from jaxcalib.space.box import Box
 from jaxcalib.space.sobol import normal_points, unit_points
 
 # The particles of a campaign, unless the user gives their number; and the fewest that SMC can move.
-PARTICLES, _FEWEST_PARTICLES = 512, 160
+PARTICLES, _FEWEST_PARTICLES = 512, 256
 # A choice is judged on this many of them, as true values and as nodes.
-_SIZES = SampleSizes(draws=32, nodes=128)
+_SIZES = SampleSizes(draws=96, nodes=160)
 # So few nodes resolve a signal whose variance is up to this many times the noise's.
 _MOST_SIGNAL = 50.0
 # Each stage of the search for a point tries this many. The first are spread over the domain, the
 # next lie near earlier points, and the rest near the best so far, within these shares of a range.
-_TRIED, _REACHES = 24, (0.0, 0.1, 0.2, 0.02)
+_TRIED, _REACHES = 24, (0.0, 0.1, 0.2, 0.04, 0.01)
 # A step's length is log-uniform down to this share of its reach.
 _SHORTEST = 0.03
 # The share of SMC's usual moves after a measurement. More follow after each later one.

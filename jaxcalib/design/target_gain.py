@@ -62,6 +62,22 @@ def _normal_scores(
     return scores
 
 
+def _standardised(values: Float[Array, "K k"]) -> tuple[Array, Array]:
+    """The mean of each column, and one over its sd; 0 for a column that is constant."""
+    centre, sd = jax.lax.stop_gradient((values.mean(axis=0), values.std(axis=0)))
+    varies = sd > _ROUNDING**2 * jnp.abs(centre)
+    return centre, jnp.where(varies, 1 / jnp.where(varies, sd, 1.0), 0.0)
+
+
+def _rank(quantity: Callable[[Array], Array], nodes: Array, dimension: int) -> Array:
+    """In how many directions of the parameters the `quantity` changes."""
+    scale, steps = _standardised(jax.vmap(quantity)(nodes))[1], np.eye(dimension, nodes.shape[1])
+    points = nodes[:_RANK_NODES, None, None] + _STEP * np.stack([steps, -steps])[None]
+    ahead, behind = jax.vmap(jax.vmap(jax.vmap(quantity)), 1)(points)
+    slopes = jnp.linalg.svdvals(jax.lax.stop_gradient(ahead - behind) * scale[None, None])
+    return (slopes > _ROUNDING * slopes[:, :1]).sum(axis=1).max()
+
+
 def coordinates(
     quantity: Callable[[Array], Array], nodes: Float[Array, "K latent"], dimension: int
 ) -> tuple[Callable[[Array], Array], Array]:
@@ -69,27 +85,18 @@ def coordinates(
 
     The parameters take the first `dimension` latent coordinates. Spare combinations are zero.
     """
-    if jax.eval_shape(quantity, nodes[0]).size <= dimension:
-        quantity = _normal_scores(quantity, nodes)
-    values = jax.vmap(quantity)(nodes[:_SPANNING_NODES])
-    centre, sd = values.mean(axis=0), values.std(axis=0)
-    scale = jnp.where(sd > _ROUNDING**2 * jnp.abs(centre), 1 / jnp.where(sd > 0, sd, 1.0), 0.0)
-    centre, scale, values = jax.lax.stop_gradient((centre, scale, values))
-    if len(centre) == 1:
-        return lambda z: (quantity(z) - centre) * scale, jnp.zeros((), bool)
-
-    steps = _STEP * np.eye(dimension, nodes.shape[1])
-    points = nodes[:_RANK_NODES, None, None] + np.stack([steps, -steps])[None]
-    ahead, behind = jax.vmap(jax.vmap(jax.vmap(quantity)), 1)(points)
-    slopes = jnp.linalg.svdvals(jax.lax.stop_gradient(ahead - behind) * scale[None, None])
-    rank = (slopes > _ROUNDING * slopes[:, :1]).sum(axis=1).max()
+    size, some = jax.eval_shape(quantity, nodes[0]).size, nodes[:_SPANNING_NODES]
+    numbers = _normal_scores(quantity, nodes) if size <= dimension else quantity
+    centre, scale = _standardised(values := jax.lax.stop_gradient(jax.vmap(numbers)(some)))
+    if size == 1:
+        return lambda z: (numbers(z) - centre) * scale, jnp.zeros((), bool)
     white = (values - centre[None]) * scale[None] / np.sqrt(len(values))
     sizes, axes = (part[:dimension] for part in jnp.linalg.svd(white, full_matrices=False)[1:])
     # A prediction without slopes takes single values, and all of its directions count.
+    rank = _rank(quantity, some, dimension)
     kept = ((np.arange(len(sizes)) < rank) | (rank == 0)) & (sizes > _ROUNDING * sizes[0])
     projection = axes * jnp.outer(jnp.where(kept, 1 / sizes, 0.0), scale)
-    injective = (rank == dimension) & (len(centre) > dimension)
-    return lambda z: projection @ (quantity(z) - centre), injective
+    return lambda z: projection @ (numbers(z) - centre), (rank == dimension) & (size > dimension)
 
 
 def _normal_fit(offsets: Sequence[Array], weights: Sequence[Array]) -> tuple[Array, Array, Array]:

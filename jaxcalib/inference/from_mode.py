@@ -1,7 +1,7 @@
-"""Start NUTS from a Laplace fit, for posteriors of many unknowns.
+"""Start chains from a Laplace fit, for posteriors of many unknowns.
 
 SMC's moves take no gradients, so their number grows with the square of the dimension. Where
-searches from all over the prior end at one mode, NUTS starts there instead, and bridge sampling
+searches from all over the prior end at one mode, chains start there instead, and bridge sampling
 (Meng and Wong 1996) gives the evidence.
 """
 

@@ -99,7 +99,7 @@ class Posterior(Result, Judged):
     Attributes:
         values: The draws, `[chain, draw, value]`, in the order of `problem.names`.
         sampler: The sampler that made them.
-        divergences: How many NUTS steps diverged.
+        divergences: How many steps of NUTS or HMC diverged.
         log_evidence: The log marginal likelihood of the data, estimated by SMC.
         undefined: The share of the prior on which the model is not finite, or the simulator fails.
         check: What is known of the surrogate's error, if it followed the posterior.

@@ -42,8 +42,8 @@ def sample_posterior(
     Args:
         sampler: `"blackjax"` or `"numpyro"` for NUTS; `"smc"` for tempered SMC, where each chain is
             an independent population. The default uses SMC, which weighs separate modes rightly,
-            and turns to NUTS where SMC's particles mix poorly, or where 16 or more unknowns have
-            one mode.
+            and turns to NUTS where SMC's particles mix poorly. Where 16 or more unknowns have one
+            mode, it runs many short chains of Hamiltonian Monte Carlo.
         chains, draws: The shape of each array in `samples`.
         warmup: The steps in which NUTS tunes itself.
 

@@ -145,7 +145,7 @@ def test_a_campaign_compiles_once_and_follows_the_exact_posterior():
     assert_allclose(campaign.values.std(axis=0), np.sqrt(np.diag(covariance)), rtol=0.12)
     with pytest.raises(ValueError, match="more steps"):
         campaign.update(KEY, [0.0], 0.5)
-    assert np.isnan(jax.vmap(lambda key: campaign.update(key, [0.0], 0.5).values)(KEY[None])).all()
+    assert np.isnan(jax.vmap(lambda y: campaign.update(KEY, [0.0], y).values)(jnp.ones(2))).all()
 
 
 @pytest.mark.slow
