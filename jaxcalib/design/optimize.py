@@ -94,11 +94,11 @@ def _for_search_and_score(
     is_ode = isinstance(problem.model, Model) and problem.model.batched and len(domain) == 1
     if not (is_ode and problem.model.solves(x, len(problem.prior))):
         return design_problem, design_problem
-    if given is not None and (given.x.min() < domain.low[0] or given.x.max() > domain.high[0]):
-        ends = min(given.x.min(), domain.low[0]), max(given.x.max(), domain.high[0])
-        domain = Box({domain.names[0]: ends})
-    elif any(domain.choices):
-        domain = Box({domain.names[0]: (domain.low[0], domain.high[0])})
+    target = criterion.target if isinstance(criterion, ParameterCriterion) else None
+    parts = domain.low, domain.high, given and given.x, target and target.x
+    times = np.concatenate([np.ravel(part) for part in parts if part is not None])
+    if any(domain.choices) or np.ptp(times) > domain.high[0] - domain.low[0]:
+        domain = Box({domain.names[0]: (times.min(), times.max())})
     if (solved := tabulated(key, problem, domain)) is None:
         return design_problem, design_problem
     searched = design_problem._replace(problem=solved.problem)

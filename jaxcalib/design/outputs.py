@@ -32,7 +32,7 @@ from jaxcalib.problem.predictand import Predictand
 from jaxcalib.problem.problem import Problem
 from jaxcalib.space.prior import Prior
 from jaxcalib.surrogate.fit import fit_surrogate
-from jaxcalib.surrogate.surrogate import SurrogateMean
+from jaxcalib.surrogate.surrogate import Surrogate, SurrogateMean
 
 # The model is linearised at this many draws; fewer, down to the second number, if their slopes
 # would be more numbers than the third.
@@ -43,6 +43,8 @@ _STEP = 1e-4
 _SWEEPS = 4
 # A direction of the target counts if its variance is above this share of the largest.
 _ROUNDING = 1e-12
+
+_latent_sample = host_jit(Prior.latent_sample, static_argnums=2)
 
 
 @saved("selection", "indices", "x", "outputs", "names", "score")
@@ -194,35 +196,27 @@ def best_outputs(
     return [chosen[place] for place in forward(slopes[:, chosen])]
 
 
+def _surrogate_of(surrogate: Surrogate, columns: np.ndarray, prior: Prior) -> Surrogate:
+    """One of these outputs alone, which is far cheaper than that of them all."""
+    runs = surrogate.runs
+    shape = len(runs), runs.outputs
+    jacobian = None if runs.jacobian is None else runs.jacobian.reshape(*shape, -1)[:, columns]
+    fewer = Runs(runs.x, runs.theta, runs.y.reshape(shape)[:, columns], jacobian)
+    return fit_surrogate(jax.random.key(0), fewer, surrogate.domain, prior)
+
+
 def _restricted(problem: Problem, x: Array, indices: np.ndarray, extra: np.ndarray) -> Problem:
     """The problem of measuring these outputs at `x`, whose errors have an `extra` variance."""
-    model, q = problem.model.mean_only(), problem.size(x[:1])
-    if isinstance(model, SurrogateMean):
-        # A surrogate of these outputs alone is far cheaper than one of them all.
-        columns, places = np.unique(indices % q, return_inverse=True)
-        runs = model.surrogate.runs
-        y = np.asarray(runs.y).reshape(len(runs), q)[:, columns]
-        jacobian = runs.jacobian
-        if jacobian is not None:
-            jacobian = jacobian.reshape(len(runs), q, -1)[:, columns]
-        spaces = model.surrogate.domain, problem.prior
-        model = fit_surrogate(jax.random.key(0), Runs(runs.x, runs.theta, y, jacobian), *spaces)
-        few = ChosenOutputs(
-            model.mean_only(),
-            x,
-            jnp.asarray(indices // q * len(columns) + places),
-            len(x) * model.cost,
-        )
-    else:
-        few = ChosenOutputs(model, x, jnp.asarray(indices), problem.cost(x))
-    sd = jax.tree_util.Partial(_chosen_sd, problem, x, jnp.asarray(indices), leaf(extra))
+    model, prior, q = problem.model.mean_only(), problem.prior, problem.size(x[:1])
+    sd: Any = jax.tree_util.Partial(_chosen_sd, problem, x, jnp.asarray(indices), leaf(extra))
     if problem.noise is not None and problem.noise.constant:
-        return Problem(
-            few,
-            problem.prior,
-            np.asarray(sd(x, x, problem.prior.theta(jnp.zeros(problem.prior.dimension)))).tolist(),
-        )
-    return Problem(few, problem.prior, sd)
+        sd = sd(prior.theta(jnp.zeros(prior.dimension))).tolist()
+    cost = problem.cost(x)
+    if isinstance(model, SurrogateMean):
+        columns, places = np.unique(indices % q, return_inverse=True)
+        model = _surrogate_of(model.surrogate, columns, prior).mean_only()
+        indices, cost = indices // q * len(columns) + places, len(x) * model.cost
+    return Problem(ChosenOutputs(model, x, jnp.asarray(indices), cost), prior, sd)
 
 
 def _about(criterion: ParameterCriterion, problem: Problem) -> ParameterCriterion:
@@ -249,7 +243,8 @@ def choose_outputs(
 
     Each is measured once, with normal and independent errors. The search is for the information
     if the `criterion` is logarithmic, as KL is, and else for the sum of the variances. A
-    surrogate's error counts as more noise. Without controls, leave out `x`.
+    surrogate's error counts as more noise, and an unknown noise is taken at its median. Without
+    controls, leave out `x`.
 
     >>> series = jc.Problem(lambda x, theta: theta[0] * jnp.array([1, -3, 2]), prior, 0.1)
     >>> round(jc.choose_outputs(key, series, 1).score.value, 1)
@@ -266,7 +261,7 @@ def choose_outputs(
     size = check_count(problem.size(x), "The number of outputs", most=MAX_CANDIDATES)
     n, key = check_count(n, "n", most=min(size, MAX_SEARCHED_POINTS)), as_key(key)
     draws = int(np.clip(_MOST_SLOPES // (size * problem.prior.dimension), _FEWEST_DRAWS, _DRAWS))
-    z = host_jit(Prior.latent_sample, static_argnums=2)(problem.unknowns, key, draws)
+    z = _latent_sample(problem.unknowns, key, draws)
     linear = jax.device_get(_linearise(design_problem, x, z))
     if not (finite := np.isfinite(linear.slopes).all(axis=(0, 2))).all():
         raise ValueError(

@@ -75,7 +75,7 @@ class LocalStrategy(PosteriorStrategy):
     longer matters, or the budget is nearly spent, the last runs check it at posterior draws.
     """
 
-    # Whether the runs have Jacobians that are to be used.
+    # Whether runs are expected to have Jacobians. The `setting` says whether they are in use.
     jacobians = False
     _agreement, _probed = Agreement("", False), False
     _fits: Fits | None = None
@@ -85,8 +85,11 @@ class LocalStrategy(PosteriorStrategy):
     @cached_property
     def setting(self) -> Setting:
         """The problem and the data, as the local fits use them."""
+        return self._setting(self.jacobians)
+
+    def _setting(self, jacobians: bool) -> Setting:
         spaces = self.input_transform.domain, self.input_transform.parameters
-        return Setting(self.template, self.data, *spaces, jacobians=self.jacobians)
+        return Setting(self.template, self.data, *spaces, jacobians=jacobians)
 
     @property
     def dimension(self) -> int:
@@ -130,10 +133,8 @@ class LocalStrategy(PosteriorStrategy):
         if not (only_checks_left or accurate) and runs_are_sparse(self.setting, len(log.runs)):
             return _as_runs(local, "targeted", planner.informative(count))
         made = sum(run.kind != "given" for run in log.runs)
-        usual_batch = max(
-            2 - self.jacobians, (self.dimension + 1) // 2, made // _RUNS_PER_BATCH_RUN
-        )
-        usual_batch = max(usual_batch, _MANY_BATCH * self.setting.many)
+        fewest = _MANY_BATCH if self.setting.many else 1 if self.setting.jacobians else 2
+        usual_batch = max(fewest, (self.dimension + 1) // 2, made // _RUNS_PER_BATCH_RUN)
         batch = max(count, min(usual_batch, state.remaining - checks_wanted))
         if not only_checks_left and (globally or accurate):
             fits = fits if globally else self._refit(state, globally=True)
@@ -155,6 +156,9 @@ class LocalStrategy(PosteriorStrategy):
 
     def _checked_refit(self, state: LoopState, globally: bool, final: bool = False) -> Fits:
         """`_refit`. Jacobians that disagree with the runs are set aside, with a finding."""
+        known = [run.jacobian for run in state.log.finished if run.jacobian is not None]
+        usable = any(np.isfinite(jacobian).all() for jacobian in known)
+        self._use_jacobians(usable and not self._agreement.disagreement)
         fits = self._refit(state, globally, final)
         _, unit, y, slopes, _ = self.setting.sample(state.log.training_set())
         if slopes is not None:
@@ -162,9 +166,12 @@ class LocalStrategy(PosteriorStrategy):
             self._agreement = agreement(unit, y, slopes, fits.local.runs.noise_sd, names)
         if slopes is None or not self._agreement.disagreement:
             return fits
-        self.jacobians, self._fits = False, None
-        del self.setting
+        self._use_jacobians(False)
         return self._refit(state, globally, final)
+
+    def _use_jacobians(self, used: bool) -> None:
+        if used != self.setting.jacobians:
+            self.setting, self._fits = self._setting(used), None
 
     def _refit(self, state: LoopState, globally: bool, final: bool = False) -> Fits:
         log, capacity = state.log, min(state.capacity, self.setting.most_runs)

@@ -43,10 +43,10 @@ class Predictand(eqx.Module):
         return problem.model.mean(table(self.points, "target", names), theta)
 
     def check(self, problem: Problem) -> None:
-        """Refuse a function that reads past the end of theta, or points outside the domain."""
+        """Refuse a function that reads past theta, and warn if a surrogate extrapolates."""
         if self.fn is not None:
             self.fn.check_indexing("target", theta=(len(problem.prior),))
-        else:
+        elif problem.model.approximate:
             problem.points(self.points, "target")
 
     @property
