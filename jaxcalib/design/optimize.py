@@ -95,7 +95,7 @@ def _for_search_and_score(
     if not (is_ode and problem.model.solves(x, len(problem.prior))):
         return design_problem, design_problem
     target = criterion.target if isinstance(criterion, ParameterCriterion) else None
-    parts = domain.low, domain.high, given and given.x, target and target.x
+    parts: Any = domain.low, domain.high, given and given.x, target and target.x
     times = np.concatenate([np.ravel(part) for part in parts if part is not None])
     if any(domain.choices) or np.ptp(times) > domain.high[0] - domain.low[0]:
         domain = Box({domain.names[0]: (times.min(), times.max())})

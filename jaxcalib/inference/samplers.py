@@ -34,10 +34,10 @@ _HOPELESS = 1.25 * INDEPENDENT
 _ACCEPTANCE, _RETRY, _RETRY_AFTER_DIVERGENCE = 0.85, (0.95, 4), (0.98, 2)
 # From this many unknowns gradients pay, and beyond the second number SMC would take too long.
 _MANY_UNKNOWNS, _MOST_FOR_SMC = 16, 32
-# Hamiltonian Monte Carlo runs about this many chains, at first for a pilot run. Then come a target
-# acceptance and the moves for each draw, and those of a second attempt.
+# Hamiltonian Monte Carlo runs about this many chains, at first for a pilot run. Then come the
+# target acceptance, and that of a second attempt.
 _SHORT_CHAINS, _PILOT = 32, Tuning(warmup=20, moves=32, acceptance=0.8)
-_HMC_ATTEMPTS = (0.9, 1), (0.98, 1)
+_HMC_ACCEPTANCES = 0.9, 0.98
 # Two samples agree if their distribution functions are this many Bernoulli sds apart at these
 # levels. That is several times their sampling error, and still shows a missing mode.
 _AGREEMENT, _LEVELS = 0.25, np.array([0.02, *np.arange(1, 10) / 10, 0.98])
@@ -149,9 +149,9 @@ def _hmc(key: PRNGKeyArray, target: Target, particles: Particles, size: SampleSi
     spread = np.linalg.cholesky(covariance + np.diag(1e-13 * np.diag(covariance))).T
     pilot = run(np.resize(fit, (each * size.chains, len(spread))), spread, _PILOT)
     z, gradient = (part[:, : _PILOT.moves] for part in (pilot.z, pilot.gradient))
-    for acceptance, thinning in _HMC_ATTEMPTS:
+    for acceptance in _HMC_ACCEPTANCES:
         spread, length = better_spread(spread, *map(np.concatenate, (z, np.nan_to_num(gradient))))
-        tuning = Tuning(_PILOT.warmup, thinning * draws, acceptance, length)
+        tuning = Tuning(_PILOT.warmup, draws, acceptance, length)
         z, _, gradient, diverged = run(z[:, -1], spread, tuning)
         joined = z.reshape(size.chains, -1, z.shape[2])[:, : size.draws]
         values = _values(target.problem, joined)
@@ -169,13 +169,11 @@ def _from_mode(
     """Chains from a Laplace fit; `None` if there are several modes, or SMC may do better."""
     if (particles := laplace_particles(key, target)) is None:
         return None
-    posterior, r = (
-        _hmc(key, target, particles, size) if sampler == "auto" else None,
-        len(particles.z.T),
-    )
+    posterior = _hmc(key, target, particles, size) if sampler == "auto" else None
     if not (posterior and posterior.diagnostics.well_mixed):
         posterior = _nuts(key, target, particles, sampler if sampler in NUTS else "blackjax", size)
-    if not posterior.converged and not posterior.diagnostics.well_mixed and r <= _MOST_FOR_SMC:
+    poor = not (posterior.converged or posterior.diagnostics.well_mixed)
+    if poor and particles.z.shape[1] <= _MOST_FOR_SMC:
         return None
     z = np.asarray(to_latents(target.problem, posterior.pooled))
     evidence = bridge_evidence(key, partial(log_densities, target), np.asarray(particles.z), z)

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxcalib._util.arrays import check_count
+from jaxcalib._util.arrays import check_count, warn
 from jaxcalib._util.limits import MAX_RUN_NUMBERS
 from jaxcalib.acquisition.base import Inputs
 from jaxcalib.acquisition.parameter_gain import runs_are_sparse
@@ -151,6 +151,8 @@ class LocalStrategy(PosteriorStrategy):
 
     def conclude(self, state: LoopState, stopped: str) -> Calibration:
         posterior = self._posterior(state)
+        if self.jacobians and not (self.setting.jacobians or self._agreement.disagreement):
+            warn("No run gave a Jacobian that is finite throughout, so only the values were used.")
         warn_of(posterior)
         return Calibration(posterior, state.log.runs, stopped)
 

@@ -83,6 +83,12 @@ def test_a_wrong_jacobian_is_reported_and_not_used():
 
 
 @pytest.mark.slow
+def test_jacobians_that_are_never_finite_are_reported():
+    with pytest.warns(jc.CalibrationWarning, match="only the values were used"):
+        assert_exact(of_series(lambda x, theta: sloped(x, theta, np.nan), 30, jacobian=True))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("jacobian", "budget"), [(True, 20), (False, 120)])
 def test_thirty_parameters_match_the_closed_form(jacobian, budget):
     rng = np.random.default_rng(0)

@@ -125,12 +125,11 @@ class SeparableProcess(NamedTuple):
         nearest = [((self.z - row) ** 2).sum(axis=1).argmin() for row in z]
         remoteness = np.append(self.remoteness, self.remoteness[nearest])
         runs = np.concatenate([self.unit, unit]), remoteness, np.concatenate([self.y, y])
-        if self.slopes is None and slopes is not None:
-            unknown = np.full((len(self.y), *slopes.shape[1:]), np.nan)
-            slopes = np.concatenate([unknown, slopes])
-        elif self.slopes is not None:
-            unknown = np.full((len(y), *self.slopes.shape[1:]), np.nan)
-            slopes = np.concatenate([self.slopes, unknown if slopes is None else slopes])
+        if self.slopes is not None or slopes is not None:
+            both = np.full((len(remoteness), z.shape[1], y.shape[1]), np.nan)
+            both[: len(self.y)] = np.nan if self.slopes is None else self.slopes
+            both[len(self.y) :] = np.nan if slopes is None else slopes
+            slopes = both
         held = self.offset, self.errors, self.rest
         return self.condition(self.kernel, self.transform, *runs, *held, slopes)
 
