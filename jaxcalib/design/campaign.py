@@ -5,7 +5,6 @@ step is pure, and compiles once however many measurements there are.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -18,6 +17,7 @@ from jaxcalib._util.arrays import check_count, in_order, is_traced, one_or_many
 from jaxcalib._util.keys import as_key
 from jaxcalib._util.limits import MAX_POINTS, MAX_SAMPLES
 from jaxcalib._util.mapping import blocked, one_by_one
+from jaxcalib._util.modules import with_fields
 from jaxcalib._util.result import Result
 from jaxcalib._util.text import to_precision
 from jaxcalib.data import Observations
@@ -27,7 +27,7 @@ from jaxcalib.design.experiment import Experiment
 from jaxcalib.design.optimize import with_domain
 from jaxcalib.design.problem import DesignProblem, SampleAverage
 from jaxcalib.design.results import standard_error
-from jaxcalib.design.samples import Samples, SampleSizes
+from jaxcalib.design.samples import Samples, SampleSizes, latent_sample, shuffled
 from jaxcalib.inference.density import Target
 from jaxcalib.inference.mixture import Mixture
 from jaxcalib.inference.moves import fit_normal
@@ -122,12 +122,10 @@ class Campaign(Result, eqx.Module):
             criterion = KL(target=jax.tree_util.Partial(jnp.take, indices=np.array(columns)))
         steps = check_count(steps, "steps", most=MAX_POINTS)
         particles = 2 * (check_count(particles, "particles", _FEWEST_PARTICLES, MAX_SAMPLES) // 2)
-        problem = eqx.tree_at(lambda problem: problem.domain, problem, domain)
+        problem = with_fields(problem, domain=domain)
         x = problem.points(domain.from_unit(np.full((steps, len(domain)), 0.5)))
-        y, z = (
-            jnp.full(problem.output_shape(x), jnp.nan, float),
-            _from_prior(key, problem, particles),
-        )
+        y = jnp.full(problem.output_shape(x), jnp.nan, float)
+        z = latent_sample(problem.unknowns, as_key(key), particles)
         return cls(problem, criterion, x, y, jnp.zeros((), int), z, jnp.zeros(()))
 
     @property
@@ -192,11 +190,6 @@ class Campaign(Result, eqx.Module):
         return updated
 
 
-@partial(jax.jit, static_argnums=2)
-def _from_prior(key: PRNGKeyArray, problem: Problem, count: int) -> Array:
-    return problem.unknowns.latent_sample(as_key(key), count)
-
-
 def _resolvable(problem: Problem, points: Array, nodes: Array) -> Float[Array, " 1"] | None:
     """The weight at which a measurement at any of the `points` leaves several `nodes` standing.
 
@@ -216,9 +209,8 @@ def _resolvable(problem: Problem, points: Array, nodes: Array) -> Float[Array, "
 @jax.jit
 def _proposed(key: PRNGKeyArray, campaign: Campaign) -> Array:
     problem, domain, keys = campaign.problem, campaign.domain, jax.random.split(key, 4)
-    # Resampling leaves related particles side by side. Any fixed shuffle separates them.
-    shuffled = campaign.z[np.random.default_rng(0).permutation(len(campaign.z))]
-    nodes, draws = shuffled[: _SIZES.nodes], shuffled[-_SIZES.draws :]
+    z = shuffled(campaign.z)
+    nodes, draws = z[: _SIZES.nodes], z[-_SIZES.draws :]
     normal = normal_points(keys[0], _SIZES.draws, campaign.y[0].size)
     no_local_nodes = jnp.zeros((len(draws), 0, draws.shape[1]))
     samples = Samples(jnp.zeros((), int), draws, normal, nodes, no_local_nodes, jnp.zeros(()))

@@ -242,7 +242,7 @@ def optimize_design(
     design_problem = DesignProblem.checked(with_domain(problem, domain), criterion, given)
     steps = check_count(steps, "steps", most=10**7)
     region = region_for(key := as_key(key), domain, candidates, min_distance, constraint)
-    listed = None if candidates is None else domain.rows(candidates, "candidates")
+    listed = None if candidates is None or cost is None else domain.rows(candidates, "candidates")
     if (budget := Budget.of(cost, spend, listed)) is None:
         n = check_count(n, "n", most=MAX_POINTS)
         repaired = None if start is None else _repaired(region, n, start)

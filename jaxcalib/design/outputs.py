@@ -26,6 +26,7 @@ from jaxcalib.design.criteria.base import Criterion, ParameterCriterion
 from jaxcalib.design.criteria.posterior import KL
 from jaxcalib.design.problem import DesignProblem
 from jaxcalib.design.results import Score
+from jaxcalib.design.samples import latent_sample
 from jaxcalib.design.score import score_all
 from jaxcalib.problem.model import AbstractModel, output_structure
 from jaxcalib.problem.predictand import Predictand
@@ -43,8 +44,6 @@ _STEP = 1e-4
 _SWEEPS = 4
 # A direction of the target counts if its variance is above this share of the largest.
 _ROUNDING = 1e-12
-
-_latent_sample = host_jit(Prior.latent_sample, static_argnums=2)
 
 
 @saved("selection", "indices", "x", "outputs", "names", "score")
@@ -261,7 +260,7 @@ def choose_outputs(
     size = check_count(problem.size(x), "The number of outputs", most=MAX_CANDIDATES)
     n, key = check_count(n, "n", most=min(size, MAX_SEARCHED_POINTS)), as_key(key)
     draws = int(np.clip(_MOST_SLOPES // (size * problem.prior.dimension), _FEWEST_DRAWS, _DRAWS))
-    z = _latent_sample(problem.unknowns, key, draws)
+    z = latent_sample(problem.unknowns, key, draws)
     linear = jax.device_get(_linearise(design_problem, x, z))
     if not (finite := np.isfinite(linear.slopes).all(axis=(0, 2))).all():
         raise ValueError(

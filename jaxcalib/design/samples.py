@@ -92,6 +92,9 @@ def stream(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
     return jax.random.key(jnp.asarray(index, int) * 2**32 + jnp.asarray(seed, int))
 
 
+latent_sample = jax.jit(Prior.latent_sample, static_argnums=2)
+
+
 def student_points(seed: Array, sizes: SampleSizes, latent: int) -> Float[Array, "N L latent"]:
     """Standard Student points for each draw's local nodes."""
     count = sizes.draws * sizes.local_nodes
@@ -117,12 +120,15 @@ def posterior_samples(runs: Iterator[Particles], sizes: SampleSizes) -> dict[str
     return _pooled(draws, nodes or draws, sizes)
 
 
+def shuffled(z: Float[Array, "K r"]) -> Float[Array, "K r"]:
+    """Particles in a fixed other order, since resampling leaves related ones side by side."""
+    return z[np.random.default_rng(0).permutation(len(z))]
+
+
 @jax.jit
 def _pooled(draw_runs: list, node_runs: list, sizes: SampleSizes) -> dict[str, Array]:
     def subsample(runs: list, count: int) -> Array:
-        # Resampling leaves related particles side by side. Any fixed shuffle separates them.
-        z = jnp.concatenate([run.z for run in runs])
-        return z[np.random.default_rng(0).permutation(len(z))[:count]]
+        return shuffled(jnp.concatenate([run.z for run in runs]))[:count]
 
     return {
         "draws": subsample(draw_runs, sizes.draws),

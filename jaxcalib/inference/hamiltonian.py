@@ -19,7 +19,7 @@ _FIRST_STEP = 0.3
 # Each chain's step is within these multiples of that, so that none sticks or turns full circle.
 _JITTER = 0.5, 1.3
 # A trajectory is about this many sds long: a quarter turn gives independent draws of a normal.
-LENGTH = 1.8
+_LENGTH = 1.8
 # It takes at most this many steps, which bounds the time if the posterior is rough.
 _MOST_STEPS = 64
 # A new whitening keeps this much of the old, which serves in directions that the draws miss.
@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
     warmup: Any
     moves: Any
     acceptance: Any
-    length: Any = LENGTH
+    length: Any = _LENGTH
 
 
 class ShortChains(NamedTuple):
@@ -101,4 +101,4 @@ def better_spread(
     curvatures, axes = np.linalg.eigh(root.T @ information @ root)
     # The widest direction sets the length. Sampling alone makes it seem wider by the divisor.
     widest = curvatures[-1] ** 0.25 / (1 + np.sqrt(2 * len(spread) / len(z)))
-    return (root @ axes / curvatures**0.25).T @ spread, LENGTH * max(float(widest), 1.0)
+    return (root @ axes / curvatures**0.25).T @ spread, _LENGTH * max(float(widest), 1.0)

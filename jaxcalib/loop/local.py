@@ -25,7 +25,7 @@ from jaxcalib.loop.posterior import PosteriorStrategy
 from jaxcalib.loop.store import Run
 from jaxcalib.loop.strategy import LoopState
 from jaxcalib.surrogate.local.disagreement import Agreement, agreement
-from jaxcalib.surrogate.training import TrainingSet, refuse_constant
+from jaxcalib.surrogate.training import TrainingSet, refuse_constant, scaled_runs
 
 # Space-filling runs for each input, and in all at least: enough for a linear fit and its error.
 _INITIAL_PER_INPUT, _FEWEST_INITIAL = 3, 8
@@ -162,11 +162,14 @@ class LocalStrategy(PosteriorStrategy):
         usable = any(np.isfinite(jacobian).all() for jacobian in known)
         self._use_jacobians(usable and not self._agreement.disagreement)
         fits = self._refit(state, globally, final)
-        _, unit, y, slopes, _ = self.setting.sample(state.log.training_set())
-        if slopes is not None:
-            names = self.setting.parameters.names
-            self._agreement = agreement(unit, y, slopes, fits.local.runs.noise_sd, names)
-        if slopes is None or not self._agreement.disagreement:
+        if not self.setting.jacobians:
+            return fits
+        unit, y, slopes = scaled_runs(
+            state.log.training_set(), self.setting.domain, self.setting.parameters
+        )
+        names = self.setting.parameters.names
+        self._agreement = agreement(unit, y, slopes, fits.local.runs.noise_sd, names)
+        if not self._agreement.disagreement:
             return fits
         self._use_jacobians(False)
         return self._refit(state, globally, final)
@@ -177,12 +180,10 @@ class LocalStrategy(PosteriorStrategy):
 
     def _refit(self, state: LoopState, globally: bool, final: bool = False) -> Fits:
         log, capacity = state.log, min(state.capacity, self.setting.most_runs)
-        finished = log.finished
-        sample = self.setting.sample(log.training_set())
+        finished, runs = log.finished, log.training_set()
+        sample = self.setting.sample(runs)
         if self._fits is None:
-            refuse_constant(
-                TrainingSet.of(log.training_set()), self.names, self.template.prior.free
-            )
+            refuse_constant(TrainingSet.of(runs), self.names, self.template.prior.free)
             # A store holds no predictions, so resumed checks are predicted from the earlier runs.
             checks = errors.last_checks(finished)
             earlier = sample.first(len(finished) - len(checks))
